@@ -1,0 +1,1 @@
+"""Fits, scans and posteriors of a model."""
