@@ -1,0 +1,77 @@
+"""Finding bins several times faster than a binary search, with exactly its answers."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunfold.arrays import Array, is_traced
+
+# Events handled at a time: the temporaries of so many stay in the processor's cache.
+CHUNK = 1 << 15
+
+_Slots = Callable[[np.ndarray], np.ndarray]
+
+
+def position(edges: Array, x: Array) -> Array:
+    """0 below the edges, i + 1 in bin i, len(edges) above. The last edge belongs to the last bin."""
+    if is_traced(edges, x):
+        return jnp.searchsorted(jnp.asarray(edges), x, side="right") - (x == edges[-1])
+    if len(x) < max(2048, len(edges)):
+        return np.searchsorted(edges, x, side="right") - (x == edges[-1])
+    find = _finder(np.asarray(edges).tobytes())
+    if len(x) <= CHUNK:
+        return find(x)
+    return np.concatenate([find(x[start : start + CHUNK]) for start in range(0, len(x), CHUNK)])
+
+
+@functools.lru_cache(maxsize=16)
+def _finder(packed_edges: bytes) -> _Slots:
+    """A table gives the edges in all slots below that of x; one comparison settles its own slot."""
+    edges = np.frombuffer(packed_edges).copy()
+    edges[-1] = np.nextafter(edges[-1], np.inf)
+    size = max(8192, 8 * len(edges))
+    choices = [_linear_slots(edges[0], edges[-1], size)]
+    if edges[-2] > 0:
+        choices.append(_logarithmic_slots(edges[edges > 0][0], edges[-1], size))
+    slots = max(choices, key=lambda choice: len(np.unique(choice(edges))))
+    edges_in_slot = np.bincount(slots(edges))
+    crowded = edges_in_slot > 1
+    below = np.where(crowded, -1, np.cumsum(edges_in_slot) - edges_in_slot)
+    bounds = np.append(edges, np.inf)
+    any_crowded = crowded.any()
+
+    def find(x: np.ndarray) -> np.ndarray:
+        found = below.take(slots(x))
+        found += x >= bounds.take(found)
+        if any_crowded:
+            unsettled = np.flatnonzero(found < 0)
+            found[unsettled] = np.searchsorted(edges, x[unsettled], side="right")
+        return found
+
+    return find
+
+
+def _linear_slots(low: float, high: float, size: int) -> _Slots:
+    def slots(x: np.ndarray) -> np.ndarray:
+        scaled = np.clip(x, low, high)
+        scaled -= low
+        scaled *= size / (high - low)
+        return scaled.astype(np.intp)
+
+    return slots
+
+
+def _logarithmic_slots(low: float, high: float, size: int) -> _Slots:
+    # The bits of a positive float, read as an integer, rise like its logarithm.
+    first, last = np.array([low, high]).view(np.int64)
+    shift = (int(last - first) // size).bit_length()
+
+    def slots(x: np.ndarray) -> np.ndarray:
+        bits = np.clip(x, low, high).view(np.int64)
+        bits -= first
+        bits >>= shift
+        return bits
+
+    return slots
