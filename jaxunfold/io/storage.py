@@ -1,0 +1,237 @@
+"""jaxunfold's own file format: an `.npz` of plain arrays and a JSON description of how they nest.
+
+Loading builds only jaxunfold's own classes, without calling their constructors, and never unpickles.
+"""
+
+import dataclasses
+import functools
+import importlib
+import json
+import pkgutil
+import types
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jaxunfold.arrays import is_traced
+from jaxunfold.detector.binning import Counts
+from jaxunfold.detector.measured import Measured
+from jaxunfold.errors import InputError
+from jaxunfold.io.files import FilePath, reading, replacing
+
+VERSION = 1
+MAX_BYTES = 32 * 2**30
+
+_DESCRIPTION = "jaxunfold.json"
+_NOT_STORED = ("jaxunfold.io", "jaxunfold.plot", "jaxunfold.cli", "jaxunfold.__main__")
+
+
+class Missing(eqx.Module):
+    """Stands for a user's function or class, whose code a file cannot hold. A class's numbers are kept."""
+
+    name_in_file: str = eqx.field(static=True)
+    stored_fields: tuple[tuple[str, Any], ...] = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise _MissingError(self.name_in_file)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("name_in_file", "stored_fields"):
+            raise AttributeError(name)
+        for field, value in self.stored_fields:
+            if field == name:
+                return value
+        raise _MissingError(self.name_in_file)
+
+
+class _MissingError(InputError, AttributeError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"this needs your own {name!r}, and a saved file holds no code: "
+            f"give it back with load(path, own={{{name!r}: ...}})"
+        )
+
+
+def save(obj: Any, path: FilePath) -> None:
+    """Write a response, binning, model, scan or result (or a list or dict of them) to exactly `path`.
+
+    The file replaces an earlier one only once it is complete.
+    """
+    if not (_has_fields(type(obj)) or isinstance(obj, dict | list | tuple)):
+        raise InputError(f"save(obj, path) takes one of jaxunfold's objects, not {type(obj).__name__}")
+    if is_traced(obj):
+        raise InputError("cannot save inside jit, vmap or grad: return the object, then save it")
+    arrays: dict[int, tuple[str, Any]] = {}
+    description = {"version": VERSION, "object": _describe(obj, "", arrays)}
+    _check_bytes(sum(array.nbytes for _, array in arrays.values()))
+    with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
+        archive.writestr(_DESCRIPTION, json.dumps(description))
+        for key, array in arrays.values():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, np.asarray(array), allow_pickle=False)
+
+
+def load(path: FilePath, own: dict[str, Any] | None = None) -> Any:
+    """Read what `save` wrote. `own` gives back, by name, your own functions and classes that it used."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is truncated, or is not a file that jaxunfold saved")
+    with reading(path, "a jaxunfold file (it is damaged)"), zipfile.ZipFile(path) as archive:
+        if not is_saved(path):
+            raise InputError(
+                "jaxunfold did not save this file; io.read_matrix and io.read_vector read arrays"
+            )
+        _check_bytes(sum(member.file_size for member in archive.infolist()))
+        description = json.loads(archive.read(_DESCRIPTION))
+        if description["version"] > VERSION:
+            raise InputError(
+                f"a newer jaxunfold wrote it, in format version {description['version']}, "
+                f"and this one reads up to version {VERSION}: update jaxunfold"
+            )
+        return _Builder(archive, own or {}).build(description["object"])
+
+
+def is_saved(path: FilePath) -> bool:
+    """Whether `save` wrote this file."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with reading(path, "a zip archive"), zipfile.ZipFile(path) as archive:
+        return _DESCRIPTION in archive.namelist()
+
+
+def _check_bytes(size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{size / 2**30:.0f} GiB is more than the {MAX_BYTES // 2**30} GiB that a file holds"
+        )
+
+
+def _has_fields(cls: Any) -> bool:
+    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"))
+
+
+def field_names(cls: Any) -> list[str]:
+    return list(getattr(cls, "_fields", None) or (field.name for field in dataclasses.fields(cls)))
+
+
+def _is_ours(thing: Any) -> bool:
+    """Our classes, and the functions of the model, which only compute: a file can name nothing else."""
+    module = getattr(thing, "__module__", None) or ""
+    if isinstance(thing, types.FunctionType):
+        return module.startswith("jaxunfold.model.") and thing.__qualname__.isidentifier()
+    return _has_fields(thing) and module.startswith("jaxunfold.") and not module.startswith(_NOT_STORED)
+
+
+def _modules(package: str) -> Iterable[Any]:
+    for found in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+        if not found.name.startswith(_NOT_STORED):
+            yield from _modules(found.name) if found.ispkg else [importlib.import_module(found.name)]
+
+
+@functools.cache
+def catalogue() -> dict[str, Any]:
+    """Everything that a file may name. Files hold bare names, so that code can move between modules."""
+    things = [thing for module in _modules("jaxunfold") for thing in vars(module).values()]
+    return {thing.__name__: thing for thing in things if _is_ours(thing)}
+
+
+def _describe(obj: Any, key: str, arrays: dict[int, tuple[str, Any]]) -> Any:
+    """`obj` as JSON; its arrays go to `arrays`, once each, under keys such as "model.response.matrix"."""
+
+    def each(items: Iterable[tuple[Any, Any]]) -> list[Any]:
+        return [_describe(value, f"{key}.{name}".lstrip("."), arrays) for name, value in items]
+
+    if obj is None or type(obj) in (bool, int, float) or isinstance(obj, str):
+        return obj
+    if isinstance(obj, Counts) and (obj.variance is not None or obj.left_out):
+        obj = Measured(obj, obj.variance, obj.left_out)
+    if isinstance(obj, np.ndarray | np.generic | jax.Array):
+        if obj.dtype.kind not in "biufcU":
+            raise InputError(f"cannot save {key}: it holds {obj.dtype}, not numbers")
+        return {
+            "scalar" if isinstance(obj, np.generic) else "array": arrays.setdefault(id(obj), (key, obj))[0]
+        }
+    if isinstance(obj, Missing):
+        fields = dict(obj.stored_fields)
+        return {"own": obj.name_in_file, "fields": dict(zip(fields, each(fields.items()), strict=True))}
+    if _has_fields(type(obj)):
+        names = field_names(type(obj))
+        described = each((name, getattr(obj, name)) for name in names)
+        kind = "class" if _is_ours(type(obj)) else "own"
+        return {kind: type(obj).__name__, "fields": dict(zip(names, described, strict=True))}
+    if isinstance(obj, dict):
+        return {
+            "dict": each(enumerate(obj.values())),
+            "keys": each((f"key{i}", k) for i, k in enumerate(obj)),
+        }
+    if isinstance(obj, tuple | list):
+        return {"tuple" if isinstance(obj, tuple) else "list": each(enumerate(obj))}
+    if isinstance(obj, slice):
+        return {"slice": each(enumerate((obj.start, obj.stop, obj.step)))}
+    if not callable(obj):
+        raise InputError(f"cannot save {key}: it is a {type(obj).__name__}, which the format does not hold")
+    name = getattr(obj, "__name__", type(obj).__name__)
+    return {"function": name} if _is_ours(obj) else {"own": name, "fields": {}}
+
+
+class _Builder:
+    def __init__(self, archive: zipfile.ZipFile, own: dict[str, Any]) -> None:
+        self.archive, self.own = archive, own
+        self.array = functools.cache(self._read_array)
+
+    def _read_array(self, key: str) -> np.ndarray:
+        with self.archive.open(f"{key}.npy") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    def build(self, node: Any) -> Any:
+        match node:
+            case {"array": key}:
+                return self.array(key)
+            case {"scalar": key}:
+                return self.array(key)[()]
+            case {"list": items}:
+                return list(map(self.build, items))
+            case {"tuple": items}:
+                return tuple(map(self.build, items))
+            case {"slice": items}:
+                return slice(*map(self.build, items))
+            case {"dict": items, "keys": keys}:
+                return dict(zip(map(self.build, keys), map(self.build, items), strict=True))
+            case {"function": name}:
+                return self._ours(name)
+            case {"class": name, "fields": fields}:
+                return self._instance(self._ours(name), fields)
+            case {"own": name, "fields": fields} if name in self.own:
+                given = self.own[name]
+                return self._instance(given, fields) if _has_fields(given) else given
+            case {"own": name, "fields": fields}:
+                return Missing(name, tuple((field, self.build(value)) for field, value in fields.items()))
+            case dict() | list():
+                raise InputError("its description is damaged")
+        return node
+
+    def _ours(self, name: str) -> Any:
+        if name not in catalogue():
+            raise InputError(
+                f"this jaxunfold has no {name!r}; if a newer one wrote the file, update jaxunfold"
+            )
+        return catalogue()[name]
+
+    def _instance(self, cls: Any, fields: dict[str, Any]) -> Any:
+        if set(fields) != set(field_names(cls)):
+            differing = sorted(set(fields) ^ set(field_names(cls)))
+            raise InputError(f"its {cls.__name__} differs from this version's in the fields {differing}")
+        values = {name: self.build(fields[name]) for name in field_names(cls)}
+        if issubclass(cls, tuple):
+            return tuple.__new__(cls, values.values())
+        instance = object.__new__(cls)
+        for name, value in values.items():
+            object.__setattr__(instance, name, value)
+        return instance
