@@ -17,6 +17,9 @@ from jaxunfold.detector.matrices import add_at
 from jaxunfold.errors import InputError
 
 MAX_BINS = 10_000_000
+# True bins are not subdivided past these sizes, at which fits become slow.
+MAX_FINE_BINS = 256
+MAX_FINE_CELLS = 1_000_000
 
 
 class Counts(np.ndarray):
@@ -249,3 +252,11 @@ def subdivide(edges: np.ndarray, ways: int) -> np.ndarray:
     """Edges that split each bin equally, in ln x where the edges are logarithmic."""
     space: Any = np.geomspace if is_logarithmic(edges) else np.linspace
     return np.append(space(edges[:-1], edges[1:], ways, endpoint=False, axis=1), edges[-1])
+
+
+def fine_ways(true_bins: Binning, reco_bins: Binning) -> int:
+    """Into how many parts each true bin is split for a response's `.fine`: 4, 2 or 1."""
+    if not isinstance(true_bins, Grid) or true_bins.ndim > 1 or is_traced(true_bins):
+        return 1
+    room = min(MAX_FINE_BINS, MAX_FINE_CELLS // reco_bins.size) // true_bins.size
+    return 4 if room >= 4 else 2 if room >= 2 else 1

@@ -82,7 +82,7 @@ def as_mask(name: str, mask: ArrayLike, length: int) -> Array:
 def _numbers(name: str, values: ArrayLike) -> Array:
     try:
         if isinstance(values, np.ma.MaskedArray):
-            return values.astype(np.float64).filled(np.nan)
+            return np.ma.filled(values.astype(np.float64), np.nan)
         # Looking for tracers in a long list would take longer than converting it.
         xp = namespace(values[:1] if isinstance(values, list) else values)
         return xp.asarray(values, dtype=np.float64)

@@ -1,5 +1,7 @@
 """The detector's response: how true bins feed reco bins."""
 
+import importlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -8,8 +10,9 @@ import numpy as np
 from jaxunfold.arrays import Array, ArrayLike, is_traced, name_bins
 from jaxunfold.detector.binning import Binning, Numbered, as_binning
 from jaxunfold.detector.histograms import is_histogram
-from jaxunfold.detector.matrices import as_matrix, entries
+from jaxunfold.detector.matrices import as_matrix, entries, ratio
 from jaxunfold.detector.measured import Measured, as_measured
+from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError
 from jaxunfold.sparse import Sparse
 
@@ -30,7 +33,7 @@ class Outside(eqx.Module):
     names: tuple[str, ...] = eqx.field(static=True)
 
 
-class Response(eqx.Module):
+class Response(Displayed, eqx.Module):
     """`matrix[i, j]` is the probability that an event of true bin j is measured in reco bin i.
 
     Args:
@@ -84,6 +87,127 @@ class Response(eqx.Module):
     def _per_true_bin(self, name: str, values: Any) -> Array | None:
         return None if values is None else as_measured(name, values, self.true_bins, nonnegative=True).counts
 
+    @staticmethod
+    def from_events(
+        true: ArrayLike,
+        reco: ArrayLike,
+        true_bins: Binning | ArrayLike,
+        reco_bins: Binning | ArrayLike,
+        weights: ArrayLike | None = None,
+        detected: ArrayLike | None = None,
+        *,
+        generated: ArrayLike | None = None,
+        outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
+    ) -> "Response":
+        """From simulated events, with a row of `true` and of `reco` for each.
+
+        Events that are not `detected` (a mask; their `reco` may be NaN) or lie outside the reco bins
+        lower the efficiency. Where only selected events are at hand, `generated` gives the totals
+        per true bin. Events from outside the true bins are modelled as a background that follows the
+        outermost bins, to within `outside_uncertainty` in its logarithm.
+        """
+        builder = _module("events").ResponseBuilder(true_bins, reco_bins)
+        builder.add(true, reco, weights, detected)
+        return builder.response(generated, outside_uncertainty)
+
+    @staticmethod
+    def from_histogram(
+        migrations: Any,
+        true_axis: int | str | tuple[int | str, ...] | None = None,
+        generated: Any = None,
+        *,
+        outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
+    ) -> "Response":
+        """From a UHI histogram of simulated events; `true_axis` (a number, name, "x" or "y") is required.
+
+        The reco axis' flow bins are lost events, and the true axis' are events from outside.
+        `generated`, an array or histogram, counts all events per true bin, the lost ones included.
+        """
+        return _module("migrations").from_histogram(migrations, true_axis, generated, outside_uncertainty)
+
+    @staticmethod
+    def from_migrations(
+        counts: ArrayLike,
+        generated: ArrayLike | None = None,
+        true_bins: Binning | ArrayLike | None = None,
+        reco_bins: Binning | ArrayLike | None = None,
+        *,
+        variance: ArrayLike | None = None,
+    ) -> "Response":
+        """From `counts[reco, true]` of simulated events, out of `generated[true]` (by default, none lost).
+
+        For weighted events, `variance` holds the sums of squared weights.
+        """
+        return _module("migrations").from_migrations(counts, generated, true_bins, reco_bins, variance)
+
+    @staticmethod
+    def with_units(
+        matrix: ArrayLike,
+        true_bins: Binning | ArrayLike | None = None,
+        reco_bins: Binning | ArrayLike | None = None,
+        simulated: ArrayLike | None = None,
+        *,
+        variance: ArrayLike | None = None,
+    ) -> "Response":
+        """From a matrix of counts per unit of the spectrum, such as cm2, whose entries may pass 1."""
+        return Response(matrix, true_bins, reco_bins, simulated, variance=variance, probabilities=False)
+
+    @staticmethod
+    def from_functions(
+        efficiency: Callable[[Array], Array] | float,
+        resolution: Callable[[Array], Any] | float,
+        true_bins: Binning | ArrayLike,
+        reco_bins: Binning | ArrayLike,
+        *,
+        spectrum: Callable[[Array], Array] | None = None,
+        points: int | None = None,
+    ) -> "Response":
+        """From functions of the true value, averaged over each true bin with the density `spectrum`.
+
+        `resolution` gives a Gaussian's sigma, or the distribution of the reco value: a CDF, or an
+        object with `cdf` and `sf` such as SciPy's. `points` fixes the number of quadrature points in
+        a bin; 1 is the midpoint rule.
+        """
+        return _module("functions").from_functions(
+            efficiency, resolution, true_bins, reco_bins, spectrum, points
+        )
+
+    @staticmethod
+    def from_soft_events(
+        true: ArrayLike,
+        reco: ArrayLike,
+        true_bins: Binning | ArrayLike,
+        reco_bins: Binning | ArrayLike,
+        width: ArrayLike,
+        weights: ArrayLike | None = None,
+        detected: ArrayLike | None = None,
+        *,
+        true_width: ArrayLike | None = None,
+    ) -> "Response":
+        """`from_events` with reco edges softened over `width`, so that gradients reach them and `reco`.
+
+        `detected` may hold probabilities, as from `soft_cut`. `true_width` softens the true edges too.
+        """
+        return _module("soft").from_soft_events(
+            true, reco, true_bins, reco_bins, width, weights, detected, true_width
+        )
+
+    @staticmethod
+    def join_datasets(
+        responses: Mapping[str, "Response"], exposures: Mapping[str, ArrayLike] | None = None
+    ) -> "Response":
+        """Several measurements of one spectrum, each scaled by its exposure. Counts may then be a dict."""
+        return _module("combine").join_datasets(responses, exposures)
+
+    @staticmethod
+    def join_species(responses: Mapping[str, "Response"]) -> "Response":
+        """Several true spectra that feed the same reco bins."""
+        return _module("combine").join_species(responses)
+
+    def rebin(self, true_bins: Binning | ArrayLike, spectrum: ArrayLike | None = None) -> "Response":
+        """On fewer of the true edges, weighting the merged bins by `spectrum` (by default `simulated`)."""
+        return _module("combine").rebin(self, true_bins, spectrum)
+
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of reco and of true bins."""
@@ -97,6 +221,45 @@ class Response(eqx.Module):
     def count(self, x: ArrayLike, weights: ArrayLike | None = None) -> Measured:
         """Measured events, sorted into the reco bins."""
         return as_measured("counts", self.reco_bins.count(x, weights), self.reco_bins)
+
+    def summary(self) -> dict[str, str]:
+        """What is printed: label to text."""
+        kind = ", sparse" if isinstance(self.matrix, Sparse) else ""
+        rows = {"bins": f"{self.shape[0]} reco x {self.shape[1]} true{kind}"}
+        if is_traced(self):
+            return rows
+        efficiency = self.efficiency
+        rows["efficiency" if self.probabilities else "column sums"] = (
+            f"{efficiency.min():.3g} to {efficiency.max():.3g}"
+        )
+        if (efficiency == 0).any():
+            rows["unmeasured"] = f"true {name_bins(efficiency == 0)}"
+        rows["simulation statistics"] = "unknown"
+        if self.variance is not None:
+            events = ratio(efficiency**2, self.variance.sum(axis=0))
+            rows["simulation statistics"] = "exact"
+            if events.any():
+                rows["simulation statistics"] = (
+                    f"{events[events > 0].min():,.0f} or more effective events a true bin"
+                )
+        if self.outside is not None:
+            rows["from outside the true range"] = ", ".join(self.outside.names)
+        if self.fine is not None:
+            rows["subdivided"] = f"{self.fine.shape[1]} true bins"
+        return rows
+
+    def plot(self, **options: Any) -> Any:
+        """Draws the matrix; see `jaxunfold.plot.response`."""
+        return importlib.import_module("jaxunfold.plot").response(self, **options)
+
+    def save(self, path: Any) -> None:
+        """Writes an `.npz` file that `jaxunfold.load` reads."""
+        importlib.import_module("jaxunfold.io.storage").save(self, path)
+
+
+def _module(name: str) -> Any:
+    """The constructors' modules build on this one, and load on first use."""
+    return importlib.import_module(f"jaxunfold.detector.{name}")
 
 
 def bins_of(shape: tuple[int, ...], true_bins: Any, reco_bins: Any) -> tuple[Binning, Binning]:

@@ -1,0 +1,231 @@
+"""Built-in examples, generated from a seed. Both are toys: no experiment's data or simulation."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxunfold.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold.detector.binning import Binning, as_binning
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError
+from jaxunfold.model.priors import Normal, Prior, Uniform
+from jaxunfold.model.systematics import Systematic
+
+MAX_EVENTS = 50_000_000
+
+_LOWEST, _HIGHEST = 1e4, 10**6.4
+_LEAST_COSINE = 0.25
+_AREA = 1e6
+_SOLID_ANGLE = 2 * np.pi * (1 - _LEAST_COSINE)
+_ENERGIES = np.geomspace(_LOWEST, _HIGHEST, 2401)
+_PRIORS: dict[str, Prior] = {
+    "light_yield": Normal(1.0, 0.03),
+    "absorption": Normal(0.0, 0.05),
+    "scattering": Normal(0.0, 0.05),
+    "energy_loss": Normal(1.0, 0.02),
+    "hole_ice": Uniform(-0.1, 0.0),
+}
+
+
+class Events(NamedTuple):
+    """The true `energy` at the surface (GeV), and the `proxies` "entry_energy" (GeV) and "zenith" (rad)."""
+
+    energy: np.ndarray
+    proxies: dict[str, np.ndarray]
+    weights: np.ndarray
+    detected: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Muons:
+    """Atmospheric muons in a detector under the ice, after the IceCube muon analysis.
+
+    `simulation` holds every generated event, weighted to `live_time` (s) over `area` (m2) and
+    `solid_angle` (sr); the proxies of those not detected are NaN. `measured` holds detected events
+    of a spectrum that differs from the simulated one. `reco_edges` bin the energy at entry.
+    """
+
+    simulation: Events
+    measured: Events
+    true_edges: np.ndarray
+    reco_edges: np.ndarray
+    area: float
+    live_time: float
+    solid_angle: float
+    seed: int
+
+    @property
+    def priors(self) -> dict[str, Prior]:
+        """The five systematic parameters; the events were made at the priors' centres."""
+        return dict(_PRIORS)
+
+    def truth(self, edges: ArrayLike | None = None) -> np.ndarray:
+        """The expected number of muons at the surface, per bin of energy, behind `measured`."""
+        edges = as_floats("edges", self.true_edges if edges is None else edges, (None,))
+        above = _flux_above(np.clip(edges, _LOWEST, _HIGHEST), _TRUE_FLUX)
+        return -np.diff(above) * self.area * self.live_time * self.solid_angle
+
+    def simulation_set(self, **parameters: float) -> Events:
+        """A second simulation, with some of `priors` moved. All sets share their random numbers."""
+        if unknown := set(parameters) - set(_PRIORS):
+            raise InputError(f"the parameters are {list(_PRIORS)}, and not {sorted(unknown)}")
+        random = np.random.default_rng([self.seed, 2])
+        return _simulate(random, len(self.simulation.energy), self.live_time, parameters)
+
+    def systematics(self, reco_bins: Binning | ArrayLike) -> tuple[Systematic, ...]:
+        """The five systematics in these bins, each from three simulation sets.
+
+        Bins along one axis are of the energy at entry, unless their labels say otherwise.
+        """
+        bins = as_binning("reco_bins", reco_bins)
+        one_axis = getattr(getattr(bins, "grid", bins), "ndim", len(getattr(bins, "bounds", ()))) == 1
+
+        def histogram(**parameters: float) -> Array:
+            events = self.simulation_set(**parameters)
+            proxies: Any = {name: column[events.detected] for name, column in events.proxies.items()}
+            if one_axis and getattr(bins, "labels", None) is None:
+                proxies = proxies["entry_energy"]
+            return bins.count(proxies, events.weights[events.detected])
+
+        nominal, systematics = histogram(), []
+        for name, prior in _PRIORS.items():
+            centre, reach = float(prior.centre), float(prior.width) * (2 if isinstance(prior, Normal) else 1)
+            low, high = centre - reach, centre + reach
+            sets = [histogram(**{name: low}), nominal, histogram(**{name: high})]
+            systematics.append(Systematic.from_sets(name, [low, centre, high], sets, centre, prior))
+        return tuple(systematics)
+
+
+def muons(seed: int = 0, simulated: int = 200_000, measured: int = 50_000) -> Muons:
+    """`simulated` generated muons, and a measurement long enough to detect about `measured`."""
+    for name, count in (("simulated", simulated), ("measured", measured)):
+        if not 1 <= count <= MAX_EVENTS:
+            raise InputError(f"{name} must be a number of events from 1 to {MAX_EVENTS:,}, but is {count}")
+    # Only muons that pass near the sensors are drawn, which spares generating the millions that do not.
+    middles = np.sqrt(_ENERGIES[1:] * _ENERGIES[:-1])
+    near = np.append(0, np.cumsum(-np.diff(_flux_above(_ENERGIES, _TRUE_FLUX)) * _passes_near(middles)))
+
+    def measure(random: np.random.Generator, count: int) -> Events:
+        energy = np.interp(random.uniform(0, near[-1], count), near, _ENERGIES)
+        proxies, detected = _detect(random, energy, {})
+        kept = {name: column[detected] for name, column in proxies.items()}
+        return Events(energy[detected], kept, np.ones(detected.sum()), detected[detected])
+
+    trials = 20_000
+    expected = measured * trials / len(measure(np.random.default_rng(0), trials).energy)
+    live_time = float(expected / (near[-1] * _AREA * _SOLID_ANGLE))
+    random = np.random.default_rng([seed, 1])
+    return Muons(
+        simulation=_simulate(np.random.default_rng([seed, 0]), int(simulated), live_time, {}),
+        measured=measure(random, random.poisson(expected)),
+        true_edges=np.geomspace(_LOWEST, _HIGHEST, 13),
+        reco_edges=np.geomspace(2e3, 1e6, 31),
+        area=_AREA,
+        live_time=live_time,
+        solid_angle=_SOLID_ANGLE,
+        seed=seed,
+    )
+
+
+# Pairs of the flux above the lowest energy, per m2 s sr, and the integral index: conventional and prompt.
+_TRUE_FLUX = ((1.2e-6, 2.7), (6e-8, 1.7))
+_SIMULATED_FLUX = ((1.1e-6, 2.6), (3e-8, 1.7))
+
+
+def _flux_above(energy: np.ndarray, components: Any) -> Array:
+    return sum(flux * (energy / _LOWEST) ** -index for flux, index in components)
+
+
+def _passes_near(energy: np.ndarray) -> np.ndarray:
+    return 0.9 / (1 + (energy / 2e4) ** -1.0)
+
+
+def _simulate(random: np.random.Generator, count: int, live_time: float, parameters: Any) -> Events:
+    """Events from E^-1.5, which fills the high bins, weighted to the simulated flux."""
+    span = 1 - (_HIGHEST / _LOWEST) ** -0.5
+    above = 1 - span * random.uniform(size=count)
+    energy = _LOWEST / above**2
+    per_log_energy = _flux_above(energy, [(flux * index, index) for flux, index in _SIMULATED_FLUX])
+    weights = per_log_energy * _AREA * live_time * _SOLID_ANGLE / (count * 0.5 * above / span)
+    near = random.uniform(size=count) < _passes_near(energy)
+    proxies, detected = _detect(random, energy, parameters)
+    detected &= near
+    return Events(
+        energy, {name: np.where(detected, x, np.nan) for name, x in proxies.items()}, weights, detected
+    )
+
+
+def _detect(random: np.random.Generator, energy: np.ndarray, moved: Any) -> tuple[dict[str, Array], Array]:
+    """The proxies, and whether the muon is bright enough to be selected."""
+    value = {name: float(prior.centre) for name, prior in _PRIORS.items()} | moved
+    cosine = random.uniform(_LEAST_COSINE, 1, len(energy))
+    straggling, light, pointing, selection = random.standard_normal((4, len(energy)))
+    # The slant depth sets the loss, so the zenith tells much about the energy at the surface.
+    log_loss = 0.7 / cosine * value["energy_loss"] * np.exp(0.12 * straggling)
+    log_light = np.log(value["light_yield"]) - value["absorption"] * (1.2 - cosine)
+    hole_ice = (value["hole_ice"] + 0.05) * cosine**2
+    entry = energy * np.exp(log_light + hole_ice - log_loss + 0.15 * (1 + 2 * value["scattering"]) * light)
+    zenith = np.abs(np.arccos(cosine) + 0.02 * (1 + value["scattering"]) * pointing)
+    threshold = 2e3 * np.exp(0.3 * selection + 4 * hole_ice)
+    return {"entry_energy": entry, "zenith": zenith}, entry > threshold
+
+
+_PROTON_MASS = 938.27
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MuonCapture:
+    """Protons after muon capture, in momentum (MeV/c): `truth` per true bin, `expected` and `counts`.
+
+    `breaks`, `shape` and `initial` are the arguments of the paper's `ShapedSplines`.
+    """
+
+    response: Response
+    truth: np.ndarray
+    expected: np.ndarray
+    counts: np.ndarray
+    breaks: np.ndarray
+    initial: np.ndarray
+
+    @staticmethod
+    def density(momentum: ArrayLike) -> np.ndarray:
+        """The true spectrum, in generated protons per MeV/c."""
+        from scipy.special import gamma, hyperu
+
+        barrier, power, slope = 1.4, 1.3279, 3.1
+        kinetic, jacobian = _kinematics(as_floats("momentum", momentum))
+        integral = (
+            barrier * np.exp(-barrier / slope) * gamma(power + 1) * hyperu(power + 1, 2, barrier / slope)
+        )
+        rise = (1 - barrier / np.maximum(kinetic, barrier)) ** power
+        return 5000 * jacobian * rise * np.exp(-kinetic / slope) / integral
+
+    @staticmethod
+    def shape(momentum: Array, parameters: Array) -> Array:
+        """A (p / E) exp(-gamma T), an exponential in kinetic energy, for `parameters` (ln A, gamma)."""
+        kinetic, jacobian = _kinematics(momentum)
+        return jacobian * namespace(momentum, parameters).exp(parameters[0] - parameters[1] * kinetic)
+
+
+def muon_capture(reco_width: float = 1.0, seed: int = 0) -> MuonCapture:
+    """The toy study of Gaponenko, arXiv:1906.07918, in reco bins of `reco_width` MeV/c from 50 to 300.
+
+    The spectrum and the resolution are the paper's. The efficiency, 1 - (80 / p)^2, and the binning
+    are a reconstruction, chosen to match its number of events and the corner of its L-curve.
+    """
+    bins = 250 / float(as_floats("reco_width", reco_width, (), positive=True))
+    if abs(bins - round(bins)) > 1e-9 or not 1 <= round(bins) <= 25_000:
+        raise InputError(f"reco_width must divide 250 MeV/c, and be at least 0.01, but is {reco_width}")
+    true_edges, reco_edges = np.arange(80.0, 401.0), np.linspace(50, 300, round(bins) + 1)
+    response = Response.from_functions(lambda p: 1 - (80 / p) ** 2, 10.0, true_edges, reco_edges, points=1)
+    truth = MuonCapture.density(true_edges[:-1] + 0.5)
+    expected = response.matrix @ truth
+    counts = np.random.default_rng(seed).poisson(expected).astype(np.float64)
+    return MuonCapture(response, truth, expected, counts, np.linspace(80, 230, 5), np.array([8.0, 0.3]))
+
+
+def _kinematics(momentum: Array) -> tuple[Array, Array]:
+    """A proton's kinetic energy, and its derivative with respect to momentum."""
+    energy = (momentum**2 + _PROTON_MASS**2) ** 0.5
+    return energy - _PROTON_MASS, momentum / energy

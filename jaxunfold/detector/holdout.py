@@ -1,0 +1,73 @@
+"""Recognising the events on which a tree was grown, so that a response can leave them out.
+
+A tree's cuts follow the noise of its own events, which therefore look better resolved than any
+others. A hash of each event draws a lot: some grow the tree, and twice as many become stand-ins,
+which later carry the weight of the first. Whatever mixture of these and other events then makes a
+response, it is that of events which the tree never saw.
+"""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import numpy as np
+
+from jaxunfold.arrays import Array, is_traced
+
+OTHER, GROWN, STAND_IN = range(3)
+ROLES = 3
+# More events than this hardly improve a tree, and only slow its growth.
+MAX_GROWN_EVENTS = 200_000
+_LOTS = 2**52
+
+
+class Holdout(eqx.Module):
+    """The sorted `lots` of the grown events, which lie below `threshold`, and of their stand-ins."""
+
+    lots: Array
+    threshold: Array
+    salt: Array
+    uses_target: Array
+
+    @classmethod
+    def draw(cls, features: Sequence[Array], target: Array, seed: int) -> tuple["Holdout", np.ndarray]:
+        """The record of a random choice of events to grow a tree on, and their mask."""
+        random = np.random.default_rng(seed)
+        salt = random.integers(_LOTS)
+        threshold = int(_LOTS * min(1 / 3, MAX_GROWN_EVENTS / len(target)))
+        for uses_target in (False, True):
+            lots = _lots([*features, target] if uses_target else features, salt)
+            distinct, repeats = np.unique(lots[lots < 3 * threshold], return_counts=True)
+            # Discrete features do not tell events apart; with the target they may.
+            if len(distinct) >= 0.99 * repeats.sum() > 0:
+                break
+        # Leaving out a row that many events share would cut a hole into the response.
+        common = repeats > 3
+        if common.any():
+            lots = np.where(np.isin(lots, distinct[common]), random.integers(_LOTS, size=len(lots)), lots)
+        record = cls(distinct[~common], np.asarray(threshold), np.asarray(salt), np.asarray(uses_target))
+        return record, lots < threshold
+
+    def roles(self, features: Sequence[Array], true: Array) -> np.ndarray:
+        """OTHER, GROWN or STAND_IN for each event."""
+        keys = [features]
+        if self.uses_target and not is_traced(true):
+            with np.errstate(all="ignore"):
+                keys = [[*features, target] for target in (true, np.log10(true), np.log(true))]
+        roles = np.full(len(true), OTHER)
+        for key in keys if len(self.lots) else []:
+            lots = _lots(key, self.salt)
+            asked = np.flatnonzero(lots <= self.lots[-1])
+            known = asked[self.lots[np.searchsorted(self.lots, lots[asked])] == lots[asked]]
+            roles[known] = np.where(lots[known] < self.threshold, GROWN, STAND_IN)
+        return roles
+
+
+def _lots(columns: Sequence[Array], salt: Array) -> np.ndarray:
+    """A number below `_LOTS` for each row, by multiplying and folding the bits of its values."""
+    state = np.full(len(columns[0]), int(salt), np.uint64)
+    for column in columns:
+        state ^= (column + 0.0).view(np.uint64)
+        for _ in range(3):
+            state ^= state >> np.uint64(32)
+            state *= np.uint64(0x9E3779B97F4A7C15)
+    return (state >> np.uint64(12)).astype(np.int64)

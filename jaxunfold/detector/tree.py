@@ -1,0 +1,212 @@
+"""Reco bins as the leaves of a decision tree that estimates the target from several proxies."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced
+from jaxunfold.detector.binning import Binning
+from jaxunfold.detector.columns import as_column, as_columns, as_mask, column_names
+from jaxunfold.detector.holdout import Holdout
+from jaxunfold.detector.lookup import CHUNK
+from jaxunfold.detector.matrices import add_at, ratio
+from jaxunfold.detector.merged import merge_sparse
+from jaxunfold.display import Displayed
+from jaxunfold.errors import InputError
+
+MAX_LEAVES = 100_000
+MAX_CLASSES = 1_000
+_SLICES = 20
+
+
+class Nodes(eqx.Module):
+    """Node k sends an event to `children[k, x[feature[k]] > threshold[k]]`; a leaf sends it to itself."""
+
+    feature: Array
+    threshold: Array
+    children: Array
+
+    def descend(self, columns: Sequence[Array]) -> np.ndarray:
+        """The last node of each event."""
+        feature, threshold, children = map(np.asarray, (self.feature, self.threshold, self.children))
+        ends = np.zeros(len(columns[0]), np.intp)
+        for start in range(0, len(ends), CHUNK):
+            values = np.column_stack([column[start : start + CHUNK] for column in columns])
+            moving, node = np.arange(len(values)), np.zeros(len(values), np.intp)
+            while len(moving):
+                rows = moving * len(columns)
+                for _ in range(4):
+                    above = values.take(rows + feature.take(node)) > threshold.take(node)
+                    node = children.take(2 * node + above)
+                ends[start + moving] = node
+                unfinished = np.flatnonzero(children.take(2 * node) != node)
+                moving, node = moving.take(unfinished), node.take(unfinished)
+        return ends
+
+
+class TreeBinning(Displayed, Binning):
+    """Bins in any number of proxies, ordered by their estimate of the target. Build one with `fit`.
+
+    `estimates` holds that estimate for each bin, and `bounds[feature]` the range seen in `fit`.
+    """
+
+    nodes: Nodes
+    bin_of_node: Array
+    estimates: Array
+    bounds: Array
+    holdout: Holdout
+    labels: tuple[str, ...] | None = eqx.field(static=True)
+
+    @classmethod
+    def fit(
+        cls,
+        features: ArrayLike,
+        target: ArrayLike,
+        weights: ArrayLike | None = None,
+        leaves: int = 100,
+        seed: int = 0,
+        *,
+        detected: ArrayLike | None = None,
+        min_events: float = 20,
+        classify: bool = False,
+    ) -> "TreeBinning":
+        """Grows a tree on a third of the simulated events.
+
+        `Response.from_events` recognises that third and leaves it out, so the same events may
+        safely serve both.
+
+        Args:
+            features: a row per event, or a dict or DataFrame of named columns.
+            target: the true quantity or, with `classify`, the number of its class.
+            weights: of the events. The growth evens them out along the target, so that the
+                leaves resolve the rare end of a steep spectrum too.
+            leaves: the most bins to make.
+            detected: a mask of the events to use; the others' features may be NaN.
+            min_events: the least effective number of events, (sum w)^2 / sum w^2, in a bin.
+        """
+        if not isinstance(leaves, int | np.integer) or not 2 <= leaves <= MAX_LEAVES:
+            raise InputError(f"leaves must be a whole number from 2 to {MAX_LEAVES:,}, but is {leaves}")
+        least = float(as_floats("min_events", min_events, (), positive=True))
+        columns, target, weights = _checked_events(features, target, weights, detected)
+        holdout, grown = Holdout.draw(columns, target, seed)
+        if grown.sum() < 2 or np.ptp(target[grown]) == 0:
+            raise InputError(f"a tree needs more events with different targets than these {len(target)}")
+
+        known = target[grown]
+        logarithmic = not classify and known.min() > 0 and _skewness(np.log(known)) < _skewness(known) / 2
+        goal = np.log(known) if logarithmic else known
+        evened = _evened(np.abs(weights[grown]), _slices(goal, classify))
+        # Twice as many events stay for the response as grow the tree.
+        smallest = math.ceil(least / 2 + math.sqrt(least))
+        nodes = _grow([x[grown] for x in columns], goal, evened, int(leaves), smallest, seed, classify)
+
+        ends, count = nodes.descend(columns), len(nodes.feature)
+        terminal = np.flatnonzero(nodes.children[:, 0] == np.arange(count))
+        terminal = terminal[np.argsort(_means(ends[grown], goal, evened, count)[terminal], kind="stable")]
+        samples = [weights, np.where(grown, 0.0, weights)]
+        sums, squares = (np.array([add_at(ends, w**k, count)[terminal] for w in samples]) for k in (1, 2))
+        bin_of_node = np.full(count, -1)
+        bin_of_node[terminal] = merge_sparse(sums, squares, itertools.pairwise(range(len(terminal))), least)
+        bins, size = bin_of_node[ends[grown]], int(bin_of_node.max()) + 1
+        if size == 1:
+            raise InputError(
+                f"these {len(target)} events allow no cut that leaves min_events={min_events:g} effective "
+                "events on both sides: lower it, or give more events or features that vary"
+            )
+        estimates = _modes(bins, goal, evened, size) if classify else _means(bins, goal, evened, size)
+        bounds = np.array([[x.min(), x.max()] for x in columns])
+        estimates = np.exp(estimates) if logarithmic else estimates
+        return cls(nodes, bin_of_node, estimates, bounds, holdout, column_names(features))
+
+    @property
+    def size(self) -> int:
+        return self.estimates.shape[-1]
+
+    def columns(self, name: str, x: ArrayLike, detected: Array | None = None) -> list[Array]:
+        columns = as_columns(name, x, len(self.bounds), self.labels, detected)
+        if is_traced(columns, detected):
+            raise InputError(f"a tree cannot bin traced {name}: use Response.from_soft_events for gradients")
+        return columns
+
+    def locate(self, columns: Sequence[Array]) -> Array:
+        return np.take(self.bin_of_node, self.nodes.descend(columns))
+
+    def predict(self, features: ArrayLike) -> np.ndarray:
+        """The tree's estimate of the target for each event."""
+        return np.take(self.estimates, self.index(features))
+
+    def summary(self) -> dict[str, str]:
+        """What is printed: label to text."""
+        return {"leaves": str(self.size), "proxies": ", ".join(self.labels or [str(len(self.bounds))])}
+
+
+def _checked_events(
+    features: Any, target: Any, weights: Any, detected: Any
+) -> tuple[list[Array], Array, Array]:
+    (target,) = as_columns("target", target, 1)
+    detected = None if detected is None else as_mask("detected", detected, len(target))
+    columns = as_columns("features", features, detected=detected)
+    if len(columns[0]) != len(target):
+        raise InputError(
+            f"features must have a row for each of the {len(target)} targets, not {len(columns[0])}"
+        )
+    weights = np.ones(len(target)) if weights is None else as_column("weights", weights, len(target))
+    used = (weights != 0) & (True if detected is None else detected)
+    if not used.any():
+        raise InputError("a tree needs detected events whose weight is not zero")
+    return [x[used] for x in columns], target[used], weights[used] / np.abs(weights).max()
+
+
+def _skewness(x: np.ndarray) -> float:
+    scaled = (x - x.mean()) / np.ptp(x)
+    return abs(np.mean(scaled**3)) / scaled.std() ** 3
+
+
+def _slices(goal: np.ndarray, classify: bool) -> np.ndarray:
+    if not classify:
+        return ((goal - goal.min()) / np.ptp(goal) * _SLICES).astype(int).clip(max=_SLICES - 1)
+    classes, index = np.unique(goal, return_inverse=True)
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"target has {len(classes)} classes, past the limit of {MAX_CLASSES}: bin it first")
+    return index
+
+
+def _evened(weights: np.ndarray, slices: np.ndarray) -> np.ndarray:
+    """Each slice of the target weighs the root of its number of events, however rare it is in nature."""
+    return weights * ratio(np.sqrt(np.bincount(slices)), np.bincount(slices, weights))[slices]
+
+
+def _grow(
+    columns: list[Array], goal: Array, weights: Array, leaves: int, smallest: int, seed: int, classify: bool
+) -> Nodes:
+    from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+
+    # scikit-learn works in float32, where ranks are exact and features of any scale would not be.
+    levels, ranks = zip(*(np.unique(x, return_inverse=True) for x in columns), strict=True)
+    goal = np.unique(goal, return_inverse=True)[1] if classify else (goal - goal.mean()) / np.ptp(goal)
+    grower = DecisionTreeClassifier if classify else DecisionTreeRegressor
+    tree = grower(max_leaf_nodes=leaves, min_samples_leaf=smallest, random_state=seed % 2**32)
+    tree = tree.fit(np.column_stack(ranks), goal, sample_weight=weights / weights.mean()).tree_
+    children = np.column_stack([tree.children_left, tree.children_right]).astype(np.intp)
+    threshold = np.zeros(len(children))
+    for node in np.flatnonzero(tree.children_left >= 0):
+        rank = int(tree.threshold[node])
+        threshold[node] = levels[tree.feature[node]][rank : rank + 2].mean()
+    itself = np.arange(len(children))[:, None]
+    return Nodes(
+        np.maximum(tree.feature, 0).astype(np.intp), threshold, np.where(children < 0, itself, children)
+    )
+
+
+def _means(index: np.ndarray, values: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
+    return ratio(add_at(index, weights * values, size), add_at(index, weights, size))
+
+
+def _modes(index: np.ndarray, values: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
+    classes, member = np.unique(values, return_inverse=True)
+    votes = add_at(index * len(classes) + member, weights, size * len(classes))
+    return classes[votes.reshape(size, -1).argmax(axis=1)]
