@@ -79,7 +79,7 @@ def bin_label(bins: Any, index: int) -> str:
     """A bin's range on each axis, after the name of its species if it has one."""
     if hasattr(bins, "slices"):
         name, span = next((name, span) for name, span in bins.slices.items() if index < span.stop)
-        return f"{name} {bin_label(part(bins, name), index - span.start)}"
+        return f"{name} {bin_label(bins.parts[name], index - span.start)}"
     if hasattr(bins, "axes"):
         cell = np.unravel_index(index, bins.shape)
         return " x ".join(_edge_range(*edges[i : i + 2]) for edges, i in zip(bins.axes, cell, strict=True))
@@ -88,11 +88,6 @@ def bin_label(bins: Any, index: int) -> str:
 
 def bin_labels(bins: Any) -> list[str]:
     return [bin_label(bins, i) for i in range(bins.size)]
-
-
-def part(bins: Any, name: str) -> Any:
-    """The binning of one species of a `Stacked` binning."""
-    return bins.parts[list(bins.names).index(name)]
 
 
 def rounded(value: float, error: float) -> str:

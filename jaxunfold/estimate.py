@@ -109,11 +109,14 @@ class Estimate(Displayed, eqx.Module):
 
     def covariance_of(self, matrix: Array | Sparse) -> Array:
         """The covariance of `matrix @ values`, for a dense or sparse `matrix[k, true]`."""
+        return transform_covariance(self._checked_matrix(matrix), self.covariance)
+
+    def _checked_matrix(self, matrix: Array | Sparse) -> Array | Sparse:
         matrix = matrix if isinstance(matrix, Sparse) else namespace(matrix).asarray(matrix, dtype=float)
         size = self.values.shape[-1]
         if len(matrix.shape) != 2 or matrix.shape[1] != size:
             raise InputError(f"matrix must have shape (any, {size}), but has shape {matrix.shape}")
-        return transform_covariance(matrix, self.covariance)
+        return matrix
 
     def breakdown(self) -> dict[str, Array]:
         """The covariance split by source."""
@@ -237,6 +240,12 @@ class Estimate(Displayed, eqx.Module):
         from jaxunfold.io.export import to_pandas
 
         return to_pandas(self)
+
+    def to_csv(self, path: str | PathLike) -> None:
+        """Write a table with a row for each bin."""
+        from jaxunfold.io.export import to_csv
+
+        to_csv(self, path)
 
     def to_root(self, path: str | PathLike) -> None:
         """Write the spectrum and its matrices as ROOT histograms."""
