@@ -122,6 +122,8 @@ class Grid(Binning):
 
     def locate(self, columns: Sequence[Array]) -> Array:
         xp = namespace(self.axes, columns)
+        if self.ndim == 1 and self.size < len(columns[0]):
+            return xp.take(np.append(np.arange(-1, self.size), -1), position(self.edges, columns[0]))
         index, inside = 0, True
         for edges, column in zip(self.axes, columns, strict=True):
             place = position(edges, column) - 1

@@ -32,6 +32,7 @@ class ResponseBuilder:
             self._fine_bins = Grid(subdivide(self.true_bins.edges, self._ways), labels=self.true_bins.labels)
         self._sides = len(side_names(self.true_bins))
         self._width = self._fine_bins.size + self._sides
+        self._locate_reco = self.reco_bins.locate
         self._holdout = getattr(self.reco_bins, "holdout", None)
         # Row 0 takes the events that are lost; the columns repeat for each role in a tree's growth.
         shape = (self.reco_bins.size + 1, self._width * (1 if self._holdout is None else ROLES))
@@ -62,9 +63,7 @@ class ResponseBuilder:
             self._cells.add(cells, None if weights is None else weights[part])
 
     def _cells_of(self, true: list[Array], reco: list[Array], detected: Array | None) -> Array:
-        if detected is not None:
-            reco = [namespace(detected, y).where(detected, y, 0.0) for y in reco]
-        offsets = (self.reco_bins.locate(reco) + 1) * self._cells.shape[1]
+        offsets = (self._locate_reco(reco) + 1) * self._cells.shape[1]
         if self._holdout is not None:
             offsets += self._width * self._holdout.roles(reco, true[0])
         return bin_or_side(self._fine_bins, true) + (offsets if detected is None else offsets * detected)

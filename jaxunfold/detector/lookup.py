@@ -9,13 +9,16 @@ import numpy as np
 from jaxunfold.arrays import Array, is_traced
 
 # Events handled at a time: the temporaries of so many stay in the processor's cache.
-CHUNK = 1 << 15
+CHUNK = 1 << 16
 
 _Slots = Callable[[np.ndarray], np.ndarray]
 
 
 def position(edges: Array, x: Array) -> Array:
-    """0 below the edges, i + 1 in bin i, len(edges) above. The last edge belongs to the last bin."""
+    """0 below the edges, i + 1 in bin i, len(edges) above. The last edge belongs to the last bin.
+
+    NaN, as in events that were not detected, gets some valid position.
+    """
     if is_traced(edges, x):
         return jnp.searchsorted(jnp.asarray(edges), x, side="right") - (x == edges[-1])
     if len(x) < max(2048, len(edges)):
@@ -55,7 +58,8 @@ def _finder(packed_edges: bytes) -> _Slots:
 
 def _linear_slots(low: float, high: float, size: int) -> _Slots:
     def slots(x: np.ndarray) -> np.ndarray:
-        scaled = np.clip(x, low, high)
+        scaled = np.fmax(x, low)
+        np.minimum(scaled, high, out=scaled)
         scaled -= low
         scaled *= size / (high - low)
         return scaled.astype(np.intp)
@@ -69,7 +73,7 @@ def _logarithmic_slots(low: float, high: float, size: int) -> _Slots:
     shift = (int(last - first) // size).bit_length()
 
     def slots(x: np.ndarray) -> np.ndarray:
-        bits = np.clip(x, low, high).view(np.int64)
+        bits = np.clip(x.view(np.int64), first, last)
         bits -= first
         bits >>= shift
         return bits

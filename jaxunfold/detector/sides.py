@@ -30,7 +30,7 @@ def from_positions(shape: tuple[int, ...], positions: Sequence[Array]) -> Array:
     """`bin_or_side` from positions along each axis. An event past several sides counts for the first."""
     xp, size = namespace(positions), int(np.prod(shape))
     if len(shape) == 1:
-        return xp.take(np.r_[size, :size, size + 1], positions[0])
+        return xp.take(np.concatenate([[size], np.arange(size), [size + 1]]), positions[0])
     index = 0
     for length, place in zip(shape, positions, strict=True):
         index = index * length + place - 1

@@ -1,0 +1,152 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxunfold as ju
+from jaxunfold.detector.events import ResponseBuilder
+from jaxunfold.sparse import Sparse
+
+TRUE_EDGES, RECO_EDGES = np.geomspace(0.3, 5, 7), np.linspace(0, 6, 11)
+
+
+def simulate(count, seed=0):
+    random = np.random.default_rng(seed)
+    true = random.lognormal(0, 0.8, count)
+    detected = random.uniform(size=count) < 0.7
+    reco = np.where(detected, true * random.lognormal(0, 0.2, count), np.nan)
+    return true, reco, random.uniform(0.5, 2, count), detected
+
+
+def build(true, reco, weights, detected, **options):
+    return ju.Response.from_events(true, reco, TRUE_EDGES, RECO_EDGES, weights, detected, **options)
+
+
+def test_matrix_and_variances_equal_numpy_histograms():
+    true, reco, weights, detected = simulate(150_000)
+    coarse = build(true, reco, weights, detected)
+    assert coarse.fine.shape == (10, 24)
+    np.testing.assert_allclose(coarse.fine.true_bins.edges, np.geomspace(0.3, 5, 25))
+    for response in (coarse, coarse.fine):
+        edges = response.true_bins.edges
+        sums, squares = (
+            np.histogram2d(
+                reco[detected], true[detected], (RECO_EDGES, edges), weights=weights[detected] ** k
+            )[0]
+            for k in (1, 2)
+        )
+        generated, generated_squares = (np.histogram(true, edges, weights=weights**k)[0] for k in (1, 2))
+        np.testing.assert_allclose(response.simulated, generated)
+        np.testing.assert_allclose(response.matrix, sums / generated)
+        np.testing.assert_allclose(response.variance, squares / generated**2)
+        np.testing.assert_allclose(response.generated_variance, generated_squares / generated**2)
+        outside = response.outside
+        folded = response.matrix @ generated + (outside.anchors @ generated) @ outside.columns
+        np.testing.assert_allclose(
+            folded, np.histogram(reco[detected], RECO_EDGES, weights=weights[detected])[0]
+        )
+        assert outside.names == ("underflow", "overflow")
+        np.testing.assert_array_equal(outside.anchors, np.eye(len(generated))[[0, -1]])
+
+
+def test_overflow_and_lost_events_lower_the_efficiency_and_an_empty_bin_is_a_zero_column():
+    reco = [0.5] * 7 + [9, np.nan, np.nan]
+    response = ju.Response.from_events([0.5] * 10, reco, [0, 1, 2], [0, 1], detected=[1] * 8 + [0] * 2)
+    np.testing.assert_allclose(response.efficiency, [0.7, 0])
+    assert response.outside is None and response.fine is None
+
+
+def test_negative_weights_add_up_and_a_negative_cell_is_named():
+    response = ju.Response.from_events([0.5] * 3, [0.5] * 3, [0, 1], [0, 1], [1, 1, -1])
+    assert (response.simulated[0], response.matrix[0, 0], response.variance[0, 0]) == (1, 1, 3)
+    with pytest.warns(ju.UnfoldingWarning, match=r"cell \(1, 0\)"):
+        response = ju.Response.from_events([0.5] * 3, [0.5, 1.5, 9], [0, 1], [0, 1, 2], [4, -1, 3])
+    np.testing.assert_allclose(response.matrix[:, 0], [0.5, 0])
+    with pytest.raises(ju.InputError, match="less than zero in true bin 0"):
+        ju.Response.from_events([0.5] * 2, [0.5] * 2, [0, 1], [0, 1], [1, -2])
+
+
+def test_chunks_give_the_response_of_all_events():
+    events = simulate(9000)
+    builder = ResponseBuilder(TRUE_EDGES, RECO_EDGES)
+    for part in (slice(0, 0), slice(0, 100), slice(100, None)):
+        builder.add(*(column[part] for column in events))
+    jax.tree.map(np.testing.assert_allclose, builder.response(), build(*events))
+
+
+def test_selected_events_with_generated_totals():
+    true, reco, weights, detected = events = simulate(9000)
+    selected = true[detected], reco[detected], weights[detected], None
+    response, whole = build(*selected, generated=ju.Grid(TRUE_EDGES).count(true, weights)), build(*events)
+    for field in ("matrix", "variance", "generated_variance", "simulated"):
+        np.testing.assert_allclose(getattr(response, field), getattr(whole, field))
+    with pytest.raises(ju.InputError, match="generated must hold at least"):
+        build(*selected, generated=np.ones(6))
+
+
+def test_thin_bins_are_split_less():
+    true = np.concatenate([np.linspace(k, k + 1, n, endpoint=False) for k, n in enumerate([400, 30, 5])])
+    fine = ju.Response.from_events(true, true, [0, 1, 2, 3], [0, 3]).fine
+    np.testing.assert_allclose(fine.true_bins.edges, [0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3])
+
+
+@pytest.mark.parametrize("bins", [4, 70])
+def test_two_dimensions_dense_and_sparse(bins):
+    random = np.random.default_rng(0)
+    true = random.uniform([-0.1, 0], [1, 1.1], (40_000, 2))
+    reco = true + random.normal(0, 0.02, true.shape)
+    axes = [np.linspace(0, 1, bins + 1)] * 2
+    response = ju.Response.from_events(true, reco, ju.Grid(*axes, labels=["x", "y"]), axes)
+    assert isinstance(response.matrix, Sparse) == isinstance(response.variance, Sparse) == (bins == 70)
+    inside = (true[:, 0] >= 0) & (true[:, 1] <= 1)
+    folded = response.matrix @ response.simulated
+    np.testing.assert_allclose(folded, np.histogramdd(reco[inside], axes)[0].ravel())
+    outside = response.outside
+    assert outside.names == ("x underflow", "y overflow")
+    anchors = outside.anchors.reshape(2, bins, bins)
+    assert anchors[0, 0].sum() == anchors[0].sum() > 0 and anchors[1, :, -1].sum() == anchors[1].sum() > 0
+    beyond = (outside.anchors @ response.simulated) @ outside.columns
+    np.testing.assert_allclose(beyond, np.histogramdd(reco[~inside], axes)[0].ravel())
+
+
+def test_gradients_reach_the_event_weights():
+    true, reco, weights, detected = simulate(500)
+
+    def figure(weights, reco=reco):
+        response = build(true, reco, weights, detected)
+        return (response.matrix**2).sum() + response.variance.sum() + response.outside.columns.sum()
+
+    step = 1e-6 * np.random.default_rng(1).normal(size=500)
+    value, gradient = jax.jit(jax.value_and_grad(figure))(weights, reco)
+    assert value == pytest.approx(figure(weights))
+    assert gradient @ step == pytest.approx((figure(weights + step) - figure(weights - step)) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"reco": [0.5, np.nan]}, "reco must be finite.*event 1.*detected"),
+        ({"true": [np.inf, 0.5]}, "true must be finite"),
+        ({"weights": [1, np.nan]}, "weights must be finite"),
+        ({"weights": [1]}, "weights must have one value"),
+        ({"reco": [0.5]}, "same events"),
+        ({"detected": [0, 2]}, "boolean mask"),
+        ({"reco": [500, 500]}, "units"),
+        ({"true": [], "reco": []}, "no detected event"),
+    ],
+)
+def test_bad_events_are_refused(changes, message):
+    good = {"true": [0.5, 0.5], "reco": [0.5, 0.5], "true_bins": [0, 1], "reco_bins": [0, 1]}
+    with pytest.raises(ju.InputError, match=message):
+        ju.Response.from_events(**good | changes)
+
+
+def test_effective_area_has_binomial_errors():
+    true, detected = np.repeat([0.5, 1.5], 100), np.arange(200) % 100 < np.repeat([20, 100], 100)
+    for area in (
+        ju.effective_area(true, [0, 1, 2], 50.0, detected=detected),
+        ju.effective_area(true[detected], [0, 1, 2], 50.0, generated=[100, 100]),
+    ):
+        np.testing.assert_allclose(np.asarray(area), [10, 50])
+        np.testing.assert_allclose(area.errors, [50 * np.sqrt(0.2 * 0.8 / 100), 0], atol=1e-6)
+    with pytest.raises(ju.InputError, match="`detected` or `generated`"):
+        ju.effective_area(true, [0, 1, 2], 50.0)

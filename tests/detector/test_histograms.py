@@ -1,0 +1,88 @@
+import hist
+import numpy as np
+import pytest
+import uproot
+
+import jaxunfold as ju
+from jaxunfold.detector.measured import as_measured
+
+TRUE_EDGES, RECO_EDGES = [0, 1, 3, 7], [0, 2, 3, 5, 6]
+_random = np.random.default_rng(0)
+TRUE = _random.uniform(-1, 8, 2000)
+RECO, WEIGHTS = TRUE + _random.normal(size=2000), _random.uniform(0.5, 2, 2000)
+
+
+def filled(storage="Weight", **options):
+    axes = (
+        hist.axis.Variable(TRUE_EDGES, name="truth", **options),
+        hist.axis.Variable(RECO_EDGES, name="reco"),
+    )
+    return hist.Hist(*axes, storage=getattr(hist.storage, storage)()).fill(TRUE, RECO, weight=WEIGHTS)
+
+
+def test_histograms_give_the_response_of_their_events(tmp_path):
+    with uproot.recreate(tmp_path / "file.root") as file:
+        file["migrations"] = filled()
+    with uproot.open(tmp_path / "file.root") as file:
+        from_root = file["migrations"]
+    events = ju.Response.from_events(TRUE, RECO, TRUE_EDGES, RECO_EDGES, WEIGHTS)
+    for histogram, axis in [(filled(), "truth"), (filled().project(1, 0), 1), (from_root, "x")]:
+        response = ju.Response.from_histogram(histogram, true_axis=axis)
+        for field in ("matrix", "variance", "simulated", "generated_variance"):
+            np.testing.assert_allclose(getattr(response, field), getattr(events, field))
+        np.testing.assert_allclose(response.outside.columns, events.outside.columns)
+        np.testing.assert_allclose(response.reco_bins.edges, RECO_EDGES)
+    assert ju.Response.from_histogram(filled(underflow=False), 0).outside.names == ("overflow",)
+
+
+def test_several_true_axes():
+    axes = [hist.axis.Regular(n, 0, 6) for n in (3, 4, 2)]
+    histogram = hist.Hist(*axes).fill(TRUE, RECO, 4 * WEIGHTS)
+    response = ju.Response.from_histogram(histogram, true_axis=(0, 2))
+    events = ju.Response.from_events((TRUE, 4 * WEIGHTS), RECO, [axes[0].edges, axes[2].edges], axes[1].edges)
+    np.testing.assert_allclose(response.matrix, events.matrix)
+    np.testing.assert_allclose(response.outside.columns, events.outside.columns)
+
+
+def test_generated_as_a_histogram_or_an_array():
+    generated = 2 * filled().project("truth")
+    for given in (generated, generated.values()):
+        response = ju.Response.from_histogram(filled(), 0, given)
+        np.testing.assert_allclose(response.matrix, ju.Response.from_histogram(filled(), 0).matrix / 2)
+
+
+@pytest.mark.parametrize("axis", [None, 2, "energy", (0, 1), (0, 0)])
+def test_the_true_axis_is_never_guessed(axis):
+    with pytest.raises(ju.InputError, match="true_axis"):
+        ju.Response.from_histogram(filled(), axis)
+
+
+def test_a_histogram_is_no_matrix():
+    with pytest.raises(ju.InputError, match="from_histogram"):
+        ju.Response(filled())
+
+
+def test_missing_variances_are_said():
+    with pytest.warns(ju.UnfoldingWarning, match="no variances"):
+        assert ju.Response.from_histogram(filled("Double"), 0).variance is None
+    with pytest.warns(ju.UnfoldingWarning, match="no variances"):
+        as_measured("counts", filled("Double").project("reco"), ju.Grid(RECO_EDGES))
+    with pytest.warns(ju.UnfoldingWarning, match="no variances"):
+        assert ju.Response.from_migrations([[1.5]], [3]).variance is None
+
+
+def test_counts_from_a_histogram():
+    grid = ju.Grid(RECO_EDGES)
+    measured, counts = as_measured("counts", filled().project("reco"), grid), grid.count(RECO, WEIGHTS)
+    np.testing.assert_allclose([measured.counts, measured.variance], [counts, counts.variance])
+    assert measured.left_out == pytest.approx(counts.left_out)
+    assert as_measured("counts", hist.Hist(hist.axis.Variable(RECO_EDGES)).fill(RECO), grid).variance is None
+    with pytest.raises(ju.InputError, match="other bin edges"):
+        as_measured("counts", hist.Hist(hist.axis.Regular(4, 0, 6)), grid)
+
+
+def test_a_matrix_of_event_counts():
+    response = ju.Response.from_migrations([[90, 30], [10, 70]], [100, 200])
+    np.testing.assert_allclose(response.matrix, [[0.9, 0.15], [0.1, 0.35]])
+    np.testing.assert_allclose(response.variance, response.matrix / [100, 200])
+    np.testing.assert_allclose(ju.Response.from_migrations([[90, 0], [10, 0]]).efficiency, [1, 0])
