@@ -3,8 +3,11 @@
 Concrete inputs stay in NumPy, since every eager JAX operation costs a compilation.
 """
 
+import functools
+import weakref
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,7 @@ from jaxunfold.errors import InputError
 # A NumPy array, or a JAX array under a trace; the two share no useful static type.
 Array: TypeAlias = Any
 ArrayLike: TypeAlias = Any
+Module = TypeVar("Module")
 
 
 def is_traced(*trees: Any) -> bool:
@@ -76,3 +80,32 @@ def _refuse(name: str, array: Array, bad: Array, wanted: str) -> None:
     if bad.any():
         place = f" in {name_bins(bad)}" if array.ndim else ""
         raise InputError(f"{name} must be {wanted}, but is {array[bad].flat[0]:g}{place}")
+
+
+def replace(module: Module, **changes: Any) -> Module:
+    """A copy of a frozen module with some fields changed. It skips the constructor and its checks."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **changes)
+    return copy
+
+
+def to_host(tree: Any) -> Any:
+    """`tree` with NumPy leaves, unless it is traced."""
+    return tree if is_traced(tree) else jax.tree.map(np.array, tree)
+
+
+def memoized(method: Callable[[Any], Any]) -> Any:
+    """A property of a frozen module that is computed once, unless it is traced."""
+    known: dict[int, Any] = {}
+
+    @functools.wraps(method)
+    def getter(self: Any) -> Any:
+        if id(self) in known:
+            return known[id(self)]
+        value = method(self)
+        if not is_traced(value):
+            known[id(self)] = value
+            weakref.finalize(self, known.pop, id(self), None)
+        return value
+
+    return property(getter)

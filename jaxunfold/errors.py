@@ -1,10 +1,10 @@
 """The error and the warning that jaxunfold gives."""
 
 import inspect
-import os
 import warnings
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+# Equinox wraps methods, so its frames lie between ours and the caller's.
+_NOT_THE_CALLER = ("jaxunfold.", "equinox.")
 
 
 class InputError(ValueError):
@@ -18,6 +18,6 @@ class UnfoldingWarning(UserWarning):
 def warn(message: str) -> None:
     """Give an `UnfoldingWarning` that points at the caller's own line."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UnfoldingWarning, stacklevel=level)

@@ -59,3 +59,9 @@ def dense(matrix: Array | Sparse) -> Array:
         return matrix
     n, m = matrix.shape
     return _add_at(matrix.rows.astype(np.int64) * m + matrix.columns, matrix.data, n * m).reshape(n, m)
+
+
+def diagonal(matrix: Array | Sparse) -> Array:
+    if not isinstance(matrix, Sparse):
+        return matrix.diagonal()
+    return _add_at(matrix.rows, matrix.data * (matrix.rows == matrix.columns), matrix.shape[0])

@@ -1,0 +1,90 @@
+"""Scores of a fit by which to choose its regularisation. Lower is better."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxunfold.arrays import Array
+from jaxunfold.inference.optimum import exact_hessian
+from jaxunfold.inference.problem import Problem
+from jaxunfold.inference.steps import hessian_diagonal, solve_free
+from jaxunfold.inference.uncertainty import laplace, values_covariance
+from jaxunfold.linalg import inverse_and_logdet
+from jaxunfold.model.likelihoods import weigh
+from jaxunfold.model.regularizers import MaxEnt
+
+
+def multiplier(problem: Problem) -> Array:
+    """What multiplies the penalty: alpha, or 1 / tau."""
+    regularizer = problem.model.penalizer
+    return (
+        jnp.ones(())
+        if regularizer.strength is None
+        else getattr(regularizer, regularizer.strength) ** regularizer.power
+    )
+
+
+def marginal_likelihood(problem: Problem, x: Array) -> Array:
+    """Minus the log evidence, in Laplace's approximation and up to a constant, with the penalty as prior."""
+    model = problem.model
+    rank = model.spectrum.penalty_rank(model.penalizer)
+    return problem.value(x) + (laplace(problem, x).logdet - rank * jnp.log(multiplier(problem))) / 2
+
+
+def global_correlation(problem: Problem, x: Array) -> Array:
+    """The mean, over the spectrum's parameters, of the correlation with the best combination of the others."""
+    size = problem.model.spectrum.size
+    covariance = laplace(problem, x).covariance[:size, :size]
+    inflation = hessian_diagonal(covariance) * hessian_diagonal(inverse_and_logdet(covariance)[0])
+    return jnp.sqrt(jnp.maximum(1 - 1 / inflation, 0.0)).mean()
+
+
+def cross_validation(problem: Problem, x: Array) -> Array:
+    """The misfit of each reco bin to the fit without it, from one Newton step."""
+    expected = problem.model.expected(x)
+    weights = problem.misfit.information(expected)
+    own = weights if weights.ndim == 1 else hessian_diagonal(weights)
+    weighted = weigh(weights, jax.jacfwd(problem.model.expected)(x))
+    leverage = (weighted @ laplace(problem, x).covariance * weighted).sum(axis=1) / own
+    growth = 1 / jnp.maximum(1 - leverage, 1e-9) ** 2 - 1
+    return problem.misfit(expected) + jnp.sum(problem.misfit.slope(expected) ** 2 / own * growth) / 2
+
+
+def errors(problem: Problem, x: Array) -> Array:
+    return jnp.sqrt(hessian_diagonal(values_covariance(problem, x, laplace(problem, x))))
+
+
+def l_curve(problem: Problem, x: Array) -> Array:
+    """The point (x, y) of the L-curve, and its slope and second derivative there.
+
+    x is the logarithm of the misfit. y is -ln(entropy) for `MaxEnt`, and else ln(roughness). As the
+    multiplier m grows the misfit rises by m times what the roughness loses, which gives the derivatives
+    exactly, on any grid.
+    """
+    model, m = problem.model, multiplier(problem)
+    penalty, push = jax.value_and_grad(model.penalty)(x)
+    misfit, roughness = problem.value(x) - penalty, penalty / m
+    hessian, free = exact_hessian(problem, x)
+    give = push @ solve_free(hessian, push, free) / m**2
+    if isinstance(model.regularizer, MaxEnt):
+        entropy = -sum(share @ jnp.log(share) for share in model.regularizer.shares) - roughness
+        y, first, second = -jnp.log(entropy), 1 / entropy, 1 / entropy**2
+    else:
+        y, first, second = jnp.log(roughness), 1 / roughness, -1 / roughness**2
+    slope = -misfit * first / m
+    return jnp.stack([jnp.log(misfit), y, slope, slope + misfit**2 * (second / m**2 + first / (m**3 * give))])
+
+
+def l_curve_curvature(points: Array) -> Array:
+    return points[..., 3] / (1 + points[..., 2] ** 2) ** 1.5
+
+
+def l_curve_score(problem: Problem, x: Array) -> Array:
+    return -l_curve_curvature(l_curve(problem, x))
+
+
+SCORES = {
+    "marginal_likelihood": marginal_likelihood,
+    "cross_validation": cross_validation,
+    "global_correlation": global_correlation,
+    "l_curve": l_curve_score,
+}

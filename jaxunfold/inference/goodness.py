@@ -1,0 +1,47 @@
+"""Whether a fit describes its counts."""
+
+import functools
+
+import numpy as np
+
+from jaxunfold.arrays import Array
+from jaxunfold.errors import warn
+
+POOR_FIT = 1e-4
+_LARGEST_TABULATED = 60.0
+
+
+@functools.cache
+def _deviance_moments() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """ln(mean count), and the mean and variance of one Poisson bin's deviance there."""
+    means, counts = np.geomspace(1e-6, _LARGEST_TABULATED, 150)[:, None], np.arange(160.0)
+    chances = np.exp(counts * np.log(means) - means - np.cumsum(np.log(np.maximum(counts, 1))))
+    deviance = 2 * (means - counts + counts * np.log(np.maximum(counts, 1) / means))
+    mean = (chances * deviance).sum(axis=1)
+    return np.log(means[:, 0]), mean, (chances * deviance**2).sum(axis=1) - mean**2
+
+
+def p_value(deviance: Array, fitted_dof: Array, effective_counts: Array) -> Array:
+    """The chance of a larger deviance. `effective_counts` are the bins' means; infinite for normal bins.
+
+    In a bin with few counts the deviance is far from a chi2, so a scaled chi2 with its moments is used.
+    """
+    from scipy.special import gammaincc
+
+    logs, means, variances = _deviance_moments()
+    at = np.log(np.maximum(effective_counts, 1e-300))
+    mean = np.interp(at, logs, means, left=0, right=1).sum(axis=-1)
+    variance = np.interp(at, logs, variances, left=0, right=2).sum(axis=-1)
+    # With nothing left free, only a deviance of several units shows a fault.
+    left = np.maximum(mean - fitted_dof, 0.5)
+    scale = np.maximum(variance / np.maximum(mean, 1e-300) / 2, 0.5)
+    return gammaincc(left / scale / 2, np.maximum(deviance, 0) / scale / 2)
+
+
+def warn_if_poor(chance: float, deviance: float, ndof: float) -> None:
+    if chance < POOR_FIT:
+        warn(
+            f"poor goodness of fit: the deviance is {deviance:.4g} for {ndof:.3g} degrees of freedom "
+            f"(p = {chance:.2g}). The model does not describe these counts: check the response, the "
+            "background and the systematics, or regularise less"
+        )

@@ -1,0 +1,145 @@
+"""The one minimiser: damped Newton steps, within bounds and walls."""
+
+import enum
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxunfold.arrays import Array
+from jaxunfold.inference import barrier
+from jaxunfold.inference.barrier import Barrier
+from jaxunfold.inference.problem import Expansion
+from jaxunfold.inference.steps import LEAST_CURVATURE, add_diagonal, bounded_step, hessian_diagonal
+from jaxunfold.model.spectra import Walls
+
+MOST_ITERATIONS = 500
+TOLERANCE = 1e-10
+
+# Caution 0 uses the exact Hessian, and 1 a convex stand-in. Each level above adds a larger ridge.
+RIDGES = np.array([0, 0, 1e-13, 1e-10, 1e-7, 1e-4, 1e-2, 1, 1e2, 1e5])
+MOST_CAUTION_TO_CONVERGE = 3
+
+
+class Status(enum.IntEnum):
+    """How a fit ended."""
+
+    CONVERGED = 0
+    OUT_OF_ITERATIONS = 1
+    STALLED = 2
+    NOT_FINITE = 3
+    SINGULAR = 4
+
+
+ADVICE = {
+    Status.OUT_OF_ITERATIONS: f"no minimum within {MOST_ITERATIONS} iterations; regularise more, or use fewer bins",
+    Status.STALLED: "no step lowers the objective; regularise more, or start a shape nearer to the data",
+    Status.NOT_FINITE: "the objective is not finite; check for counts in reco bins that the spectrum cannot fill",
+    Status.SINGULAR: "the data cannot tell some bins or parameters apart; merge bins, or add a regularizer",
+}
+_RUNNING = -1
+
+
+class Objective(Protocol):
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]: ...
+    @property
+    def walls(self) -> Walls | None: ...
+    @property
+    def longest_step(self) -> np.ndarray: ...
+    def expand(self, x: Array, exact: Array) -> Expansion: ...
+
+
+class Minimum(NamedTuple):
+    x: Array
+    status: Array
+    iterations: Array
+
+
+class _State(NamedTuple):
+    """The best point so far, and the share `length` of `step` to try from it."""
+
+    x: Array
+    value: Array
+    step: Array
+    length: Array
+    caution: Array
+    barrier: Barrier | None
+    status: Array
+    iterations: Array
+
+
+def minimize(
+    objective: Objective,
+    start: Array,
+    hint: Array | None = None,
+    warm: Array = False,
+    tolerance: float = TOLERANCE,
+) -> Minimum:
+    """The nearest minimum, to a Newton decrement below `tolerance`. Not differentiable: see `implicit`.
+
+    The search begins at `start + hint`, or as near to it as the objective is finite. A `warm` start is
+    close enough for the exact Hessian. Each pass of the one loop evaluates one point, so that lanes of
+    a `vmap` that backtrack do not hold up the others.
+    """
+    bounds, walls, longest = objective.bounds, objective.walls, objective.longest_step
+
+    def iterate(state: _State) -> _State:
+        trial = jnp.clip(state.x + state.length * state.step, *bounds)
+        value, gradient, hessian = objective.expand(trial, state.caution == 0)
+        ceiling, moved = state.value + 1e-10 * (10 + jnp.abs(state.value)), None
+        if walls is not None and state.barrier is not None:
+            ceiling -= state.barrier.rise(walls, state.x, trial)
+            moved = state.barrier.moved(walls, state.x, state.step, trial)
+            gradient += barrier.barrier_gradient(walls, trial, moved.weight)
+            hessian += barrier.barrier_hessian(walls, trial, moved.forces)
+        accepted = (value <= ceiling) & jnp.isfinite(value)
+
+        ridge = jnp.take(RIDGES, state.caution, mode="clip") * jnp.abs(hessian_diagonal(hessian))
+        step = bounded_step(add_diagonal(hessian, ridge + LEAST_CURVATURE), gradient, trial, bounds, accepted)
+        decrement = -gradient @ step
+        usable = jnp.isfinite(decrement) & (decrement > -tolerance)
+        step = jnp.where(usable, step, 0.0)
+        length = 1 / jnp.maximum(jnp.max(jnp.abs(step) / longest), 1.0)
+        converged = usable & (decrement < tolerance) & (state.caution <= MOST_CAUTION_TO_CONVERGE)
+        if walls is not None and moved is not None:
+            room = barrier.reach(walls, trial, step)
+            length, converged = jnp.minimum(length, room), converged & (moved.weight <= barrier.LEAST_WEIGHT)
+            moved = moved.planned(walls, jnp.where(usable, decrement, 0.0), room)
+
+        calmer = jnp.where((state.caution <= 1) & (decrement > 1), 1, jnp.maximum(state.caution - 1, 0))
+        caution = jnp.where(usable, jnp.minimum(calmer, state.caution), state.caution + 1)
+        status = jnp.where(
+            converged, Status.CONVERGED, jnp.where(caution >= len(RIDGES), Status.STALLED, _RUNNING)
+        )
+        forward = _State(trial, value, step, length, caution, moved, status, state.iterations + 1)
+
+        # A step that fails even when short came from a poor Hessian: stay, and take a more cautious one.
+        hopeless = state.length < 1e-6
+        stuck = jnp.where(jnp.isfinite(state.value), Status.STALLED, Status.NOT_FINITE)
+        back = state._replace(
+            length=jnp.where(hopeless, 0.0, 0.3 * state.length),
+            caution=jnp.where(hopeless, jnp.minimum(state.caution + 3, len(RIDGES) - 1), state.caution),
+            status=jnp.where(state.length == 0, stuck, _RUNNING),
+            iterations=state.iterations + 1,
+        )
+        return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), forward, back)
+
+    hint = jnp.zeros_like(start) if hint is None else hint
+    first = _State(
+        start,
+        jnp.asarray(jnp.inf, float),
+        hint,
+        jnp.ones(()) if walls is None else barrier.reach(walls, start, 2 * hint),
+        jnp.where(warm, 0, 1).astype(int),
+        walls and Barrier.at(walls, start),
+        jnp.asarray(_RUNNING, int),
+        jnp.asarray(0, int),
+    )
+    last = lax.while_loop(lambda s: (s.status == _RUNNING) & (s.iterations < MOST_ITERATIONS), iterate, first)
+    # The step that proved convergence squares the remaining error.
+    polish = jnp.where(last.status == Status.CONVERGED, last.length, 0.0)
+    status = jnp.where(last.status == _RUNNING, Status.OUT_OF_ITERATIONS, last.status)
+    return Minimum(jnp.clip(last.x + polish * last.step, *bounds), status, last.iterations)
