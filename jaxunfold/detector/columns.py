@@ -17,8 +17,10 @@ def column_names(table: Any) -> tuple[str, ...] | None:
 def _keys(table: Any) -> list[Any] | None:
     if hasattr(table, "keys") and getattr(table, "ndim", 2) == 2:
         return list(table.keys())
-    fields = getattr(getattr(table, "dtype", None), "names", None)
-    return list(fields) if fields else None
+    # Structured arrays, and the tables of Arrow, Awkward and Polars.
+    found = [getattr(getattr(table, "dtype", None), "names", None)]
+    found += [getattr(table, attribute, None) for attribute in ("column_names", "fields", "columns")]
+    return next((list(names) for names in found if isinstance(names, list | tuple) and names), None)
 
 
 def as_columns(

@@ -57,11 +57,14 @@ def _finder(packed_edges: bytes) -> _Slots:
 
 
 def _linear_slots(low: float, high: float, size: int) -> _Slots:
+    # Halved, since edges that stand for infinity would overflow the difference.
+    scale = (size / 2) / (high / 2 - low / 2)
+
     def slots(x: np.ndarray) -> np.ndarray:
         scaled = np.fmax(x, low)
         np.minimum(scaled, high, out=scaled)
-        scaled -= low
-        scaled *= size / (high - low)
+        scaled *= scale
+        scaled -= low * scale
         return scaled.astype(np.intp)
 
     return slots

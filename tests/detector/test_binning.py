@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 
 import jaxunfold as ju
@@ -13,6 +14,8 @@ EDGES = {
     "clustered": np.array([-1e9, -1, -1e-12, 0, 1e-12, 2e-12, 1, 1 + 1e-13, 5]),
     "negative": -np.geomspace(100, 0.1, 12),
     "many": np.sort(np.random.default_rng(0).normal(size=5000)),
+    "open ends": np.array([-1e308, 0, 1, 2, 1e308]),
+    "far from zero": 1e15 + np.arange(20.0),
     "one bin": np.array([1.0, 2.0]),
 }
 
@@ -33,7 +36,7 @@ def test_grids_count_in_c_order_from_any_table():
     axes = [np.linspace(-2, 2, 5), np.array([-1, 0, 3.0])]
     grid = ju.Grid(*axes, labels=["a", "b"])
     named = {"other": np.full(3000, np.nan), "b": points[:, 1], "a": points[:, 0]}
-    for table in (points, points.tolist(), tuple(points.T), named, pd.DataFrame(named)):
+    for table in (points, points.tolist(), tuple(points.T), named, pd.DataFrame(named), pyarrow.table(named)):
         np.testing.assert_array_equal(grid.count(table), np.histogramdd(points, axes)[0].ravel())
     np.testing.assert_array_equal(jax.jit(ju.Grid.index)(grid, points), grid.index(points))
     np.testing.assert_array_equal(grid.widths, [1, 3] * 4)
