@@ -14,6 +14,7 @@ FilePath: TypeAlias = str | os.PathLike[str]
 
 MAX_NUMBERS = 500_000_000
 
+_MOST_LISTED = 20
 _FORMATS = {
     "numpy": (".npy", ".npz"),
     "parquet": (".parquet", ".pq"),
@@ -64,6 +65,8 @@ def pick(wanted: str | int | None, names: Iterable[str], noun: str) -> str:
         raise InputError(f"say which {noun} to read, as file:name; it has {_listed(names)}")
     if found:
         raise InputError(f"more than one {noun} is called {wanted!r}")
+    if len(names) > _MOST_LISTED:
+        names.sort(key=lambda name: str(wanted).casefold() not in name.casefold())
     raise InputError(f"it has no {noun} {wanted!r}, only {_listed(names)}")
 
 
@@ -71,9 +74,9 @@ def _plain(name: str) -> list[str]:
     return name.casefold().replace("_", " ").split()
 
 
-def _listed(names: list[str], most: int = 20) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(repr(name[:60]) for name in names[:most]) + more
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(repr(name[:60]) for name in names[:_MOST_LISTED]) + more
 
 
 def check_size(numbers: int) -> None:
@@ -101,6 +104,8 @@ def reading(source: object, kind: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{source} is not UTF-8 text; save a table as CSV in UTF-8") from None
     except (ImportError, Warning):
         raise
     except Exception as error:  # on a damaged file the libraries raise errors of every type

@@ -10,11 +10,10 @@ import json
 import pkgutil
 import types
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -22,39 +21,15 @@ from jaxunfold.arrays import is_traced
 from jaxunfold.detector.binning import Counts
 from jaxunfold.detector.measured import Measured
 from jaxunfold.errors import InputError
+from jaxunfold.estimate import Estimate
 from jaxunfold.io.files import FilePath, reading, replacing
+from jaxunfold.io.missing import Missing, original_class, record, with_answers
 
 VERSION = 1
 MAX_BYTES = 32 * 2**30
 
 _DESCRIPTION = "jaxunfold.json"
 _NOT_STORED = ("jaxunfold.io", "jaxunfold.plot", "jaxunfold.cli", "jaxunfold.__main__")
-
-
-class Missing(eqx.Module):
-    """Stands for a user's function or class, whose code a file cannot hold. A class's numbers are kept."""
-
-    name_in_file: str = eqx.field(static=True)
-    stored_fields: tuple[tuple[str, Any], ...] = ()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise _MissingError(self.name_in_file)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("name_in_file", "stored_fields"):
-            raise AttributeError(name)
-        for field, value in self.stored_fields:
-            if field == name:
-                return value
-        raise _MissingError(self.name_in_file)
-
-
-class _MissingError(InputError, AttributeError):
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"this needs your own {name!r}, and a saved file holds no code: "
-            f"give it back with load(path, own={{{name!r}: ...}})"
-        )
 
 
 def save(obj: Any, path: FilePath) -> None:
@@ -66,8 +41,8 @@ def save(obj: Any, path: FilePath) -> None:
         raise InputError(f"save(obj, path) takes one of jaxunfold's objects, not {type(obj).__name__}")
     if is_traced(obj):
         raise InputError("cannot save inside jit, vmap or grad: return the object, then save it")
-    arrays: dict[int, tuple[str, Any]] = {}
-    description = {"version": VERSION, "object": _describe(obj, "", arrays)}
+    describer = _Describer()
+    description, arrays = {"version": VERSION, "object": describer.describe(obj, "")}, describer.arrays
     _check_bytes(sum(array.nbytes for _, array in arrays.values()))
     with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
         archive.writestr(_DESCRIPTION, json.dumps(description))
@@ -114,11 +89,15 @@ def _check_bytes(size: int) -> None:
 
 
 def _has_fields(cls: Any) -> bool:
-    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"))
+    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "_field_defaults"))
 
 
 def field_names(cls: Any) -> list[str]:
-    return list(getattr(cls, "_fields", None) or (field.name for field in dataclasses.fields(cls)))
+    return (
+        [field.name for field in dataclasses.fields(cls)]
+        if dataclasses.is_dataclass(cls)
+        else list(cls._fields)
+    )
 
 
 def _is_ours(thing: Any) -> bool:
@@ -135,55 +114,82 @@ def _modules(package: str) -> Iterable[Any]:
             yield from _modules(found.name) if found.ispkg else [importlib.import_module(found.name)]
 
 
-@functools.cache
-def catalogue() -> dict[str, Any]:
+def catalogue() -> Iterator[Any]:
     """Everything that a file may name. Files hold bare names, so that code can move between modules."""
-    things = [thing for module in _modules("jaxunfold") for thing in vars(module).values()]
-    return {thing.__name__: thing for thing in things if _is_ours(thing)}
+    return (
+        thing for module in _modules("jaxunfold") for thing in list(vars(module).values()) if _is_ours(thing)
+    )
 
 
-def _describe(obj: Any, key: str, arrays: dict[int, tuple[str, Any]]) -> Any:
-    """`obj` as JSON; its arrays go to `arrays`, once each, under keys such as "model.response.matrix"."""
+@functools.cache
+def _named(name: str) -> Any:
+    for thing in catalogue():
+        if thing.__name__ == name:
+            return thing
+    raise InputError(f"this jaxunfold has no {name!r}; if a newer one wrote the file, update jaxunfold")
 
-    def each(items: Iterable[tuple[Any, Any]]) -> list[Any]:
-        return [_describe(value, f"{key}.{name}".lstrip("."), arrays) for name, value in items]
 
-    if obj is None or type(obj) in (bool, int, float) or isinstance(obj, str):
-        return obj
-    if isinstance(obj, Counts) and (obj.variance is not None or obj.left_out):
-        obj = Measured(obj, obj.variance, obj.left_out)
-    if isinstance(obj, np.ndarray | np.generic | jax.Array):
-        if obj.dtype.kind not in "biufcU":
-            raise InputError(f"cannot save {key}: it holds {obj.dtype}, not numbers")
-        return {
-            "scalar" if isinstance(obj, np.generic) else "array": arrays.setdefault(id(obj), (key, obj))[0]
-        }
-    if isinstance(obj, Missing):
-        fields = dict(obj.stored_fields)
-        return {"own": obj.name_in_file, "fields": dict(zip(fields, each(fields.items()), strict=True))}
-    if _has_fields(type(obj)):
-        names = field_names(type(obj))
-        described = each((name, getattr(obj, name)) for name in names)
-        kind = "class" if _is_ours(type(obj)) else "own"
-        return {kind: type(obj).__name__, "fields": dict(zip(names, described, strict=True))}
-    if isinstance(obj, dict):
-        return {
-            "dict": each(enumerate(obj.values())),
-            "keys": each((f"key{i}", k) for i, k in enumerate(obj)),
-        }
-    if isinstance(obj, tuple | list):
-        return {"tuple" if isinstance(obj, tuple) else "list": each(enumerate(obj))}
-    if isinstance(obj, slice):
-        return {"slice": each(enumerate((obj.start, obj.stop, obj.step)))}
-    if not callable(obj):
-        raise InputError(f"cannot save {key}: it is a {type(obj).__name__}, which the format does not hold")
-    name = getattr(obj, "__name__", type(obj).__name__)
-    return {"function": name} if _is_ours(obj) else {"own": name, "fields": {}}
+class _Describer:
+    """Turns objects into JSON, and collects their arrays once each, under keys like "model.response.matrix"."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[int, tuple[str, Any]] = {}
+        self.functions: dict[str, dict[int, int]] = {}
+        self.own_code = 0
+
+    def describe(self, obj: Any, key: str) -> Any:
+        if obj is None or type(obj) in (bool, int, float) or isinstance(obj, str):
+            return obj
+        if isinstance(obj, Counts) and (obj.variance is not None or obj.left_out):
+            obj = Measured(obj, obj.variance, obj.left_out)
+        if isinstance(obj, np.ndarray | np.generic | jax.Array):
+            if obj.dtype.kind not in "biufcU":
+                raise InputError(f"cannot save {key}: it holds {obj.dtype}, not numbers")
+            kind = "scalar" if isinstance(obj, np.generic) else "array"
+            return {kind: self.arrays.setdefault(id(obj), (key, obj))[0]}
+        if isinstance(obj, Missing):
+            return self._own(obj.name_in_file, obj.stored_fields.items(), key)
+        if _has_fields(type(obj)):
+            return self._instance(obj, key)
+        if isinstance(obj, dict):
+            return {"dict": self._items(obj.values(), key), "keys": self._items(obj, f"{key}.keys")}
+        if isinstance(obj, tuple | list):
+            return {"tuple" if isinstance(obj, tuple) else "list": self._items(obj, key)}
+        if not callable(obj):
+            raise InputError(
+                f"cannot save {key}: it is a {type(obj).__name__}, which the format does not hold"
+            )
+        name = getattr(obj, "__name__", type(obj).__name__)
+        if _is_ours(obj):
+            return {"function": name}
+        namesakes = self.functions.setdefault(name, {})  # such as several lambdas
+        number = namesakes.setdefault(id(obj), len(namesakes) + 1)
+        return self._own(name if number == 1 else f"{name} {number}", (), key)
+
+    def _items(self, items: Iterable[Any], key: str) -> list[Any]:
+        return list(self._fields(enumerate(items), key).values())
+
+    def _fields(self, fields: Iterable[tuple[Any, Any]], key: str) -> dict[Any, Any]:
+        return {name: self.describe(value, f"{key}.{name}".lstrip(".")) for name, value in fields}
+
+    def _own(self, name: str, fields: Iterable[tuple[str, Any]], key: str) -> Any:
+        self.own_code += 1
+        return {"own": name, "fields": self._fields(fields, key)}
+
+    def _instance(self, obj: Any, key: str) -> Any:
+        cls, own_code = original_class(obj), self.own_code
+        fields = [(name, getattr(obj, name)) for name in field_names(cls)]
+        if not _is_ours(cls):
+            return self._own(cls.__name__, fields, key)
+        node = {"class": cls.__name__, "fields": self._fields(fields, key)}
+        if isinstance(obj, Estimate) and self.own_code > own_code:
+            return {"result": node, "answers": self.describe(record(obj), f"{key}.recorded")}
+        return node
 
 
 class _Builder:
     def __init__(self, archive: zipfile.ZipFile, own: dict[str, Any]) -> None:
-        self.archive, self.own = archive, own
+        self.archive, self.own, self.missed = archive, own, 0
         self.array = functools.cache(self._read_array)
 
     def _read_array(self, key: str) -> np.ndarray:
@@ -200,29 +206,25 @@ class _Builder:
                 return list(map(self.build, items))
             case {"tuple": items}:
                 return tuple(map(self.build, items))
-            case {"slice": items}:
-                return slice(*map(self.build, items))
+            case {"result": fields, "answers": answers}:
+                missed = self.missed
+                result = self.build(fields)
+                return with_answers(result, self.build(answers)) if self.missed > missed else result
             case {"dict": items, "keys": keys}:
                 return dict(zip(map(self.build, keys), map(self.build, items), strict=True))
             case {"function": name}:
-                return self._ours(name)
+                return _named(name)
             case {"class": name, "fields": fields}:
-                return self._instance(self._ours(name), fields)
+                return self._instance(_named(name), fields)
             case {"own": name, "fields": fields} if name in self.own:
                 given = self.own[name]
                 return self._instance(given, fields) if _has_fields(given) else given
             case {"own": name, "fields": fields}:
-                return Missing(name, tuple((field, self.build(value)) for field, value in fields.items()))
+                self.missed += 1
+                return Missing(name, {field: self.build(value) for field, value in fields.items()})
             case dict() | list():
                 raise InputError("its description is damaged")
         return node
-
-    def _ours(self, name: str) -> Any:
-        if name not in catalogue():
-            raise InputError(
-                f"this jaxunfold has no {name!r}; if a newer one wrote the file, update jaxunfold"
-            )
-        return catalogue()[name]
 
     def _instance(self, cls: Any, fields: dict[str, Any]) -> Any:
         if set(fields) != set(field_names(cls)):

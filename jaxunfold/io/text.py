@@ -23,7 +23,7 @@ Line: TypeAlias = tuple[int, str]
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 1000, 1_000_000
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_GAPS = dict.fromkeys(("", "na", "n/a", "#n/a", "null", "none", "-", "?"), np.nan)
+_GAPS = {"", "na", "n/a", "#n/a", "null", "none", "-", "?"}
 _MINUS = "\N{MINUS SIGN}"
 _NUMBER = re.compile(rf"[-+{_MINUS}]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _STARTS_AS_NUMBER = re.compile(rf"[-+{_MINUS}]?[.,]?\d")
@@ -75,6 +75,11 @@ class TextTable:
         ]
         self.may_have_index = index is None and len(columns) > 1 and _counts_up(columns[0])
         self.decimal = decimal or _decimal_mark(columns, [number for number, _ in body], self.delimiter)
+        self._unusual = {
+            i
+            for i, cells in zip(self.positions, columns, strict=True)
+            if self.decimal == "," or not all(map(_NUMBER.fullmatch, cells))
+        }
 
     def chunks(self, columns: Sequence[int], rows: int, complete: bool = False) -> Iterator[np.ndarray]:
         """Arrays [row, column] of the chosen columns; an empty cell is NaN, or an error if `complete`."""
@@ -82,17 +87,18 @@ class TextTable:
         # The other columns are parsed too, as one letter, so that a row of another length is noticed.
         wanted = set(positions)
         record = np.dtype([(str(i), "f8" if i in wanted else "U1") for i in range(self.width)])
+        converters: Any = dict.fromkeys(wanted & self._unusual, lambda cell: self._value(cell, complete))
         lines = (line for line in self._lines() if line[0] >= self.first_line and not _is_comment(line[1]))
         while chunk := list(itertools.islice(lines, rows)):
             if _TOTAL.match(chunk[-1][1]):
                 raise InputError(f"line {chunk[-1][0]} is a row of totals: delete it, or start it with #")
-            numbers = None
-            if self.decimal == ".":
-                with contextlib.suppress(ValueError):  # cell by cell, below, names the fault
-                    text = [line for _, line in chunk]
-                    table = np.loadtxt(text, record, None, self.delimiter, ndmin=1, quotechar='"')
-                    numbers = np.array([table[str(i)] for i in positions]).T
-            if numbers is None or len(numbers) != len(chunk):
+            try:
+                text = [line for _, line in chunk]
+                table = np.loadtxt(text, record, None, self.delimiter, converters, ndmin=1, quotechar='"')
+                numbers = np.array([table[str(i)] for i in positions]).T
+            except ValueError:
+                numbers = np.empty(0)
+            if len(numbers) != len(chunk):  # only line by line can a fault be named
                 numbers = np.array([self._row(line, positions, complete) for line in chunk])
             yield numbers
 
@@ -143,15 +149,19 @@ class TextTable:
         self._check_width(number, cells)
         return [self._number(cells[i], number, i, complete) for i in positions]
 
+    def _value(self, cell: str, complete: bool) -> float:
+        word = cell.strip().lower()
+        if word in _FLAGS:
+            return _FLAGS[word]
+        if word in _GAPS and not complete:
+            return np.nan
+        if ("," if self.decimal == "." else ".") in cell:
+            raise ValueError(cell)
+        return float(cell.replace(",", ".").replace(_MINUS, "-"))
+
     def _number(self, cell: str, line: int, position: int, complete: bool) -> float:
-        other_mark = "," if self.decimal == "." else "."
-        if other_mark not in cell:
-            try:
-                return float(cell.replace(",", ".").replace(_MINUS, "-"))
-            except ValueError:
-                value = _FLAGS.get(cell.lower(), None if complete else _GAPS.get(cell.lower()))
-                if value is not None:
-                    return value
+        with contextlib.suppress(ValueError):
+            return self._value(cell, complete)
         problem = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
         if self.delimiter == "," and re.fullmatch(r"\d+ +-?\d+", cell):
             problem += f"; {DECIMAL_HINT}"
@@ -211,7 +221,7 @@ def _is_title(rows: list[list[str]], i: int) -> bool:
         return False
     if not any(map(_is_number, cells)):
         is_spacer = i > 0 and (len(last) > 1 or not cells[0]) and cells[0].lower() not in _FLAGS
-        words = _GAPS if any(map(_is_number, last)) else _GAPS | _FLAGS  # "true" may name a column
+        words = _GAPS if any(map(_is_number, last)) else _GAPS | set(_FLAGS)  # "true" may name a column
         return is_spacer or not all(cell.lower() in words for cell in cells)
     if not cells[0]:  # pandas leaves the corner above its index empty
         return bool(last[0]) and cells[1:] == [str(k) for k in range(len(last) - 1)]

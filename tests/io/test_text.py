@@ -94,7 +94,7 @@ def test_one_column_of_decimal_commas_is_never_two_columns(file, content):
         ("a,5\nb,6\nTotal,11\n", "line 3 is a row of totals"),
         ("a,b\n", "no row of numbers"),
         ("", "no row of numbers"),
-        ("5,6\n".encode("utf-16"), "utf-8"),
+        ("5,6\n".encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_a_damaged_table_is_refused_by_line_and_cause(file, content, message):
