@@ -1,0 +1,174 @@
+"""The result of `unfold`."""
+
+import equinox as eqx
+import numpy as np
+
+from jaxunfold.arrays import Array, name_bins
+from jaxunfold.detector.measured import Measured
+from jaxunfold.detector.response import Response
+from jaxunfold.estimate import ONE_SIGMA, Estimate, sigmas, variances
+from jaxunfold.inference import goodness
+from jaxunfold.inference.averaging import Average
+from jaxunfold.model.model import Model
+
+
+class Unfolding(Estimate):
+    """The posterior of a spectrum, averaged over smoothness priors.
+
+    `values` are medians, and `interval` gives quantiles, which are lopsided where events are few.
+    `response` is on the bins of the result. `model` holds the response as it was given and the most
+    probable prior, for `fit`, `scan` and `sample`; alone, that prior leaves out the doubt about its choice.
+    """
+
+    model: Model
+    response: Response
+    measured: Measured
+    average: Average
+    fitted_bins: int = eqx.field(static=True)
+
+    @property
+    def counts(self) -> Array:
+        return self.measured.counts
+
+    @property
+    def expected(self) -> Array:
+        """The refolded counts, background included."""
+        return self.average.expected
+
+    @property
+    def weights(self) -> Array:
+        """The probability of each prior, given the counts."""
+        return self.average.weights
+
+    @property
+    def failures(self) -> Array:
+        """The number of priors whose fit failed, and which were left out."""
+        return self.average.failures
+
+    @property
+    def converged(self) -> Array:
+        """False if the fit failed under more than half of the priors."""
+        converged = (2 * self.failures <= self.weights.shape[-1]) & np.isfinite(self.errors).all(axis=-1)
+        return converged if converged.ndim else bool(converged)
+
+    @property
+    def unmeasured(self) -> Array:
+        """The true bins whose column of the response is zero. Only the priors fill them."""
+        return self.response.efficiency == 0
+
+    @property
+    def at_zero(self) -> Array:
+        """All measured bins if the counts show no signal at one standard deviation, else none."""
+        return (self.average.significance < 1)[..., None] & ~self.unmeasured
+
+    def interval(self, level: float = ONE_SIGMA) -> tuple[Array, Array]:
+        """Central quantiles. They start at zero where, at this level, the counts allow no signal at all."""
+        absent = self.average.significance < sigmas(level)
+        low, high = self.average.mixture.quantiles(0.5 - level / 2, 0.5 + level / 2)
+        return np.where(absent[..., None], 0.0, low), high
+
+    @property
+    def deviance(self) -> Array:
+        return self.average.deviance
+
+    @property
+    def ndof(self) -> Array:
+        """The reco bins in which anything is expected, less the degrees of freedom that were fitted."""
+        return (self.average.effective_counts > 0).sum(axis=-1) - self.average.fitted_dof
+
+    @property
+    def p_value(self) -> Array:
+        """The goodness of fit: the chance of a larger deviance if the response is right."""
+        return goodness.p_value(self.deviance, self.average.fitted_dof, self.average.effective_counts)
+
+    @property
+    def smearing(self) -> Array:
+        """d values / d truth, with the priors' weights held fixed."""
+        return self.average.smearing
+
+    @property
+    def smearing_offset(self) -> Array:
+        """To first order a truth unfolds, on average, to `smearing @ truth + smearing_offset`."""
+        return self.average.smearing_offset
+
+    @property
+    def effective_dof(self) -> Array:
+        """The trace of the smearing matrix."""
+        return self.smearing.trace(axis1=-2, axis2=-1)
+
+    def propagated(self) -> Array:
+        """The scatter of the values over experiments, with the priors' weights fixed and without bias."""
+        return self.average.scatter
+
+    def _per_nuisance(self, standard: Array, unit: list[Array]) -> dict[str, Array]:
+        return {name: standard[..., k][()] * unit[k] for k, name in enumerate(self.model.nuisance_names)}
+
+    @property
+    def nuisances(self) -> dict[str, Array]:
+        """The mean of each nuisance parameter."""
+        moves = self._per_nuisance(self.average.standard_nuisances, [p.width for p in self.model.priors])
+        return {
+            name: p.centre + move for (name, move), p in zip(moves.items(), self.model.priors, strict=True)
+        }
+
+    @property
+    def nuisance_errors(self) -> dict[str, Array]:
+        standard = variances(self.average.nuisance_covariance) ** 0.5
+        return self._per_nuisance(standard, [p.width for p in self.model.priors])
+
+    @property
+    def pulls(self) -> dict[str, Array]:
+        """Each nuisance's distance from its prior's centre, in the prior's standard deviations."""
+        return self._per_nuisance(
+            self.average.standard_nuisances, [p.width / p.sigma for p in self.model.priors]
+        )
+
+    @property
+    def constraints(self) -> dict[str, Array]:
+        """Each nuisance's error over its prior's standard deviation."""
+        standard = variances(self.average.nuisance_covariance) ** 0.5
+        return self._per_nuisance(standard, [p.width / p.sigma for p in self.model.priors])
+
+    def breakdown(self) -> dict[str, Array]:
+        """Covariances that add up to `covariance`.
+
+        "choice of prior" is the spread between the priors, and "bin width" the doubt about the shape inside
+        a bin. Then come "simulation" and each nuisance. "statistical" is what remains.
+        """
+        average = self.average
+        parts = {"choice of prior": average.prior_covariance}
+        if average.width_shift is not None:
+            parts["bin width"] = _square(average.width_shift)
+        if average.simulation_covariance is not None:
+            parts["simulation"] = average.simulation_covariance
+        for k, name in enumerate(self.model.nuisance_names):
+            label = f"{name} (nuisance)" if name in ("statistical", *parts) else name
+            parts[label] = _square(average.nuisance_shifts[..., k, :])
+        return {"statistical": self.covariance - sum(parts.values()), **parts}
+
+    def summary(self) -> dict[str, str]:
+        if self.values.ndim > 1:
+            return {"unfoldings": f"{len(self.values)}, of which {np.sum(~self.converged)} failed"}
+        priors, failures = len(self.weights), int(self.failures)
+        status = "converged" if self.converged else "FAILED"
+        facts = {
+            "status": status + f"; {failures} of {priors} fits failed and were left out" * (failures > 0),
+            "priors": f"{priors}, of which about {1 / np.sum(self.weights**2):.0f} share the weight",
+            "most probable": f"{self.weights.max():.0%}: {getattr(self.model.regularizer, 'description', '')}",
+            "effective dof": f"{self.effective_dof:.1f}",
+            "goodness of fit": f"deviance {self.deviance:.4g} for {self.ndof:.1f} dof, p = {self.p_value:.2g}",
+            **super().summary(),
+        }
+        if self.fitted_bins != len(self.values):
+            facts["fitted on"] = f"{self.fitted_bins} true bins"
+        if self.unmeasured.any():
+            facts["unmeasured"] = f"true {name_bins(self.unmeasured)}, which only the priors fill"
+        if self.measured.left_out:
+            facts["left out"] = f"{self.measured.left_out:.6g} measured events outside the reco bins"
+        for (name, value), error in zip(self.nuisances.items(), self.nuisance_errors.values(), strict=True):
+            facts[f"nuisance {name}"] = f"{value:.3g} +- {error:.2g}"
+        return facts
+
+
+def _square(shift: Array) -> Array:
+    return shift[..., None] * shift[..., None, :]
