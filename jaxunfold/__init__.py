@@ -27,6 +27,7 @@ _HOMES = {
     "inference.scan": "scan scan_each",
     "inference.batching": "sharded",
     "inference.sample": "sample",
+    "inference.density": "log_density",
     "inference.unfold": "unfold",
     "inference.iterative_bayes": "iterative_bayes",
     "inference.wiener": "wiener_svd",

@@ -181,25 +181,36 @@ def _in_order(compute: Callable[[int], Any], starts: range, workers: int) -> Ite
                 future.cancel()
 
 
-def _gather(chunks: Iterator[tuple[int, Any]], count: int, progress: str | None) -> Any:
-    results, bar, began = None, None, time.monotonic()
-    with contextlib.ExitStack() as stack:
+def _gather(chunks: Iterator[tuple[int, Any]], count: int, label: str | None) -> Any:
+    results = None
+    with Progress(label, count) as progress:
         for start, chunk in chunks:
             if results is None:
                 results = jax.tree.map(lambda leaf: np.empty((count, *leaf.shape[1:]), leaf.dtype), chunk)
-                # Compilation is over only now.
-                began = time.monotonic()
             for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(chunk), strict=True):
                 stop = min(start + len(part), count)
                 whole[start:stop] = part[: stop - start]
-            if bar is not None:
-                bar.update(stop - start)
-            elif progress and stop < count and time.monotonic() - began > SECONDS_BEFORE_PROGRESS:
-                bar = stack.enter_context(progress_bar(progress, count, stop))
+            progress.at(stop)
     return results
 
 
-def progress_bar(label: str, total: int, done: int) -> Any:
-    from tqdm.auto import tqdm
+class Progress(contextlib.ExitStack):
+    """A bar that appears once a run has gone on for a while after its first report. No `label`, no bar."""
 
-    return tqdm(desc=label, total=total, initial=done, leave=False, disable=jax.process_index() > 0)
+    def __init__(self, label: str | None, total: int):
+        super().__init__()
+        self.label, self.total = label, total
+        self.began: float | None = None
+        self.bar: Any = None
+
+    def at(self, done: int) -> None:
+        self.began = self.began or time.monotonic()
+        if self.bar is not None:
+            self.bar.update(done - self.bar.n)
+        elif self.label and done < self.total and time.monotonic() - self.began > SECONDS_BEFORE_PROGRESS:
+            from tqdm.auto import tqdm
+
+            hidden = jax.process_index() > 0
+            self.bar = self.enter_context(
+                tqdm(None, self.label, self.total, False, initial=done, disable=hidden)
+            )

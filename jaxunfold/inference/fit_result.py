@@ -163,9 +163,6 @@ class Fit(Estimate):
     def _by_nuisance(self, values: Array) -> dict[str, Array]:
         return {name: values[..., k][()] for k, name in enumerate(self.model.nuisance_names)}
 
-    def _per_prior(self, name: str) -> Array:
-        return namespace(self.model.priors).array([getattr(prior, name) for prior in self.model.priors])
-
     @property
     def nuisances(self) -> dict[str, Array]:
         """The fitted value of each nuisance parameter."""
@@ -174,21 +171,16 @@ class Fit(Estimate):
     @property
     def nuisance_errors(self) -> dict[str, Array]:
         standard = variances(self._held(self.parameter_covariance))[..., self.model.spectrum.size :] ** 0.5
-        return self._by_nuisance(standard * self._per_prior("width"))
+        errors = zip(self._by_nuisance(standard).items(), self.model.priors, strict=True)
+        return {name: error * prior.width for (name, error), prior in errors}
 
     @property
     def pulls(self) -> dict[str, Array]:
-        """Each nuisance's distance from its prior's centre, in the prior's standard deviations."""
-        standard = self.params[..., self.model.spectrum.size :]
-        return self._by_nuisance(standard * self._per_prior("width") / self._per_prior("sigma"))
+        return self.model.pulls(self.nuisances)
 
     @property
     def constraints(self) -> dict[str, Array]:
-        """Each nuisance's error over its prior's standard deviation: below 1 where the data constrain it."""
-        errors = self.nuisance_errors.items()
-        return {
-            name: error / prior.sigma for (name, error), prior in zip(errors, self.model.priors, strict=True)
-        }
+        return self.model.constraints(self.nuisance_errors)
 
     @property
     def _shape_indices(self) -> np.ndarray:

@@ -55,6 +55,8 @@ class Regularizer(eqx.Module):
     power: ClassVar[int] = 1
     # Whether the penalty is a convex function of x.
     convex: ClassVar[bool] = False
+    # Whether the penalty ignores the spectrum's normalisation.
+    scale_free: ClassVar[bool] = False
 
     @abc.abstractmethod
     def penalty(self, f: Array) -> Array:
@@ -129,6 +131,7 @@ class Unregularized(Regularizer):
     """What a model without a regularizer uses."""
 
     convex: ClassVar[bool] = True
+    scale_free: ClassVar[bool] = True
 
     def penalty(self, f: Array) -> Array:
         return jnp.zeros(())
@@ -308,6 +311,7 @@ class MaxEnt(Regularizer):
     shares: tuple[Array, ...]
 
     strength: ClassVar[str | None] = "alpha"
+    scale_free: ClassVar[bool] = True
 
     def __init__(self, alpha: ArrayLike, reference: ArrayLike | None = None):
         self.alpha = as_floats("alpha", alpha, (), nonnegative=True)

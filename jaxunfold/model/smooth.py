@@ -142,6 +142,9 @@ class Species(SmoothSpectrum):
     def density(self, x: Array, points: Array) -> Array:
         return jnp.stack([part.density(x[span], points) for part, span in self._placed()])
 
+    def normalised(self) -> Self:
+        return replace(self, parts=tuple(part.normalised() for part in self.parts))
+
     def penalty_rank(self, regularizer: Regularizer) -> int:
         return sum(part.penalty_rank(regularizer) for part in self.parts)
 

@@ -70,6 +70,10 @@ class Spectrum(eqx.Module):
         and `project(None)` is H.
         """
 
+    def normalised(self) -> Self:
+        """The same family of spectra, with parameters in which a flat prior can be normalised."""
+        return self
+
     def penalty_hessian(self, x: Array, regularizer: Regularizer) -> Array:
         return jax.hessian(self.penalty)(x, regularizer)
 

@@ -281,6 +281,21 @@ class ShapedSplines(SmoothSpectrum):
     def penalised(self, x: Array) -> Array:
         return x[:0] if self.basis is None else self.widths + self.in_cells @ x[len(self.initial) :]
 
+    def normalised(self) -> Self:
+        """With 1 + phi divided by its mean, which the shape's normalisation takes up.
+
+        Otherwise a vanishing normalisation with endless weights would hold all of a flat prior's mass.
+        """
+        if self.in_cells is None or self.widths is None or self.at_nodes is None or self.control is None:
+            return self
+        mean = self.in_cells.sum(axis=0) / self.widths.sum()
+        return replace(
+            self,
+            at_nodes=self.at_nodes - mean,
+            in_cells=self.in_cells - self.widths[:, None] * mean,
+            control=namespace(mean).pad(self.control, ((0, 1), (0, 0))) - mean,
+        )
+
     def _density(self, x: Array, points: Array, splines: Array | None) -> Array:
         params, weights = x[: len(self.initial)], x[len(self.initial) :]
         density = jnp.broadcast_to(self.shape(points, params), points.shape)
