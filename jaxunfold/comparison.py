@@ -7,7 +7,7 @@ from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, namespace
 from jaxunfold.derived import Derived, propagated, times
 from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError, warn
-from jaxunfold.estimate import Estimate, finite_part, variances
+from jaxunfold.estimate import Estimate, add_variance, finite_part, variances
 
 # Eigenvalues of the correlation matrix below this share of the largest are taken for rounding.
 _RANK_TOLERANCE = 1e-9
@@ -41,11 +41,15 @@ def compare(result: Estimate, theory: ArrayLike, smear: bool, fitted_parameters:
     if isinstance(result, Derived) and result.step.total_weights is not None:
         expected = result.step(expected)
     offset = getattr(result, "smearing_offset", None) if smear else None
-    covariance = result.covariance
+    covariance, theory = result.covariance, expected
     if offset is not None:
         # The smeared theory has the bias of the result, so only the scatter of repeated experiments is left.
         expected = times(result.smearing, expected) + offset  # type: ignore[attr-defined]
         covariance = result.residual_covariance() if isinstance(result, Derived) else propagated(result)
+    # A bin held at zero responds to nothing, and its error is the size of one event: it gets Pearson's chi2.
+    xp, at_zero = namespace(result, theory), getattr(result, "at_zero", False) & (result.values == 0)
+    expected = xp.where(at_zero, theory, expected)
+    covariance = add_variance(covariance, xp.where(at_zero, abs(theory) * finite_part(result.errors), 0.0))
     measured = variances(result.covariance) != np.inf
     chi2, rank, untested = chi_squared(result.values - expected, covariance, measured)
     if offset is None and not is_traced(untested) and np.any(untested > 0.1):

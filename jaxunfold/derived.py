@@ -106,7 +106,12 @@ class Derived(Estimate):
 
     @property
     def unmeasured(self) -> Array:
-        return self.errors == np.inf
+        """Bins that hold an unmeasured one. Their variance is infinite unless a regularizer fills it."""
+        inherited = (
+            self.step.reach(np.ones(self.step.matrix.shape[1]) * getattr(self.parent, "unmeasured", False))
+            > 0
+        )
+        return inherited if self.covariance is None else inherited | (self.errors == np.inf)
 
     @property
     def draws(self) -> Array | None:
@@ -152,8 +157,8 @@ class Derived(Estimate):
             extra = None if area is None else variances(area)
         if extra is not None:
             down, up = (xp.copysign(xp.sqrt(half**2 + z**2 * extra), half) for half in (down, up))
-        low = xp.where(self.unmeasured, -np.inf, self.values - down)
-        high = xp.where(self.unmeasured, np.inf, self.values + up)
+        low = xp.where(self.errors == np.inf, -np.inf, self.values - down)
+        high = xp.where(self.errors == np.inf, np.inf, self.values + up)
         negative_factors = entrywise(lambda entries: 1.0 * (entries < 0), self.step.matrix).sum(axis=1)
         never_negative = (self.step.reach(1.0 * (parent_low < 0)) == 0) & (negative_factors == 0)
         return xp.where(never_negative, xp.maximum(low, 0.0), low), high

@@ -206,14 +206,19 @@ class Estimate(Displayed, eqx.Module):
             note = "FAILED" if failed else ""
             return per_bin_table([self.quantity, ""], self.bins, size, lambda i: [f"{values[i]:.6g}", note])
         errors, (low, high) = np.asarray(self.errors), map(np.asarray, self.interval())
-        at_zero = np.broadcast_to(getattr(self, "at_zero", False), size)
+        flags = [
+            np.broadcast_to(flag, size)
+            for flag in (failed, *(getattr(self, name, False) for name in ("unmeasured", "at_zero")))
+        ]
+        notes = np.select(
+            flags, ["FAILED", "unmeasured: filled by the smoothing", "at zero: upper limit"], ""
+        )
 
         def cells(i: int) -> list[str]:
             if np.isinf(errors[i]):
                 return ["-", "-", "-", "unmeasured"]
             value, error, lower, upper = (rounded(x[i], errors[i]) for x in (values, errors, low, high))
-            note = "FAILED" if failed else "at zero: upper limit" if at_zero[i] else ""
-            return [value, error, f"[{lower}, {upper}]", note]
+            return [value, error, f"[{lower}, {upper}]", str(notes[i])]
 
         return per_bin_table([self.quantity, "error", "68% interval", ""], self.bins, size, cells)
 

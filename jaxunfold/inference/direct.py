@@ -27,6 +27,7 @@ class DirectEstimate(Estimate):
 
     response: Response
     counts: Array
+    count_covariance: Array
     expected: Array
     smearing: Array
     smearing_offset: Array
@@ -111,15 +112,19 @@ def direct_estimate(
     method: str,
     response: Response,
     counts: Array,
+    count_covariance: Array | None,
     background: Array,
     values: Array,
     gain: Array,
     sources: dict[str, Array],
     at_zero: Array,
 ) -> DirectEstimate:
-    """The result, from the values, their derivative `gain` by the counts, and the covariance by source."""
+    """The result, from the values, their derivative `gain` by the counts, and the covariance by source.
+
+    A `count_covariance` of None stands for Poisson counts.
+    """
     matrix = folding_matrix(response)
-    xp = namespace(matrix, values)
+    xp, expected = namespace(matrix, values), values @ matrix.T + background
     unmeasured = xp.where(response.efficiency == 0, np.inf, 0.0)
     return DirectEstimate(
         values,
@@ -128,7 +133,8 @@ def direct_estimate(
         "propagated",
         response,
         counts,
-        values @ matrix.T + background,
+        expected if count_covariance is None else count_covariance,
+        expected,
         gain @ matrix,
         values - times(gain, counts - background),
         at_zero,

@@ -80,7 +80,7 @@ def iterative_bayes_each(
     if response.outside is not None:
         sources["outside"] = outside_covariance(response.outside, by_matrix.along)
     method = f"iterative Bayes, {iterations} iteration{'s' * (iterations != 1)}"
-    return direct_estimate(method, response, counts, offset, values, gain, sources, at_zero)
+    return direct_estimate(method, response, counts, variance, offset, values, gain, sources, at_zero)
 
 
 class _Update(NamedTuple):

@@ -71,7 +71,9 @@ def wiener_svd(
     if response.outside is not None:
         sources["outside"] = outside_covariance(response.outside, lambda anchor: -gain * (anchor @ values))
     at_zero = np.zeros(len(signal), bool)
-    return direct_estimate("Wiener-SVD", response, counts, offset, values, gain, sources, at_zero)
+    return direct_estimate(
+        "Wiener-SVD", response, counts, noise.covariance, offset, values, gain, sources, at_zero
+    )
 
 
 def _differences(order: int | ArrayLike, size: int) -> Array:
