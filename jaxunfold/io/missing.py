@@ -77,6 +77,6 @@ def with_answers(result: Estimate, answers: dict[str, Any]) -> Estimate:
 
         setattr(Recorded, name, answer if name in _METHODS else property(answer))
     Recorded.__name__ = cls.__name__
-    recorded = object.__new__(Recorded)
+    recorded: Any = object.__new__(Recorded)
     vars(recorded).update(vars(result))
     return recorded

@@ -28,7 +28,7 @@ class Observation(NamedTuple):
 
     def flux(self, result: Estimate) -> Estimate:
         """A result of these data as dN/dE, per cm2, second and `unit`."""
-        return result.scale(1 / self.exposure, "photons / (cm2 s)").density()
+        return result.density().scale(1 / self.exposure, f"photons / (cm2 s {self.unit})")
 
 
 class _Spectrum(NamedTuple):

@@ -130,7 +130,7 @@ def _named(name: str) -> Any:
 
 
 class _Describer:
-    """Turns objects into JSON, and collects their arrays once each, under keys like "model.response.matrix"."""
+    """Turns objects into JSON, and collects each array once, under a key like "model.response.matrix"."""
 
     def __init__(self) -> None:
         self.arrays: dict[int, tuple[str, Any]] = {}

@@ -1,6 +1,8 @@
 import functools
 import json
+import re
 import zipfile
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -14,6 +16,12 @@ from jaxunfold.io import storage
 from jaxunfold.model.regularizers import Regularizer
 
 TRUE_EDGES, RECO_EDGES = np.linspace(1, 5, 5), np.linspace(1, 5, 9)
+FORMAT = {
+    name: fields
+    for name, *fields in map(
+        str.split, Path(__file__).with_name("stored_fields.txt").read_text().splitlines()
+    )
+}
 
 
 @functools.cache
@@ -41,6 +49,8 @@ def model():
 def round_trip(obj, folder, **options):
     ju.save(obj, folder / "saved")
     assert [path.name for path in folder.iterdir()] == ["saved"]
+    classes = re.findall(r'"class": "(\w+)"', np.load(folder / "saved")["jaxunfold.json"].decode())
+    assert set(classes) <= set(FORMAT), "list these in stored_fields.txt"
     return ju.load(folder / "saved", **options)
 
 
@@ -54,14 +64,24 @@ PARTS = {
     "sparse": lambda: ju.Response(scipy.sparse.eye(3)),
     "joined": lambda: ju.Response.join_datasets({"b": response(), "a": response()}),
     "tree": lambda: ju.TreeBinning.fit(np.column_stack(events()), events()[0], leaves=5),
+    "merged": lambda: ju.MergedGrid.fit(events()[1], RECO_EDGES),
+    "area": lambda: ju.effective_area(events()[0], TRUE_EDGES, 2.0, detected=events()[1] > 1),
     "model": model,
+    "shaped": lambda: ju.Model(
+        response(),
+        ju.MaxEnt(1.0),
+        ju.ShapedSplines(ju.shapes.Exponential(), [1000, 0.5], [1, 2, 3, 4, 5]),
+        background=ju.OffRegion(np.ones(8), 0.2),
+    ),
+    "splines": lambda: ju.Model(response(), ju.Tikhonov(1.0), ju.Splines([1, 5]), ju.Gaussian(np.eye(8))),
+    "toys": lambda: ju.toys(model(), response().simulated / 10, n=4),
     "containers": lambda: {"counts": [counts(), None], "more": (np.float32(1), np.inf, "text")},
 }
 RESULTS = {
     "fit": lambda: ju.fit(model(), counts()),
     "flux": lambda: ju.fit(model(), counts()).rebin([1, 2, 5]).flux(3.0, 10.0),
     "unfold": lambda: ju.unfold(response(), counts()),
-    "posterior": lambda: ju.sample(model(), counts(), seed=0, draws=500),
+    "posterior": lambda: ju.sample(model(), counts(), seed=0, chains=2, draws=1000),
     "bayes": lambda: ju.iterative_bayes(response(), counts()),
 }
 
@@ -83,10 +103,20 @@ def test_results_come_back_whole(tmp_path, name):
     np.testing.assert_equal(np.load(tmp_path / "saved")["values"], result.values)
 
 
-def test_a_loaded_scan_gives_its_fits(tmp_path):
+def test_the_stored_fields_are_those_of_format_version_1():
+    """Users' files hold these. To change one, raise VERSION and have `load` convert the older files."""
+    things = set(storage.catalogue())
+    classes = {thing.__name__: thing for thing in things}
+    assert len(classes) == len(things), "files name a class without its module, so names must be unique"
+    assert storage.VERSION == 1
+    assert {name: storage.field_names(classes[name]) for name in FORMAT} == FORMAT
+
+
+def test_a_scan_comes_back_with_a_model_that_fits(tmp_path):
     scan = ju.scan(model(), counts(), tau=[0.01, 0.1, 1.0])
     loaded = round_trip(scan, tmp_path)
     assert_same(loaded, scan)
+    assert str(loaded) == str(scan)
     np.testing.assert_equal(ju.fit(loaded.model, counts()).values, ju.fit(model(), counts()).values)
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from jaxunfold.cli import main
+
+sys.exit(main())

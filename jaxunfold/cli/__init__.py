@@ -1,0 +1,73 @@
+"""The `jaxunfold` command."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxunfold.cli.arguments import make_parser
+from jaxunfold.errors import InputError
+
+BAD_INPUT, FAILED_FIT, INTERRUPTED = 2, 1, 130
+
+_KEYWORD = re.compile(r"\b(decimal|header|index|true_axis|entries)=(?:'([^']+)'|(True|False))")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the program's own, and return its exit status."""
+    options = make_parser().parse_args(argv)
+    if argv is None:
+        _keep_compiled_code()
+    from jaxunfold.cli import commands
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = _show_warning
+        try:
+            getattr(commands, options.command)(options)
+        except commands.FailedFit as error:
+            return _fail(error, FAILED_FIT)
+        except (InputError, ImportError, OSError) as error:
+            return _fail(error, BAD_INPUT)
+        except KeyboardInterrupt:
+            return _fail("interrupted", INTERRUPTED)
+    return 0
+
+
+def _fail(error: object, status: int) -> int:
+    _say("error", error)
+    return status
+
+
+def _show_warning(message: object, *details: Any, **more: Any) -> None:
+    _say("warning", message)
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"jaxunfold: {kind}: {_KEYWORD.sub(_as_option, ' '.join(str(message).split()))}", file=sys.stderr)
+
+
+def _as_option(keyword: re.Match[str]) -> str:
+    """The readers' advice names Python keywords; here they are options."""
+    name, value, switch = keyword.groups()
+    return f"--{name.replace('_', '-')} {value}" if value else f"--{'no-' * (switch == 'False')}{name}"
+
+
+def _keep_compiled_code() -> None:
+    """Most of a run is compilation, which JAX's cache spares the next run with as many bins."""
+    import jax
+
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxunfold")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,123 @@
+"""The command's options and help."""
+
+import argparse
+from typing import Any, NoReturn
+
+_UNFOLD = """\
+Unfold measured counts, print the spectrum with its errors, and save the result and a plot.
+Give one of the three kinds of input below.
+
+FILE is text (CSV and the like), .npy, .npz, Parquet, HDF5 or ROOT. FILE:NAME picks a column,
+array, dataset, histogram or tree in it. BINS is a list of edges (0,1,3,7), lin:LOW:HIGH:N or
+log:LOW:HIGH:N for N bins, or a FILE of edges."""
+
+_EXAMPLES = """\
+examples:
+  jaxunfold unfold --response matrix.csv --true-axis columns --counts counts.csv
+  jaxunfold unfold --response mc.root:migrations --true-axis x --generated mc.root:truth \\
+      --counts data.root:energy --output result.root --validate checks.html
+  jaxunfold unfold --simulation mc.parquet --measured data.parquet --true energy --reco charge \\
+      --true-bins log:100:1e5:9 --reco-bins log:10:1e5:40 --weight weight
+  jaxunfold unfold --pha pha.fits --energy-range 0.4 30 --energy-unit TeV
+
+exit status: 0 on success, 1 if the fit failed, 2 for bad input. A failed run writes nothing."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"jaxunfold: error: {message} (see {self.prog} --help)\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
+        import importlib.metadata
+
+        installed = importlib.metadata.distributions(name="jaxunfold")
+        print("jaxunfold", next((package.version for package in installed), "(not installed)"))
+        parser.exit()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxunfold", description="Unfold spectra that a detector has smeared.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{example,unfold}")
+
+    summary = "unfold simulated muon events, print a table and save a figure"
+    example = commands.add_parser("example", help=summary, description=f"{summary.capitalize()}.")
+    example.add_argument("--plot", metavar="FILE", default="example.png", help="the figure (%(default)s)")
+    example.add_argument("-o", "--output", **_OUTPUT, help="also save the result: .npz, .csv or .root")
+    example.add_argument("--seed", type=int, default=0, metavar="N", help="of the events (%(default)s)")
+
+    unfold = commands.add_parser(
+        "unfold",
+        help="unfold your own files",
+        usage="%(prog)s (--response FILE --counts FILE | --simulation FILE --measured FILE | --pha FILE) ...",
+        description=_UNFOLD,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _add_inputs(unfold)
+    _add_settings(unfold)
+    return parser
+
+
+_OUTPUT: dict[str, Any] = {"metavar": "FILE", "action": "append"}
+
+
+def _add_inputs(parser: argparse.ArgumentParser) -> None:
+    add: Any = parser.add_argument_group("a response and counts").add_argument
+    add("--response", metavar="FILE", help="a matrix, a 2-D histogram, or a response saved by jaxunfold")
+    add("--true-axis", choices=("rows", "columns", "x", "y"), help="where its true bins lie; never guessed")
+    add(
+        "--entries",
+        choices=("probabilities", "events", "units"),
+        help="what its cells hold (default: probabilities in a matrix, events in a histogram)",
+    )
+    add("--counts", metavar="FILE", help="measured counts per reco bin")
+
+    add = parser.add_argument_group("event tables").add_argument
+    add("--simulation", metavar="FILE", help="simulated events")
+    add("--measured", metavar="FILE", help="measured events (or give --counts)")
+    add("--true", metavar="COLUMN", action="append", help="the true quantity; repeat for more axes")
+    add("--reco", metavar="COLUMN", action="append", help="the observable in both tables; may be repeated")
+    add("--weight", metavar="COLUMN", help="weights of the simulated events")
+    add("--detected", metavar="COLUMN", help="true or 1 for the simulated events that were detected")
+    add("--measured-weight", metavar="COLUMN", help="weights of the measured events")
+
+    add = parser.add_argument_group("an OGIP spectrum, reported as dN/dE").add_argument
+    add("--pha", metavar="FILE", help="on counts; its header names the other files")
+    for name, content in (("arf", "effective area"), ("rmf", "redistribution"), ("bkg", "off counts")):
+        add(f"--{name}", metavar="FILE", help=f"{content}, in place of the header's")
+    add("--energy-range", metavar=("LOW", "HIGH"), type=float, nargs=2, help="use the channels inside it")
+    add("--energy-unit", metavar="UNIT", help="of that range and of the bins (keV)")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    add: Any = parser.add_argument_group("bins").add_argument
+    add("--true-bins", metavar="BINS", action="append", help="once per true axis; optional for a matrix")
+    add("--reco-bins", metavar="BINS", action="append", help="once per reco axis; optional for a matrix")
+    add("--bins", metavar="BINS", action="append", help="report on these, a subset of the true edges")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--generated", metavar="FILE", help="simulated events per true bin, detected or not")
+    add("--background", metavar="FILE", help="expected background per reco bin")
+    add("--alpha", type=float, help="take --background as Poisson off counts, with this on/off exposure")
+    add("--covariance", metavar="FILE", help="of the counts, for a Gaussian likelihood in place of Poisson")
+    add(
+        "--tau",
+        type=float,
+        help="fix the penalty at curvature^2 / (2 TAU), or at none with inf (default: from the data)",
+    )
+    add("--offset", metavar="D", type=float, help="with --tau, take the curvature of log10(values + D)")
+
+    add = parser.add_argument_group("text files that can be read in two ways").add_argument
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, . or ,")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
+    add("--index", action=argparse.BooleanOptionalAction, help="whether the first column holds labels")
+
+    add = parser.add_argument_group("output").add_argument
+    add("-o", "--output", **_OUTPUT, help="the result: .npz, .csv or .root; may be repeated (unfolded.npz)")
+    add("--plot", metavar="FILE", help="the figure: .png, .pdf or .svg (the output's name with .png)")
+    add("--hepdata", metavar="FOLDER", help="also write a HEPData submission")
+    add("--validate", metavar="FILE", help="also run closure, stress and coverage tests into an HTML page")

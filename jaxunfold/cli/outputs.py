@@ -1,0 +1,68 @@
+"""The files that a command writes: all of them, or none."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxunfold import io
+from jaxunfold.errors import InputError
+from jaxunfold.io.files import check_target, replacing, require
+
+_WRITERS = {".npz": "save", ".csv": "to_csv", ".root": "to_root"}
+_FIGURES = (".png", ".pdf", ".svg")
+
+
+class Outputs:
+    """Checks the paths when made, so that a mistake in one does not cost a whole run."""
+
+    def __init__(
+        self, results: Sequence[str], plot: str, page: str | None = None, hepdata: str | None = None
+    ) -> None:
+        self.results, self.plot, self.page, self.hepdata = results, plot, page, hepdata
+        self.paths = [*results, plot, *filter(None, [page])]
+        for path, endings in [*((result, tuple(_WRITERS)) for result in results), (plot, _FIGURES)]:
+            if _ending(path) not in endings:
+                raise InputError(f"cannot write {path}: its name must end in one of {', '.join(endings)}")
+        targets = [check_target(path) for path in self.paths]
+        for path, target in zip(self.paths, targets, strict=True):
+            if targets.count(target) > 1:
+                raise InputError(f"{path} is given for two outputs")
+            if not os.access(target.parent, os.W_OK):
+                raise InputError(f"cannot write {path}: no permission for the folder {target.parent}")
+        if ".root" in map(_ending, results):
+            require("uproot"), require("hist")
+        if hepdata:
+            require("hepdata_lib")
+
+    def protect(self, inputs: Iterable[Path]) -> None:
+        for source in inputs:
+            for path in self.paths:
+                if check_target(path).exists() and check_target(path).samefile(source):
+                    raise InputError(f"{path} is an input and would be overwritten: name another output")
+
+    def write(self, result: Any, draw: Callable[[], Any], validation: Any = None) -> None:
+        import matplotlib
+
+        matplotlib.use("Agg")
+        import matplotlib.pyplot as plt
+
+        with contextlib.ExitStack() as drafts:
+            for path in self.results:
+                getattr(io, _WRITERS[_ending(path)])(result, drafts.enter_context(replacing(path)))
+            figure = draw().figure
+            drafts.callback(plt.close, figure)
+            draft = drafts.enter_context(replacing(self.plot))
+            figure.savefig(draft, format=_ending(self.plot)[1:], dpi=150, bbox_inches="tight")
+            if self.page:
+                validation.save(drafts.enter_context(replacing(self.page)))
+            if self.hepdata:
+                io.to_hepdata(result, self.hepdata)
+
+    def __str__(self) -> str:
+        return f"Wrote {', '.join([*self.paths, *filter(None, [self.hepdata])])}"
+
+
+def _ending(path: str) -> str:
+    return Path(path).suffix.lower()

@@ -1,0 +1,151 @@
+import os
+import subprocess
+import sys
+
+import equinox as eqx
+import hist
+import numpy as np
+import pytest
+import uproot
+
+import jaxunfold as ju
+from jaxunfold.cli import main
+from jaxunfold.inference.newton import Status
+
+BASE = "unfold --response matrix.csv --true-axis columns --counts counts.csv"
+PLAIN = f"{BASE} --tau inf"
+EVENTS = "unfold --simulation mc.csv --measured data.csv --true energy --reco charge --true-bins 0,1,2"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command among files that all describe R = [[.9, .3], [.1, .7]] and f = (100, 200)."""
+    monkeypatch.chdir(tmp_path)
+    true = np.repeat([0.5, 1.5], 10)
+    reco = np.repeat([0.5, 1.5, 0.5, 1.5], [9, 1, 3, 7])
+    contents = {
+        "matrix.csv": "0.9,0.3\n0.1,0.7\n",
+        "migrations.csv": "9e6,1e6\n3e6,7e6\n",
+        "counts.csv": "150\n150\n",
+        "both.csv": "all;fakes\n180;30\n160;10\n",
+        "commas.csv": "150,0\n150,0\n",
+        "covariance.csv": "600,0\n0,600\n",
+        "mc.csv": "energy,charge\n" + "".join(f"{x},{y}\n" for x, y in zip(true, reco, strict=True)),
+        "data.csv": "charge\n" + "0.5\n1.5\n" * 150,
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_text(content)
+    with uproot.recreate("mc.root") as file:
+        file["migrations"] = hist.Hist.new.Reg(2, 0, 2).Reg(2, 0, 2).Double().fill(true, reco)
+        file["data"] = np.array([150.0, 150]), np.arange(3.0)
+    ju.save(ju.Response([[0.9, 0.3], [0.1, 0.7]]), "response.npz")
+
+    def run(command):
+        try:
+            status = main(command.split())
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        BASE,
+        "unfold --response migrations.csv --true-axis rows --entries events --counts counts.csv",
+        "unfold --response mc.root:migrations --true-axis x --counts mc.root:data",
+        "unfold --response response.npz --counts both.csv:all --background both.csv:fakes",
+        "unfold --response response.npz --counts commas.csv --decimal ,",
+        f"{EVENTS} --reco-bins lin:0:2:2",
+    ],
+)
+def test_every_kind_of_input_gives_the_known_spectrum(run, tmp_path, command):
+    status, out, err = run(f"{command} --tau inf")
+    assert (status, err) == (0, "")
+    np.testing.assert_allclose(ju.load("unfolded.npz").values, [100, 200], rtol=1e-6)
+    assert "68% interval" in out and (tmp_path / "unfolded.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_covariance_coarser_bins_and_other_formats(run, tmp_path):
+    options = "--covariance covariance.csv --true-bins 0,1,2 --bins 0,2 -o f.csv -o f.root --plot f.svg"
+    assert run(f"{PLAIN} {options} --hepdata record")[0] == 0
+    table = ju.io.read_table("f.csv")
+    np.testing.assert_allclose([table["value"], table["error"]], [[300], [1200**0.5]])
+    np.testing.assert_allclose(ju.io.read_vector("f.root:values"), [300])
+    assert b"<svg" in (tmp_path / "f.svg").read_bytes() and (tmp_path / "record/spectrum.yaml").exists()
+
+
+def test_the_default_is_the_library_s_unfold_and_can_be_validated(run, tmp_path):
+    assert run(f"{BASE} --validate checks.html")[0] == 0
+    np.testing.assert_allclose(
+        ju.load("unfolded.npz").values, ju.unfold(ju.load("response.npz"), [150, 150]).values
+    )
+    assert "coverage" in (tmp_path / "checks.html").read_text().lower()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("unfold", "give one of --response"),
+        ("unfold --response matrix.csv", "--response needs --counts"),
+        ("unfold --response matrix.csv --counts counts.csv", "--true-axis rows or --true-axis columns"),
+        (BASE.replace("columns", "rows"), "it would not with --true-axis columns"),
+        (BASE.replace("matrix", "migrations"), "--entries events"),
+        (BASE.replace("counts.csv", "commas.csv"), "--decimal ,"),
+        (BASE.replace("counts.csv", "lost.csv"), "lost.csv: no such file"),
+        (BASE.replace("counts.csv", "mc.csv:charge"), "2 bins"),
+        (f"{BASE} --weight w", "--weight does not go with --response"),
+        (f"{BASE} --tau many", "invalid float"),
+        (f"{BASE} --tau -1", "tau must be positive"),
+        (f"{BASE} --true-bins log:0:1:2", "0 < LOW < HIGH"),
+        (f"{BASE} --true-bins lin:0:1:1000000000", "number of bins"),
+        (f"{BASE} -o result.xlsx", "must end in"),
+        (f"{BASE} -o nowhere/result.npz", "does not exist"),
+        (f"{BASE} -o ./counts.csv", "is an input"),
+        (f"{BASE} --validate unfolded.png", "two outputs"),
+        (f"{PLAIN} --hepdata counts.csv", "not a folder"),
+        (EVENTS, "needs --reco-bins"),
+        (f"{EVENTS} --reco-bins 0,1,2 --weight w", "no column 'w', only 'energy', 'charge'"),
+    ],
+)
+def test_bad_input_gives_one_line_and_changes_no_file(run, tmp_path, command, message):
+    (tmp_path / "unfolded.npz").write_text("an earlier result")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    status, out, err = run(command)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert err.startswith("jaxunfold: error: ") and message in err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_failed_fit_writes_nothing(run, tmp_path, monkeypatch):
+    fit = ju.fit
+    monkeypatch.setattr(ju, "fit", lambda *a: eqx.tree_at(lambda f: f.status, fit(*a), np.int32(max(Status))))
+    status, out, err = run(PLAIN)
+    assert (status, out) == (1, "") and "did not converge" in err
+    assert not list(tmp_path.glob("unfolded*"))
+
+
+def test_a_warning_is_one_line(run, tmp_path):
+    (tmp_path / "matrix.csv").write_text("0.5\n0.5\n")
+    (tmp_path / "counts.csv").write_text("100\n900\n")
+    status, _, err = run(PLAIN)
+    assert status == 0 and err.startswith("jaxunfold: warning: ") and err.count("\n") == 1
+
+
+def test_the_example_runs_as_a_program_without_the_extras(tmp_path):
+    for extra in ("pandas", "pyarrow", "uproot", "h5py", "astropy", "hist", "uhi", "hepdata_lib", "arviz"):
+        (tmp_path / f"{extra}.py").write_text("raise ImportError")
+    environment = {"PYTHONPATH": os.path.dirname(ju.__path__[0]), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    done = subprocess.run(
+        [sys.executable, "-m", "jaxunfold", "example", "-o", "result.npz"],
+        cwd=tmp_path,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "jaxunfold:" not in done.stderr, done.stderr
+    assert "68% interval" in done.stdout and (tmp_path / "example.png").stat().st_size > 10_000
+    result = ju.load(tmp_path / "result.npz")
+    assert np.all(np.abs(result.values - ju.datasets.muons().truth()) < 4 * result.errors)
