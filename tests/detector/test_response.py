@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from matplotlib.figure import Figure
 
 import jaxunfold as ju
 from jaxunfold.detector.measured import as_measured
@@ -66,3 +67,12 @@ def test_counts_are_checked_against_the_bins():
             as_measured("background", counts, grid)
     measured = ju.Response(BASE, reco_bins=[0, 1, 2]).count([-1, 0.5, 2, 3])
     assert (np.asarray(measured).tolist(), measured.variance, measured.left_out) == ([1, 1], None, 2)
+
+
+def test_a_response_saves_and_plots_itself(tmp_path):
+    true = np.linspace(-1, 3, 900)
+    response = ju.Response.from_events(true, true + 0.3, [0, 1, 2], [0, 1, 2])
+    response.save(tmp_path / "response.npz")
+    jax.tree.map(np.testing.assert_array_equal, ju.load(tmp_path / "response.npz"), response)
+    ax = Figure().subplots()
+    assert response.plot(ax=ax) is ax and ax.has_data()
