@@ -72,9 +72,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(every):
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
-    print(
-        "| Scenario | Events | 68% mean | 68% worst bin | 95% mean | Score | Iterative Bayes: mean, worst | On target |"
-    )
+    print("| Scenario | Events | 68% | Worst bin | 95% | Score | Bayes: mean, worst | On target |")
     print("|---" * 8 + "|")
     scores = []
     for name in options.names or every:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxunfold.arrays import Array
+from jaxunfold.arrays import Array, replace
 from jaxunfold.estimate import ONE_SIGMA, variances
+from jaxunfold.inference import skew
 from jaxunfold.inference.components import Common, Components
 from jaxunfold.inference.mixture import Mixture
 from jaxunfold.inference.wide_bins import Borders
@@ -14,14 +15,13 @@ from jaxunfold.model.model import Model
 from jaxunfold.sparse import dense
 
 # No prior of the family is the truth, so the evidence is trusted a little less than fully.
-EVIDENCE_POWER = 0.85
+EVIDENCE_POWER = 0.9
 MOST_COMPONENTS, LEAST_WEIGHT = 40, 1e-3
 # Real counts have the wide-bin bias, and counts folded with the matrix itself do not. With this much of
 # it taken off the values, and this much added to the errors, the intervals hold for both.
-BIAS_REMOVED, BIAS_DOUBTED, LARGEST_BIAS = 0.7, 0.5, 0.3
+BIAS_REMOVED, BIAS_DOUBTED, LARGEST_BIAS = 0.6, 0.6, 0.3
 # In the covariance, no prior counts as further off than this many half-widths of the 68% interval.
 FURTHEST = 4.0
-LEAST_POWER = 1e-3
 
 
 class Average(NamedTuple):
@@ -69,7 +69,9 @@ class Averager(NamedTuple):
         coupling = self._reported(fits.values[..., None] * fits.covariance[:, :size])
         gain = coupling @ fits.weighted.mT
         covariance = self._reported(fits.values[..., None] * coupling[..., :size].mT)
-        powers = self._powers(fits, modes, coupling, variances(covariance), common.share is not None)
+        powers = skew.powers(
+            fits, self.report, (coupling / modes[..., None]).mT, variances(covariance) ** 0.5 / modes
+        )
         scatter = assumed = coupling @ fits.information @ coupling.mT
         if fits.scatter is not None:
             # The likelihood takes the simulation's errors as independent between reco bins, and they are not.
@@ -135,24 +137,6 @@ class Averager(NamedTuple):
     def _reported(self, rows: Array) -> Array:
         return rows if self.report is None else self.report @ rows
 
-    def _powers(
-        self, fits: Components, modes: Array, coupling: Array, variance: Array, poisson: bool
-    ) -> Array:
-        """The power of each bin in which the objective has no cubic term, along that bin's profile."""
-        size = self.model.spectrum.size
-        paths, relative_variance = (coupling / modes[..., None]).mT, variance / modes**2
-        squares = paths[:, :size] ** 2
-        bend = 3 * fits.jacobian[..., :size] @ squares
-        if poisson:
-            bend -= 2 * (fits.jacobian @ paths) ** 2 / (abs(fits.expected[..., None]) + 1e-100)
-        cubic = np.einsum("kij,kij->kj", fits.weighted @ paths, bend)
-        if self.report is not None:
-            # The logarithm of a sum is itself curved along the path.
-            cubic -= 3 * (
-                np.einsum("jm,km,kmj->kj", self.report, fits.values, squares) / modes - relative_variance**2
-            )
-        return np.clip(cubic / (3 * relative_variance**2), LEAST_POWER, 1.0)
-
     def _simulation_part(self, values: Array, gain: Array) -> Array:
         """What the simulation's finite size gives to `gain @ counts`; both may have a leading axis."""
         response = self.model.response
@@ -196,4 +180,4 @@ def _padded(mixture: Mixture, count: int) -> Mixture:
     """With `count` components, the extra ones without weight, so that mixtures can be stacked."""
     places = np.arange(count) % len(mixture.weights)
     weights = np.where(places == np.arange(count), mixture.weights[places], 0.0)
-    return Mixture(weights, mixture.log_modes[places], mixture.widths[places], mixture.powers[places])
+    return replace(jax.tree.map(lambda leaf: leaf[places], mixture), weights=weights)

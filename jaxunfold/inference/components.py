@@ -28,7 +28,8 @@ class Components(NamedTuple):
 
     `log_evidence` is -inf for a failed fit. `jacobian` is d expected / dx, and `weighted` is that times
     the information of the counts. `scatter` is the part of `information` that the data's own noise
-    explains; it is None where that is all of it.
+    explains; it is None where that is all of it. `pull` is the misfit's gradient in x, and `stiffness`
+    its curvature for a relative change of each expected count, or None for normal counts.
     """
 
     x: Array
@@ -41,6 +42,8 @@ class Components(NamedTuple):
     scatter: Array | None
     jacobian: Array
     weighted: Array
+    pull: Array
+    stiffness: Array | None
 
 
 class Common(NamedTuple):
@@ -119,5 +122,16 @@ def _component(problem: Problem, start: Array, log_normalisation: Array) -> Comp
     evidence = jnp.where((status == Status.CONVERGED) & jnp.isfinite(evidence), evidence, -np.inf)
     total = misfit.total(expected)
     return Components(
-        x, values, evidence, 2 * unpenalised, total, covariance, information, scatter, jacobian, weighted
+        x=x,
+        values=values,
+        log_evidence=evidence,
+        deviance=2 * unpenalised,
+        expected=total,
+        covariance=covariance,
+        information=information,
+        scatter=scatter,
+        jacobian=jacobian,
+        weighted=weighted,
+        pull=misfit.slope(expected) @ jacobian,
+        stiffness=misfit.curvature(expected) * total**2 if isinstance(misfit, PoissonMisfit) else None,
     )

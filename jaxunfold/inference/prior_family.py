@@ -73,7 +73,7 @@ _LOWER_END = Shape("a free lower end", _bell(0.2), lambda t: np.exp(-7 * t))
 _BOTH_ENDS = Shape("free ends", _bell(0.2), lambda t: np.cosh(7 * (t - 0.5)) / 16)
 
 # Large problems use only the start of the list, which is why the most general priors come first.
-_FEW = _ladder(_BENDS, {0.02: 6, 0.05: 0.2, 0.13: 0.1, 0.3: 0.1, 0.8: 0.2, 2: 0.5, 5: 0.5, 12: 0.5})
+_FEW = _ladder(_BENDS, {0.02: 9, 0.05: 0.2, 0.13: 0.1, 0.3: 0.1, 0.8: 0.2, 2: 0.5, 5: 0.5, 12: 0.5})
 _MANY = [
     *_FEW,
     *_ladder(_BENDS, {0.3: 0.3, 0.8: 0.5, 2: 0.5, 5: 0.5, 12: 0.5, 30: 0.5}, Reference.FLAT),

@@ -56,14 +56,16 @@ def unfold(
     result = plan.result(trial, plan.average(components, common, trial.measured.counts), common.events)
     if result.unmeasured.any():
         warn(
-            f"true {name_bins(result.unmeasured)} unmeasured: the response's column is zero, so only the priors fill it"
+            f"true {name_bins(result.unmeasured)} unmeasured: the response's column is zero, so "
+            "only the priors fill it"
         )
     if result.converged:
         warn_if_poor(result.p_value, result.deviance, result.ndof)
     else:
         warn(
-            f"the unfolding failed: the fit found no minimum under {result.failures} of {len(result.weights)} "
-            "priors. Check that the response, the background and the systematics can produce these counts"
+            f"the unfolding failed: the fit found no minimum under {result.failures} of "
+            f"{len(result.weights)} priors. Check that the response, the background and the systematics "
+            "can produce these counts"
         )
     return result
 

@@ -9,6 +9,7 @@ from jaxunfold.detector.response import Response
 from jaxunfold.estimate import ONE_SIGMA, Estimate, sigmas, variances
 from jaxunfold.inference import goodness
 from jaxunfold.inference.averaging import Average
+from jaxunfold.model.likelihoods import Poisson
 from jaxunfold.model.model import Model
 
 
@@ -62,10 +63,15 @@ class Unfolding(Estimate):
         return (self.average.significance < 1)[..., None] & ~self.unmeasured
 
     def interval(self, level: float = ONE_SIGMA) -> tuple[Array, Array]:
-        """Central quantiles. They start at zero where, at this level, the counts allow no signal at all."""
+        """Central quantiles. They start at zero where, at this level, the counts allow no signal at all.
+
+        With no counts nothing shows the spectrum's shape, so each bin has at least its own Poisson limit.
+        """
         absent = self.average.significance < sigmas(level)
         low, high = self.average.mixture.quantiles(0.5 - level / 2, 0.5 + level / 2)
-        return np.where(absent[..., None], 0.0, low), high
+        empty = ~self.counts.any(axis=-1) & isinstance(self.model.likelihood, Poisson)
+        limit = -np.log1p(-level) / np.where(self.unmeasured, np.inf, self.response.efficiency)
+        return np.where(absent[..., None], 0.0, low), np.maximum(high, empty[..., None] * limit)
 
     @property
     def deviance(self) -> Array:
@@ -151,12 +157,14 @@ class Unfolding(Estimate):
             return {"unfoldings": f"{len(self.values)}, of which {np.sum(~self.converged)} failed"}
         priors, failures = len(self.weights), int(self.failures)
         status = "converged" if self.converged else "FAILED"
+        chosen = getattr(self.model.regularizer, "description", "")
+        fit = f"deviance {self.deviance:.4g} for {self.ndof:.1f} dof, p = {self.p_value:.2g}"
         facts = {
             "status": status + f"; {failures} of {priors} fits failed and were left out" * (failures > 0),
             "priors": f"{priors}, of which about {1 / np.sum(self.weights**2):.0f} share the weight",
-            "most probable": f"{self.weights.max():.0%}: {getattr(self.model.regularizer, 'description', '')}",
+            "most probable": f"{self.weights.max():.0%}: {chosen}",
             "effective dof": f"{self.effective_dof:.1f}",
-            "goodness of fit": f"deviance {self.deviance:.4g} for {self.ndof:.1f} dof, p = {self.p_value:.2g}",
+            "goodness of fit": fit,
             **super().summary(),
         }
         if self.fitted_bins != len(self.values):

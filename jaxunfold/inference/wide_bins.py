@@ -68,9 +68,10 @@ class Borders(NamedTuple):
         lines, start = [], 0
         for bins in species(response.true_bins):
             numbers = np.arange(start, start := start + bins.size)
-            for axis, length in enumerate(bins.shape if isinstance(bins, Grid) else ()):
+            shape = bins.shape if isinstance(bins, Grid) else ()
+            for axis, length in enumerate(shape):
                 if length >= FEWEST_BINS_TO_SMOOTH:
-                    lines.append(np.moveaxis(numbers.reshape(bins.shape), axis, -1).reshape(-1, length))
+                    lines.append(np.moveaxis(numbers.reshape(shape), axis, -1).reshape(-1, length))
         if response.simulated is None or not lines:
             return None
         lower = np.concatenate([line[:, :-1].ravel() for line in lines])
