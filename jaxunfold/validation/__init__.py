@@ -1,0 +1,1 @@
+"""Pseudo-experiments, and the checks that are built on them."""

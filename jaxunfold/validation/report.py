@@ -1,0 +1,141 @@
+"""The outcome of `validate`: a verdict in text, in a notebook, or as a page."""
+
+import base64
+import dataclasses
+import io
+import textwrap
+from collections.abc import Iterator
+from html import escape
+from os import PathLike
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxunfold.display import html_table
+from jaxunfold.validation.quality import Quality
+from jaxunfold.validation.study import Study
+
+Status = Literal["pass", "caution", "FAIL", "note", "not run"]
+
+_COLOURS = {"pass": "#1a7f37", "caution": "#9a6700", "FAIL": "#cf222e"}
+_STYLE = """
+body {font: 15px/1.5 system-ui, sans-serif; color: #1f2328; max-width: 62em; margin: 2em auto; padding: 0 1em}
+table {border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 0.5em 0}
+th, td {padding: 0.3em 0.8em; border-bottom: 1px solid #d8dee4; vertical-align: top}
+summary {cursor: pointer}
+"""
+
+
+class Check(NamedTuple):
+    name: str
+    status: Status
+    finding: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Validation:
+    """The `checks`, with the toy `studies` by truth, the response's `quality` and the data's `result`."""
+
+    checks: tuple[Check, ...]
+    studies: dict[str, Study]
+    quality: Quality
+    response: Any
+    result: Any
+
+    @property
+    def passed(self) -> bool:
+        """Whether no check failed. Cautions do not count against it."""
+        return not self._named("FAIL")
+
+    @property
+    def verdict(self) -> str:
+        if not self.passed:
+            return f"FAILED: {', '.join(self._named('FAIL'))}"
+        cautions = self._named("caution")
+        return f"PASSED, with caution on: {', '.join(cautions)}" if cautions else "PASSED"
+
+    def __repr__(self) -> str:
+        width = max(len(check.name) for check in self.checks)
+        lines = [
+            textwrap.fill(
+                finding,
+                110,
+                initial_indent=f"  {status:<8} {name:<{width}}  ",
+                subsequent_indent=" " * (width + 13),
+            )
+            for name, status, finding in self.checks
+        ]
+        return "\n".join([self._title(), self.verdict, "", *lines])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<tr><td style="color:{_COLOURS.get(status, "#656d76")};white-space:nowrap"><b>{status}</b></td>'
+            f'<td style="text-align:left;white-space:nowrap">{escape(name)}</td>'
+            f'<td style="text-align:left">{escape(finding)}</td></tr>'
+            for name, status, finding in self.checks
+        )
+        colour = _COLOURS["FAIL" if not self.passed else "caution" if self._named("caution") else "pass"]
+        figures = "".join(
+            f'<h3>{title}</h3><img alt="{title}" style="max-width:100%" src="data:image/png;base64,{image}">'
+            for title, image in self._figures()
+        )
+        tables = "".join(
+            f"<details><summary>{escape(name)}</summary>{html_table(study.table())}</details>"
+            for name, study in self.studies.items()
+        )
+        return (
+            f'<div class="mathjax_ignore tex2jax_ignore"><h2>{escape(self._title())}</h2>'
+            f'<p style="color:{colour};font-size:1.2em;font-weight:bold">{escape(self.verdict)}</p>'
+            f"<table>{rows}</table>{figures}<h3>Toys, bin by bin</h3>{tables}</div>"
+        )
+
+    def save(self, path: str | PathLike) -> None:
+        """Write a self-contained HTML page."""
+        from jaxunfold.io.files import replacing
+
+        page = (
+            '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            f"<title>{escape(self._title())}</title><style>{_STYLE}</style></head>"
+            f"<body>{self._repr_html_()}</body></html>\n"
+        )
+        with replacing(path) as draft:
+            draft.write_text(page, encoding="utf-8")
+
+    def _named(self, status: Status) -> list[str]:
+        return [check.name for check in self.checks if check.status == status]
+
+    def _title(self) -> str:
+        study = self.studies["nominal"]
+        return f"Validation of {study.method}, with {len(study.converged)} toys for each truth"
+
+    def _figures(self) -> Iterator[tuple[str, str]]:
+        from jaxunfold import plot
+
+        if self.result is not None:
+            left, right = _panels()
+            plot.spectrum(self.result, ax=left)
+            plot.residuals(self.result, ax=right)
+            yield "The data: unfolded, and refolded", _encoded(left)
+        left, right = _panels()
+        for name, study in self.studies.items():
+            plot.coverage(study, ax=left, label=name)
+            plot.bias(study, ax=right)
+        yield "Coverage and bias for each truth", _encoded(left)
+        left, right = _panels()
+        plot.response(self.response, ax=left)
+        plot.purity(self.quality, self.response.true_bins, ax=right)
+        yield "The response", _encoded(left)
+
+
+def _panels() -> np.ndarray:
+    # Without pyplot, so that no window opens and no figure is left behind.
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(11, 4.2), layout="constrained").subplots(1, 2, gridspec_kw={"wspace": 0.06})
+
+
+def _encoded(ax: Any) -> str:
+    image = io.BytesIO()
+    ax.figure.savefig(image, format="png", dpi=110)
+    return base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,148 @@
+import io
+from types import SimpleNamespace
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jaxunfold as ju
+from jaxunfold import plot
+from jaxunfold.arrays import replace
+from jaxunfold.detector.binning import Stacked
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+AWKWARD = r"_$\oops$"
+EDGES = np.geomspace(1, 1e4, 5)
+TRUTH = np.array([9000.0, 900, 90, 9])
+RESPONSE = ju.Response(0.5 * np.eye(6, 4) + 0.2 * np.eye(6, 4, -1) + 0.1 * np.eye(6, 4, -2), EDGES)
+MODEL = ju.Model(RESPONSE, ju.LogTikhonov(0.1, 1.0), systematics=[ju.Systematic.rate(AWKWARD, 0.1)])
+COUNTS = np.random.default_rng(0).poisson(RESPONSE.matrix @ TRUTH)
+
+
+@pytest.fixture(autouse=True)
+def draw_and_close():
+    yield
+    for number in plt.get_fignums():
+        plt.figure(number).savefig(io.BytesIO(), dpi=30)
+    plt.close("all")
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return ju.fit(MODEL, COUNTS)
+
+
+def estimate(bins, values):
+    return ju.Estimate(np.array(values, float), np.diag(values).astype(float), bins, "given")
+
+
+def legend_of(ax):
+    return [text.get_text().replace(r"\$", "$").strip() for text in ax.get_legend().get_texts()]
+
+
+def test_a_spectrum_with_its_ratio_panel(fitted):
+    ax = fitted.plot(TRUTH)
+    ratio = ax.figure.axes[1]
+    assert (ax.get_xscale(), ax.get_yscale(), ax.get_ylabel()) == ("log", "log", "events")
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), fitted.values)
+    np.testing.assert_allclose(np.array(ax.collections[0].get_segments())[..., 1].T, fitted.interval())
+    np.testing.assert_allclose(ratio.lines[0].get_ydata(), fitted.values / TRUTH)
+    assert "NOT CONVERGED" in replace(fitted, status=fitted.status + 2).plot().get_title()
+
+
+def test_weighting_on_the_callers_axes():
+    _, ax = plt.subplots()
+    for result in (estimate(ju.Grid(EDGES), TRUTH), estimate(ju.Grid(EDGES), TRUTH).density()):
+        assert plot.spectrum(result, ax=ax, power=2, label=AWKWARD, xlabel=AWKWARD) is ax
+        np.testing.assert_allclose(ax.lines[-1].get_ydata(), TRUTH * EDGES[1:] * EDGES[:-1] / np.diff(EDGES))
+    assert len(ax.figure.axes) == 1 and legend_of(ax) == [AWKWARD] * 2
+    unequal = estimate(ju.Grid([0, 1, 3, 7]), [10, 20, 40]).plot()
+    np.testing.assert_allclose(unequal.lines[0].get_ydata(), 10)
+
+
+def test_upper_limits_and_unmeasured_bins_are_not_drawn_as_points():
+    result = ju.iterative_bayes(ju.Response(np.diag([1.0, 1, 0, 1]), EDGES), [900, 5, 0, 0])
+    ax = result.plot()
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [900, 5, np.nan, np.nan])
+    np.testing.assert_allclose(ax.lines[-1].get_ydata(), result.interval()[1][-1:])
+    assert len(ax.patches) == 1 and ju.iterative_bayes(RESPONSE, np.zeros(6)).plot(TRUTH).has_data()
+
+
+def test_species_and_several_dimensions():
+    species = estimate(Stacked({AWKWARD: [0, 1, 2], "d": [1, 2, 3]}), TRUTH)
+    assert legend_of(species.plot()) == [AWKWARD, "d"]
+    np.testing.assert_allclose(plot.correlations(species).collections[0].get_array(), np.eye(4))
+    slices = estimate(ju.Grid([0, 1, 2], [0, 1, 2], labels=["z", AWKWARD]), TRUTH).plot()
+    assert legend_of(slices) == ["z in [0, 1)", "z in [1, 2)"]
+    cells = np.arange(1.0, 101)
+    mesh = estimate(ju.Grid(np.arange(11), np.arange(11)), cells).plot().collections[0]
+    np.testing.assert_allclose(mesh.get_array(), cells.reshape(10, 10).T)
+    assert (
+        estimate(ju.Grid(np.arange(6), np.arange(6), np.arange(5)), cells).plot().get_xlabel() == "true bin"
+    )
+
+
+def test_a_curve_has_its_band():
+    response = ju.Response(np.eye(12), np.arange(13))
+    fit = ju.fit(ju.Model(response, spectrum=ju.Splines([0, 12])), 200 - 10 * response.true_bins.centers)
+    line, truth = plot.curve(fit, truth=lambda x: 200 - 10 * x).lines
+    np.testing.assert_allclose(line.get_ydata(), truth.get_ydata(), rtol=1e-3)
+
+
+def test_the_diagnostics_of_a_fit(fitted):
+    deviations = plot.residuals(fitted).patches[-1].get_data().values
+    np.testing.assert_allclose(deviations, (COUNTS - fitted.expected) / np.sqrt(fitted.expected))
+    assert plot.pulls(fitted).containers[0][0].get_xdata() == pytest.approx(fitted.pulls[AWKWARD])
+    ax = plot.breakdown(fitted)
+    assert legend_of(ax) == ["total", "statistical", AWKWARD]
+    np.testing.assert_allclose(ax.patches[-1].get_data().values, 10, rtol=0.1)
+
+
+def test_scans_mark_the_best_and_the_failed():
+    taus = np.geomspace(1e-3, 10, 5)
+    line = ju.scan(MODEL, COUNTS, tau=taus[::-1])
+    assert line.plot().lines[-1].get_xdata() == [taus[::-1][np.argmin(line.criterion())]]
+    np.testing.assert_allclose(plot.l_curve(line).lines[0].get_xdata(), line.l_curve().x)
+    scores = np.add.outer((np.arange(5) - 2.0) ** 2, [1, 0, 1])
+    plane = SimpleNamespace(
+        grid={"tau": taus, "d": np.arange(3)},
+        trial=line.trial,
+        converged=scores < 5,
+        criterion=lambda name: scores,
+    )
+    assert legend_of(plot.scan(plane, "chi2")) == ["4 failed", "best: tau = 0.1, d = 1"]
+    scores[0, 1] = -1
+    assert "on the edge" in legend_of(plot.scan(plane, "chi2"))[1]
+
+
+def test_trace_and_corner():
+    draws = np.random.default_rng(0).normal(TRUTH, 1, (2, 200, 4))
+    posterior = SimpleNamespace(draws=draws, nuisance_draws={AWKWARD: draws[..., 0]}, bins=ju.Grid(EDGES))
+    np.testing.assert_allclose(plot.trace(posterior)[1].lines[1].get_ydata(), draws[1, :, 1])
+    assert plot.corner(posterior, [-1, AWKWARD])[1, 0].get_xlabel() == "bin [1000, 1e+04)"
+    with pytest.raises(ju.InputError, match="neither"):
+        plot.trace(posterior, [4])
+
+
+def test_responses_and_binnings():
+    np.testing.assert_allclose(plot.response(RESPONSE).collections[0].get_array().filled(0), RESPONSE.matrix)
+    assert (
+        plot.response(ju.Response(scipy.sparse.eye(40_000, 10_000))).collections[0].get_array().size <= 500**2
+    )
+    features = np.random.default_rng(0).uniform(size=(2000, 2))
+    grid = ju.Grid([0, 0.2, 1], [0, 0.5, 0.6, 1], labels=[AWKWARD, "y"])
+    cells = plot.binning(grid, features).collections[0].get_array()
+    np.testing.assert_allclose(cells.T.ravel(), grid.count(features))
+    tree = ju.TreeBinning.fit(features, features.sum(axis=1), leaves=8)
+    assert len(np.unique(plot.binning(tree).collections[0].get_array())) == tree.size
+    shares = plot.tree_estimate(tree, features, features.sum(axis=1)).collections[0].get_array()
+    np.testing.assert_allclose(shares.sum(axis=0).compressed(), 1)
+    with pytest.raises(ju.InputError, match="two features"):
+        plot.binning(ju.Grid(EDGES))
+
+
+def test_coverage_of_toys():
+    study = ju.toys(RESPONSE, TRUTH, 50, using=ju.iterative_bayes)
+    np.testing.assert_allclose(study.plot(label=AWKWARD).lines[-1].get_ydata(), study.coverage)
