@@ -97,6 +97,7 @@ def test_the_default_is_the_library_s_unfold_and_can_be_validated(run, tmp_path)
         (BASE.replace("counts.csv", "lost.csv"), "lost.csv: no such file"),
         (BASE.replace("counts.csv", "mc.csv:charge"), "2 bins"),
         (f"{BASE} --weight w", "--weight does not go with --response"),
+        (f"{BASE} --bins 0,2", "--bins needs --true-bins"),
         (f"{BASE} --tau many", "invalid float"),
         (f"{BASE} --tau -1", "tau must be positive"),
         (f"{BASE} --true-bins log:0:1:2", "0 < LOW < HIGH"),

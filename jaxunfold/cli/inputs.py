@@ -59,6 +59,8 @@ def read_problem(options: Namespace) -> Problem:
             data.response, data.counts, data.background, likelihood, bins, [*files, *data.files], data.flux
         )
     response = _response(options, layout)
+    if bins is not None and not isinstance(response.true_bins, ju.Grid):
+        raise InputError("--bins needs --true-bins, since this response has no edges")
     if options.counts:
         counts = io.read_counts(options.counts, **layout)
     else:

@@ -39,7 +39,7 @@ def to_hepdata(
     """Write a submission into `folder`: the values with errors by source, the covariance and the smearing.
 
     `name` and `units` are those of the values. Every source is stretched alike on each side of a value, so
-    that in quadrature they give its 68% interval. An unmeasured bin is written as "-".
+    that in quadrature they give its 68% interval. A bin with an infinite error is written as "-".
     """
     library = require("hepdata_lib")
     export.check_single(result)

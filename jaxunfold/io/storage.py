@@ -28,7 +28,7 @@ from jaxunfold.io.missing import Missing, original_class, record, with_answers
 VERSION = 1
 MAX_BYTES = 32 * 2**30
 
-_DESCRIPTION = "jaxunfold.json"
+_VERSION_KEY, _DESCRIPTION_KEY = "jaxunfold_version", "jaxunfold_description"
 _NOT_STORED = ("jaxunfold.io", "jaxunfold.plot", "jaxunfold.cli", "jaxunfold.__main__")
 
 
@@ -42,11 +42,15 @@ def save(obj: Any, path: FilePath) -> None:
     if is_traced(obj):
         raise InputError("cannot save inside jit, vmap or grad: return the object, then save it")
     describer = _Describer()
-    description, arrays = {"version": VERSION, "object": describer.describe(obj, "")}, describer.arrays
-    _check_bytes(sum(array.nbytes for _, array in arrays.values()))
+    description = np.bytes_(json.dumps(describer.describe(obj, "")))
+    arrays = {
+        _VERSION_KEY: np.int64(VERSION),
+        _DESCRIPTION_KEY: description,
+        **dict(describer.arrays.values()),
+    }
+    _check_bytes(sum(array.nbytes for array in arrays.values()))
     with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
-        archive.writestr(_DESCRIPTION, json.dumps(description))
-        for key, array in arrays.values():
+        for key, array in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, np.asarray(array), allow_pickle=False)
 
@@ -64,13 +68,13 @@ def load(path: FilePath, own: dict[str, Any] | None = None) -> Any:
                 "jaxunfold did not save this file; io.read_matrix and io.read_vector read arrays"
             )
         _check_bytes(sum(member.file_size for member in archive.infolist()))
-        description = json.loads(archive.read(_DESCRIPTION))
-        if description["version"] > VERSION:
+        builder = _Builder(archive, own or {})
+        if (version := int(builder.array(_VERSION_KEY))) > VERSION:
             raise InputError(
-                f"a newer jaxunfold wrote it, in format version {description['version']}, "
+                f"a newer jaxunfold wrote it, in format version {version}, "
                 f"and this one reads up to version {VERSION}: update jaxunfold"
             )
-        return _Builder(archive, own or {}).build(description["object"])
+        return builder.build(json.loads(builder.array(_DESCRIPTION_KEY).item()))
 
 
 def is_saved(path: FilePath) -> bool:
@@ -78,7 +82,7 @@ def is_saved(path: FilePath) -> bool:
     if not zipfile.is_zipfile(path):
         return False
     with reading(path, "a zip archive"), zipfile.ZipFile(path) as archive:
-        return _DESCRIPTION in archive.namelist()
+        return f"{_VERSION_KEY}.npy" in archive.namelist()
 
 
 def _check_bytes(size: int) -> None:

@@ -19,6 +19,7 @@ from jaxunfold.errors import InputError
 MAX_LINE = 5_000_000
 
 Line: TypeAlias = tuple[int, str]
+Row: TypeAlias = tuple[int, list[str]]
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 1000, 1_000_000
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -54,16 +55,13 @@ class TextTable:
         self.first_line, self.width = body[0][0], len(body[0][1])
         titles = [cells for _, cells in rows[:start]]
         self._may_be_title = not titles and not _is_value(body[0][1][0]) and _filled(body[0][1]) > 0
-        if header is None and not titles and len(body) > 1 and _counts_up(body[0][1]):
-            raise InputError(
-                f"line {self.first_line} counts upward, so it may be a header of column numbers: "
-                "delete it, or say header=True or header=False"
-            )
         for number, cells in body:
             self._check_width(number, cells)
         # numpy.savetxt writes its header as a comment.
         names = self._header(titles or [self._cells(comment)])
         self.has_header = names is not None
+        if header is None and not (titles and names):
+            self._check_has_no_header(rows[:start], body)
         used = [i for i in range(self.width) if (names and names[i]) or any(row[i] for _, row in body)]
         self.positions = list(range(used[0], used[-1] + 1))
         if index or (index is None and names and names[used[0]] in ("", "Unnamed: 0")):
@@ -135,6 +133,18 @@ class TextTable:
         fitting = [cells for cells in reversed(titles) if len(cells) == self.width]
         names = max(fitting, key=lambda cells: sum(cell[:1].isalnum() for cell in cells), default=[])
         return names if _filled(names) > (self.width > 2) else None
+
+    def _check_has_no_header(self, titles: list[Row], body: list[Row]) -> None:
+        if len(body) > 1 and _counts_up(body[0][1]):
+            raise InputError(
+                f"line {self.first_line} counts upward, so it may be a header of column numbers: "
+                "delete it, or say header=True or header=False"
+            )
+        if titles and self.delimiter and _filled(titles[-1][1]) > 1:
+            raise InputError(
+                f"line {titles[-1][0]} has {_filled(titles[-1][1])} names, but line {self.first_line} has "
+                f"{self.width} cells: name every column, start a title with #, or quote numbers with commas"
+            )
 
     def _check_width(self, number: int, cells: list[str]) -> None:
         if len(cells) != self.width:

@@ -1,7 +1,5 @@
 import functools
-import json
 import re
-import zipfile
 from pathlib import Path
 
 import equinox as eqx
@@ -49,7 +47,9 @@ def model():
 def round_trip(obj, folder, **options):
     ju.save(obj, folder / "saved")
     assert [path.name for path in folder.iterdir()] == ["saved"]
-    classes = re.findall(r'"class": "(\w+)"', np.load(folder / "saved")["jaxunfold.json"].decode())
+    classes = re.findall(
+        r'"class": "(\w+)"', np.load(folder / "saved")["jaxunfold_description"].item().decode()
+    )
     assert set(classes) <= set(FORMAT), "list these in stored_fields.txt"
     return ju.load(folder / "saved", **options)
 
@@ -156,14 +156,11 @@ def test_a_user_s_code_is_missed_only_where_it_is_needed(tmp_path, own, parts):
     assert_same(round_trip(loaded, tmp_path, own={own.__name__: own}), fit)
 
 
-def rewritten(path, change):
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    description = json.loads(members["jaxunfold.json"])
-    change(description)
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, content in (members | {"jaxunfold.json": json.dumps(description)}).items():
-            archive.writestr(name, content)
+def rewritten(path, version=1, change=lambda description: description):
+    with np.load(path) as file:
+        arrays = dict(file)
+    description = np.bytes_(change(arrays["jaxunfold_description"].item()))
+    np.savez(path, **arrays | {"jaxunfold_version": version, "jaxunfold_description": description})
 
 
 @pytest.mark.parametrize(
@@ -173,9 +170,9 @@ def rewritten(path, change):
         (lambda path: path.write_bytes(path.read_bytes().replace(b"NUMPY", b"NUMPI")), "damaged"),
         (lambda path: np.savez(path, values=[1]), "did not save this file"),
         (lambda path: path.unlink(), "no such file"),
-        (lambda path: rewritten(path, lambda d: d.update(version=2)), "newer jaxunfold.*version 2"),
-        (lambda path: rewritten(path, lambda d: d.update(object={"function": "save"})), "has no 'save'"),
-        (lambda path: rewritten(path, lambda d: d["object"]["fields"].pop("matrix")), "fields.*matrix"),
+        (lambda path: rewritten(path, version=2), "newer jaxunfold.*version 2"),
+        (lambda path: rewritten(path, change=lambda d: b'{"function": "save"}'), "has no 'save'"),
+        (lambda path: rewritten(path, change=lambda d: d.replace(b'"fine":', b'"finer":')), "fields.*finer"),
     ],
 )
 def test_other_files_get_a_clear_error(tmp_path, spoil, message):

@@ -55,6 +55,7 @@ def test_every_way_of_saving_a_matrix_reads_alike(file, content):
     ("content", "message", "layout", "expected"),
     [
         ("0,1,2\n" + CLEAN, "line 1 counts upward", {"header": True}, MATRIX),
+        ("Title\n1,2,3\n" + CLEAN, "line 2 counts upward", {"header": True}, MATRIX),
         ("0,1\n1,0\n", "line 1 counts upward", {"header": False, "index": False}, [[0, 1], [1, 0]]),
         ("bin,a,b\n1,5,6\n2,7,8\n", "from line 2.*number the rows", {"index": True}, [[5, 6], [7, 8]]),
         ("E,5,15\n5,3,4\n9,1,2\n", "line 1.*header=True", {"header": True, "index": True}, [[3, 4], [1, 2]]),
@@ -92,6 +93,7 @@ def test_one_column_of_decimal_commas_is_never_two_columns(file, content):
         ("1 234;6\n7;8\n", "line 1.*thousands separators"),
         ("1.234\n987\n", "line 1.*thousands"),
         ("a,5\nb,6\nTotal,11\n", "line 3 is a row of totals"),
+        ("a,b\n0,9,0,3\n0,1,0,7\n", "line 1 has 2 names, but line 2 has 4 cells"),
         ("a,b\n", "no row of numbers"),
         ("", "no row of numbers"),
         ("5,6\n".encode("utf-16"), "not UTF-8"),
