@@ -20,7 +20,7 @@ FEWEST_BINS_TO_SMOOTH = 4
 # Standard deviations of ln(f / reference): of its level, and of its change from end to end.
 TREND = {Reference.SIMULATED: (3.0, 3.0), Reference.RESHAPED: (3.0, 3.0), Reference.FLAT: (5.0, 12.0)}
 # A reshaped reference is raised to a power near 1, and moved by a share of the range.
-POWER_SPREAD, SHIFT_SPREAD = 0.3, 0.04
+POWER_SPREAD, SHIFT_SPREAD, LARGEST_RESHAPING = 0.3, 0.04, 10.0
 UNSIMULATED_VARIANCE = 4.0
 # In the logarithm, below the reference's largest bin.
 DEEPEST_REFERENCE, OFFSET_DEPTH = 100.0, 200.0
@@ -135,7 +135,9 @@ class _Species:
             changes += [
                 SHIFT_SPREAD * np.gradient(density, a.positions, axis=k) for k, a in enumerate(self.axes)
             ]
-            directions += [change.ravel() - change.mean() for change in changes]
+            directions += [
+                np.clip(c.ravel() - c.mean(), -LARGEST_RESHAPING, LARGEST_RESHAPING) for c in changes
+            ]
         noise = np.zeros(self.size) if reference is Reference.FLAT else self.noise
         return np.transpose(directions) @ directions + np.diag(noise + 1e-7)
 

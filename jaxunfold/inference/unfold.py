@@ -13,7 +13,7 @@ from jaxunfold.errors import InputError, warn
 from jaxunfold.estimate import Estimate
 from jaxunfold.inference import smoothness
 from jaxunfold.inference.averaging import Average, Averager
-from jaxunfold.inference.batching import cores, map_batched
+from jaxunfold.inference.batching import Progress, cores, map_batched
 from jaxunfold.inference.components import Common, Components, fit_components
 from jaxunfold.inference.goodness import warn_if_poor
 from jaxunfold.inference.trials import Trial
@@ -90,13 +90,15 @@ def unfold_each(
     floats = len(plan.recipes) * parameters * (2 * reco + 3 * parameters)
     batch = max(BATCH_FLOATS // floats, cores(), jax.device_count())
     averages, events = [], []
-    for start in range(0, len(trials.measured.counts), batch):
-        some = jax.tree.map(lambda leaf, start=start: leaf[start : start + batch], trials)
-        fitted = map_batched(fit_components, plan.shared, some, lanes=1)
-        for toy, toy_counts in enumerate(some.measured.counts):
-            components, common = jax.tree.map(lambda leaf, toy=toy: leaf[toy], fitted)
-            averages.append(plan.average(components, common, toy_counts))
-            events.append(common.events)
+    with Progress("unfoldings", len(trials.measured.counts)) as progress:
+        for start in range(0, len(trials.measured.counts), batch):
+            some = jax.tree.map(lambda leaf, start=start: leaf[start : start + batch], trials)
+            fitted = map_batched(fit_components, plan.shared, some, lanes=1)
+            for toy, toy_counts in enumerate(some.measured.counts):
+                components, common = jax.tree.map(lambda leaf, toy=toy: leaf[toy], fitted)
+                averages.append(plan.average(components, common, toy_counts))
+                events.append(common.events)
+            progress.at(len(averages))
     return plan.result(trials, jax.tree.map(lambda *leaves: np.stack(leaves), *averages), np.mean(events))
 
 

@@ -11,6 +11,7 @@ from jaxunfold.inference import goodness
 from jaxunfold.inference.averaging import Average
 from jaxunfold.model.likelihoods import Poisson
 from jaxunfold.model.model import Model
+from jaxunfold.model.priors import Prior
 
 
 class Unfolding(Estimate):
@@ -106,34 +107,28 @@ class Unfolding(Estimate):
         """The scatter of the values over experiments, with the priors' weights fixed and without bias."""
         return self.average.scatter
 
-    def _per_nuisance(self, standard: Array, unit: list[Array]) -> dict[str, Array]:
-        return {name: standard[..., k][()] * unit[k] for k, name in enumerate(self.model.nuisance_names)}
+    def _per_nuisance(self, standard: Array) -> list[tuple[str, Prior, Array]]:
+        named = zip(self.model.nuisance_names, self.model.priors, np.moveaxis(standard, -1, 0), strict=True)
+        return [(name, prior, each * prior.width) for name, prior, each in named]
 
     @property
     def nuisances(self) -> dict[str, Array]:
         """The mean of each nuisance parameter."""
-        moves = self._per_nuisance(self.average.standard_nuisances, [p.width for p in self.model.priors])
-        return {
-            name: p.centre + move for (name, move), p in zip(moves.items(), self.model.priors, strict=True)
-        }
+        moves = self._per_nuisance(self.average.standard_nuisances)
+        return {name: prior.centre + move for name, prior, move in moves}
 
     @property
     def nuisance_errors(self) -> dict[str, Array]:
-        standard = variances(self.average.nuisance_covariance) ** 0.5
-        return self._per_nuisance(standard, [p.width for p in self.model.priors])
+        errors = self._per_nuisance(variances(self.average.nuisance_covariance) ** 0.5)
+        return {name: error for name, _, error in errors}
 
     @property
     def pulls(self) -> dict[str, Array]:
-        """Each nuisance's distance from its prior's centre, in the prior's standard deviations."""
-        return self._per_nuisance(
-            self.average.standard_nuisances, [p.width / p.sigma for p in self.model.priors]
-        )
+        return self.model.pulls(self.nuisances)
 
     @property
     def constraints(self) -> dict[str, Array]:
-        """Each nuisance's error over its prior's standard deviation."""
-        standard = variances(self.average.nuisance_covariance) ** 0.5
-        return self._per_nuisance(standard, [p.width / p.sigma for p in self.model.priors])
+        return self.model.constraints(self.nuisance_errors)
 
     def breakdown(self) -> dict[str, Array]:
         """Covariances that add up to `covariance`.
