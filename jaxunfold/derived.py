@@ -207,8 +207,8 @@ class Derived(Estimate):
     def smearing_offset(self) -> Array | None:
         """What is added to `smearing @ truth` to give the expected values, or None."""
         smearing, origin = self._origin_smearing(), self.origin
-        offset = getattr(origin, "smearing_offset", None)
-        if smearing is None or offset is None:
+        offset = None if smearing is None else getattr(origin, "smearing_offset", None)
+        if offset is None:
             return None
         jacobian, lift = self._to_origin()
         unseen = origin.values - times(lift, self.values)

@@ -33,6 +33,10 @@ class Sampled(ju.Estimate):
 
 
 class Large(ju.Estimate):
+    @property
+    def smearing_offset(self):
+        raise ju.InputError("too large")
+
     def covariance_of(self, matrix):
         return dense(matrix) @ COVARIANCE @ dense(matrix).T
 
@@ -148,6 +152,7 @@ def test_a_result_without_a_covariance_gives_those_of_its_sums():
         merged, wanted = (operation(each).rebin([0, 3, 8]) for each in (large, whole))
         np.testing.assert_allclose(merged.covariance, wanted.covariance)
         np.testing.assert_allclose(merged.interval(), wanted.interval())
+        assert merged.compare(wanted.values).chi2 == pytest.approx(0)
     sparse = Sparse.from_scipy(scipy.sparse.csr_array(PAIRS))
     np.testing.assert_allclose(whole.covariance_of(sparse), whole.covariance_of(PAIRS.tolist()))
 

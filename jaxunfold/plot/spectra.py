@@ -99,6 +99,8 @@ def spectrum(
     ax.set_ylabel(quantity if ylabel is None else literal(ylabel))
     if yscale == "log":
         _trim_log_axis(ax, points, None if truth is None else truth * factors)
+    elif limits.any():
+        ax.set_ylim(bottom=min(ax.get_ylim()[0], 0))
     if truth is not None and ratio_ax is not None:
         axis.apply(ratio_ax)
         ax.set_xlabel("")

@@ -57,7 +57,7 @@ def coverage(truth: str, study: Study) -> Check:
     if not study.converged.any() or not study.measured.any():
         return Check(name, "FAIL", "no toy gave a result")
     covered = np.where(study.measured, study.coverage, np.nan)
-    mean, worst = np.nanmean(covered), int(np.nanargmin(covered))
+    mean, worst = float(np.nanmean(covered)), int(np.nanargmin(covered))
     status = _grade((mean, MEAN_COVERAGE), (covered[worst], WORST_COVERAGE))
     finding = (
         f"68% intervals cover {mean:.0%} on average and {covered[worst]:.0%} in the worst bin ({worst}), "
