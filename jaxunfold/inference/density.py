@@ -16,7 +16,7 @@ from jaxunfold.inference.optimum import optimum
 from jaxunfold.inference.problem import Problem
 from jaxunfold.inference.steps import add_diagonal, hessian_diagonal
 from jaxunfold.inference.trials import Trial
-from jaxunfold.inference.uncertainty import laplace
+from jaxunfold.inference.uncertainty import Laplace, held_by_penalty, laplace
 from jaxunfold.linalg import inverse_and_logdet
 from jaxunfold.model.likelihoods import PoissonMisfit
 from jaxunfold.model.model import Model
@@ -68,6 +68,7 @@ class LogDensity(eqx.Module):
 
     problem: Problem
     bin_map: BinMap | None
+    volume_powers: Array | None
     start: Array
     covariance: Array
 
@@ -89,8 +90,13 @@ class LogDensity(eqx.Module):
     def parts(self, y: Array) -> tuple[Array, Array]:
         """The log density without the penalty, and the penalty."""
         problem, (x, values, log_jacobian) = self.problem, self._mapped(y)
-        expected = problem.model.smear(values, problem.model.nuisances(x))
+        xi = problem.model.nuisances(x)
+        expected = problem.model.smear(values, xi)
         rest = log_jacobian - problem.misfit(expected) - problem.constraint(x)
+        if self.volume_powers is not None:
+            # A lower efficiency leaves more room for f, which would otherwise pull every nuisance that way.
+            efficiency = jax.grad(lambda f: problem.model.smear(f, xi).sum())(values)
+            rest += self.volume_powers @ jnp.log(jnp.where(efficiency > 0, efficiency, 1.0))
         if problem.walls is None:
             return rest, problem.model.penalty(x)
         inside = problem.walls.clearance(x).min() > 0
@@ -143,13 +149,18 @@ def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity,
     # The coordinates are a matter of convenience, and take no part in derivatives.
     frozen = jax.lax.stop_gradient(problem)
     x, status, _ = optimum(frozen)
-    bin_map, own = None, x[:size]
+    normal, bin_map, powers, own = laplace(frozen, x), None, None, x[:size]
+    if model.priors:
+        powers = frozen.model.spectrum.volume_powers(
+            own, frozen.model.penalizer, held_by_penalty(frozen, x, normal)
+        )
+        powers = jnp.where(jnp.isfinite(powers), powers, 1.0)
     if model.spectrum.lower == 0:
-        bin_map, values = _bin_map(frozen, x, upper)
+        bin_map, values = _bin_map(frozen, x, normal, upper)
         own = bin_map.inverse(values)
     z = jnp.where(model.flat, ndtri((0.9 * x[size:] + 1) / 2), x[size:])
     start = jnp.append(own, z)
-    density = LogDensity(frozen, bin_map, start, jnp.zeros(()))
+    density = LogDensity(frozen, bin_map, powers, start, jnp.zeros(()))
 
     # Each parameter depends on its own coordinate alone.
     ones = jnp.ones_like(start)
@@ -160,10 +171,10 @@ def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity,
         # Where the data say nothing, the Jacobian alone sets a width.
         hessian = add_diagonal(hessian, jnp.pad(0.01 / (bin_map.softness**2 + own**2), (0, len(z))))
     covariance = jnp.where(status == Status.NOT_FINITE, jnp.nan, inverse_and_logdet(hessian)[0])
-    return LogDensity(problem, bin_map, start, covariance), status
+    return LogDensity(problem, bin_map, powers, start, covariance), status
 
 
-def _bin_map(problem: Problem, x: Array, upper: Array | None) -> tuple[BinMap, Array]:
+def _bin_map(problem: Problem, x: Array, normal: Laplace, upper: Array | None) -> tuple[BinMap, Array]:
     """The map for this posterior, and a spectrum near its mode that is clear of the bound."""
     model, spectrum = problem.model, problem.model.spectrum
     assert isinstance(spectrum, Bins)
@@ -173,7 +184,7 @@ def _bin_map(problem: Problem, x: Array, upper: Array | None) -> tuple[BinMap, A
     variance = 1 / information + (1 / efficiency**2 if isinstance(problem.misfit, PoissonMisfit) else 0.0)
     # The error of each bin from the data, were all others known.
     alone = jnp.sqrt(jnp.minimum(variance, 1e12 * variance.min()))
-    sigma = jnp.sqrt(hessian_diagonal(laplace(problem, x).covariance))[: spectrum.size]
+    sigma = jnp.sqrt(hessian_diagonal(normal.covariance))[: spectrum.size]
     values, stretch = model.values(x), spectrum.stretch(own, regularizer)
     error = jnp.where(sigma > 0, sigma * stretch, alone)
     if upper is not None:

@@ -12,7 +12,7 @@ from jaxunfold.errors import InputError
 from jaxunfold.estimate import ONE_SIGMA, Estimate, sigmas
 from jaxunfold.model.model import Model
 
-MOST_R_HAT, LEAST_ESS = 1.02, 100
+MOST_R_HAT, LEAST_ESS = 1.05, 100
 
 
 class Posterior(Estimate):

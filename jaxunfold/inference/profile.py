@@ -59,7 +59,10 @@ class Tethered(NamedTuple):
 
 
 class _Search(NamedTuple):
+    """The last minimum x, the distance of its target, and the next distance with its bracket."""
+
     x: Array
+    reached: Array
     distance: Array
     inside: Array
     outside: Array
@@ -90,13 +93,23 @@ def limit(problem: Problem, best: Array, covariance: Array, which: Array, side: 
         outside = jnp.where(short, search.outside, search.distance)
         guess = search.distance + (goal - height) * height * tethered.slack**2 / pull
         distance = jnp.where((guess > inside) & (guess < outside), guess, (inside + outside) / 2)
-        done = (good & (jnp.abs(height - goal) < 1e-5)) | (short & (pull > sigma))
+        moved = jnp.abs(tethered.quantity(x) - tethered.quantity(search.x))
+        at_bound = short & (moved < 0.01 * jnp.abs(search.distance - search.reached))
+        done = (good & (jnp.abs(height - goal) < 1e-5)) | at_bound
         distance = jnp.minimum(distance, 4 * search.distance)
-        return _Search(jnp.where(good, x, search.x), distance, inside, outside, done, ~good, search.steps + 1)
+        x, reached = jnp.where(good, x, search.x), jnp.where(good, search.distance, search.reached)
+        return _Search(x, reached, distance, inside, outside, done, ~good, search.steps + 1)
 
     no = jnp.asarray(False)
     first = _Search(
-        best, goal * sigma, jnp.zeros(()), jnp.asarray(jnp.inf, float), no, no, jnp.asarray(0, int)
+        best,
+        jnp.zeros(()),
+        goal * sigma,
+        jnp.zeros(()),
+        jnp.asarray(jnp.inf, float),
+        no,
+        no,
+        jnp.asarray(0, int),
     )
     last = lax.while_loop(lambda s: ~s.done & (s.steps < MOST_STEPS), refine, first)
     found = jnp.append(model.values(last.x), model.nuisances(last.x))[which]

@@ -91,12 +91,18 @@ def values_covariance(problem: Problem, x: Array, normal: Laplace) -> Array:
     return covariance
 
 
+def held_by_penalty(problem: Problem, x: Array, normal: Laplace) -> Array:
+    """For each of the spectrum's parameters, the share of a degree of freedom that the penalty takes."""
+    model, size = problem.model, problem.model.spectrum.size
+    return (normal.covariance[:size, :size] * model.spectrum.penalty_hessian(x[:size], model.penalizer)).sum(
+        1
+    )
+
+
 def fitted_dof(problem: Problem, x: Array, normal: Laplace) -> Array:
     """How many degrees of freedom the fit has taken from the data and the normal priors."""
     model, size = problem.model, problem.model.spectrum.size
-    held = (normal.covariance[:size, :size] * model.spectrum.penalty_hessian(x[:size], model.penalizer)).sum(
-        axis=1
-    )
+    held = held_by_penalty(problem, x, normal)
     return jnp.sum(normal.free[:size] * (1 - held)) + jnp.sum(normal.free[size:] & model.flat)
 
 

@@ -1,1 +1,20 @@
-"""The statistical model and its parts, as pure JAX."""
+"""The statistical model and its parts. The functions here are pure and jitted."""
+
+from jaxunfold.model.bsplines import bspline_basis, bspline_integrals, clamped_knots
+from jaxunfold.model.likelihoods import gaussian_nll, poisson_nll
+from jaxunfold.model.regularizers import Regularizer, log_tikhonov_penalty, maxent_penalty, tikhonov_penalty
+from jaxunfold.model.weights import keep_positive, polynomial_weights
+
+__all__ = [
+    "Regularizer",
+    "bspline_basis",
+    "bspline_integrals",
+    "clamped_knots",
+    "gaussian_nll",
+    "keep_positive",
+    "log_tikhonov_penalty",
+    "maxent_penalty",
+    "poisson_nll",
+    "polynomial_weights",
+    "tikhonov_penalty",
+]

@@ -69,6 +69,9 @@ class SmoothSpectrum(Spectrum):
         """Which parameters belong to a parametric shape."""
         return np.arange(0)
 
+    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
+        return jnp.zeros_like(self.integrals(x))
+
     def values(self, x: Array, regularizer: Regularizer) -> Array:
         return self.integrals(x)
 
@@ -141,6 +144,10 @@ class Species(SmoothSpectrum):
 
     def density(self, x: Array, points: Array) -> Array:
         return jnp.stack([part.density(x[span], points) for part, span in self._placed()])
+
+    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
+        own = [part.volume_powers(x[span], regularizer, held[span]) for part, span in self._placed()]
+        return jnp.concatenate(own)
 
     def normalised(self) -> Self:
         return replace(self, parts=tuple(part.normalised() for part in self.parts))

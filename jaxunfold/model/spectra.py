@@ -70,6 +70,13 @@ class Spectrum(eqx.Module):
         and `project(None)` is H.
         """
 
+    @abc.abstractmethod
+    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
+        """Per true bin, the power of its content with which a flat prior's mass grows.
+
+        `held` is the share of each parameter's width that the penalty, not the data, sets.
+        """
+
     def normalised(self) -> Self:
         """The same family of spectra, with parameters in which a flat prior can be normalised."""
         return self
@@ -133,6 +140,10 @@ class Bins(Spectrum):
 
     def penalty_hessian(self, x: Array, regularizer: Regularizer) -> Array:
         return regularizer.hessian_at(x)
+
+    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
+        # A penalty's width grows with a bin's content only where it acts on the logarithm.
+        return 1 - held * (1.0 if regularizer.offset is None else jnp.exp(-x))
 
     def penalty_rank(self, regularizer: Regularizer) -> int:
         return regularizer.rank(self.count)

@@ -164,6 +164,11 @@ class Splines(SmoothSpectrum):
         spline = self.basis(points) @ x
         return jnp.where(self.basis.covers(points), jnp.exp(spline) if self.log_f else spline, 0.0)
 
+    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
+        power = 0 if self.log_f else self.size - (0 if regularizer.needs_positive else held.sum())
+        inside = self.integrals(x) > 0
+        return power * inside / inside.sum()
+
     def penalty_rank(self, regularizer: Regularizer) -> int:
         return max(self.size - regularizer.unseen, 0)
 
