@@ -10,7 +10,9 @@ from jaxunfold.estimate import ONE_SIGMA, variances
 from jaxunfold.inference import skew
 from jaxunfold.inference.components import Common, Components
 from jaxunfold.inference.mixture import Mixture
+from jaxunfold.inference.uncertainty import FLAT_PRIOR_PRECISION
 from jaxunfold.inference.wide_bins import Borders
+from jaxunfold.model.likelihoods import weigh
 from jaxunfold.model.model import Model
 from jaxunfold.sparse import dense
 
@@ -48,6 +50,16 @@ class Average(NamedTuple):
     width_shift: Array | None
 
 
+class _Posteriors(NamedTuple):
+    """The reported bins under each prior. `coupling` is their covariance with x; `gain` is d / d counts."""
+
+    mixture: Mixture
+    covariance: Array
+    coupling: Array
+    gain: Array
+    width_shift: Array | None
+
+
 class Averager(NamedTuple):
     """`model` is on the bins that are fitted; `report`, unless None, sums them into those of the result."""
 
@@ -59,57 +71,37 @@ class Averager(NamedTuple):
     def __call__(self, components: Components, common: Common, counts: Array) -> Average:
         all_weights, kept = self._weights(components.log_evidence)
         weights, fits = all_weights[kept], jax.tree.map(lambda leaf: leaf[kept], components)
-        size = self.model.spectrum.size
+        model, size = self.model, self.model.spectrum.size
 
         def mean(each: Array) -> Array:
             return (weights @ each.reshape(len(weights), -1)).reshape(each.shape[1:])
 
-        # Per prior: the reported bins, their covariance with x, and their derivative by the counts.
-        modes = self._reported(fits.values[..., None])[..., 0]
-        coupling = self._reported(fits.values[..., None] * fits.covariance[:, :size])
-        gain = coupling @ fits.weighted.mT
-        covariance = self._reported(fits.values[..., None] * coupling[..., :size].mT)
-        powers = skew.powers(
-            fits, self.report, (coupling / modes[..., None]).mT, variances(covariance) ** 0.5 / modes
-        )
-        scatter = assumed = coupling @ fits.information @ coupling.mT
-        if fits.scatter is not None:
-            # The likelihood takes the simulation's errors as independent between reco bins, and they are not.
-            scatter = coupling @ fits.scatter @ coupling.mT + self._simulation_part(fits.values, gain)
-            covariance = covariance + scatter - assumed
-        doubt = np.zeros_like(modes)
-        if self.borders is not None:
-            pull = fits.information[..., :size] @ self.borders.apparent_change(fits.values)[..., None]
-            bias = np.clip((coupling @ pull)[..., 0] / modes, -LARGEST_BIAS, LARGEST_BIAS)
-            modes, doubt = modes * np.exp(-BIAS_REMOVED * bias), BIAS_DOUBTED * bias * modes
-            covariance = covariance + doubt[..., None] * doubt[:, None]
-
-        mixture = Mixture(weights, np.log(modes), np.sqrt(variances(covariance)) / modes, powers)
-        low, values, high = mixture.quantiles(0.5 - ONE_SIGMA / 2, 0.5, 0.5 + ONE_SIGMA / 2)
-        stretch, distance = _fair_shares(mixture, values, (high - low) / 2)
-        stretches = stretch[..., None] * stretch[:, None]
+        noise = common.covariance if fits.variance is None else mean(fits.variance)
+        each = self._posteriors(weights, fits, noise)
+        low, values, high = each.mixture.quantiles(0.5 - ONE_SIGMA / 2, 0.5, 0.5 + ONE_SIGMA / 2)
+        stretch, distance = _fair_shares(each.mixture, values, (high - low) / 2)
         prior_covariance = distance.T * weights @ distance
-        gain, by_nuisance = mean(gain * stretch[..., None]), mean(coupling[..., size:] * stretch[..., None])
+        cut = np.minimum(stretch, 1.0)[..., None]
+        gain, fitted, deviance = mean(each.gain * cut), mean(fits.values), mean(fits.deviance)
 
-        fitted, expected, deviance = mean(fits.values), mean(fits.expected), mean(fits.deviance)
         nuisances, within = fits.x[:, size:], mean(fits.covariance[:, size:, size:])
-        apart = nuisances - mean(nuisances)
+        apart, whiten = nuisances - mean(nuisances), _inverse_root(within)
         # Shifts whose squares add up to what fixing all nuisances would remove, shared out symmetrically.
-        strengths, directions = np.linalg.eigh(within) if np.isfinite(within).all() else (within[0], within)
-        whiten = directions / np.sqrt(strengths) @ directions.T
-        shifts, simulation = by_nuisance @ whiten, None
-        if fits.scatter is not None:
+        shifts, simulation = mean(each.coupling[..., size:] * cut) @ whiten, None
+        if model.has_prediction_variance:
             held = gain - shifts @ whiten @ mean(fits.covariance[:, size:] @ fits.weighted.mT)
             simulation = self._simulation_part(fitted, held)
+        moves = gain @ mean(fits.jacobian[..., size:]) / np.where(model.flat, FLAT_PRIOR_PRECISION, 1) ** 0.5
         smearing, unreported = self._smearing(gain @ common.matrix, fitted)
+        expected = mean(fits.expected)
         return Average(
             values=values,
-            covariance=mean(covariance * stretches) + prior_covariance,
-            mixture=_padded(mixture, min(MOST_COMPONENTS, len(all_weights))),
+            covariance=mean(each.covariance * stretch[..., None] * stretch[:, None]) + prior_covariance,
+            mixture=_padded(each.mixture, min(MOST_COMPONENTS, len(all_weights))),
             weights=all_weights,
             failures=np.isinf(components.log_evidence).sum(),
             expected=expected,
-            effective_counts=np.full(len(counts), np.inf)
+            effective_counts=np.full_like(counts, np.inf)
             if common.share is None
             else common.share * expected,
             deviance=deviance,
@@ -117,14 +109,36 @@ class Averager(NamedTuple):
             significance=np.sqrt(np.maximum(common.deviance_without_signal - deviance, 0.0)),
             smearing=smearing,
             smearing_offset=values - gain @ (counts - common.background) + unreported,
-            scatter=mean(scatter * stretches) + by_nuisance * ~self.model.flat @ by_nuisance.T,
+            scatter=self._scatter(fitted, gain, noise) + moves @ moves.T,
             standard_nuisances=mean(nuisances),
             nuisance_covariance=within + apart.T * weights @ apart,
             nuisance_shifts=shifts.T,
             simulation_covariance=simulation,
             prior_covariance=prior_covariance,
-            width_shift=None if self.borders is None else mean(doubt * stretch),
+            width_shift=None if self.borders is None else mean(each.width_shift * stretch),
         )
+
+    def _posteriors(self, weights: Array, fits: Components, noise: Array) -> _Posteriors:
+        size = self.model.spectrum.size
+        modes = self._reported(fits.values[..., None])[..., 0]
+        coupling = self._reported(fits.values[..., None] * fits.covariance[:, :size])
+        gain = coupling @ fits.weighted.mT
+        covariance = self._reported(fits.values[..., None] * coupling[..., :size].mT)
+        paths, widths = (coupling / modes[..., None]).mT, variances(covariance) ** 0.5 / modes
+        powers = skew.powers(fits, self.report, paths, widths)
+        if self.model.has_prediction_variance:
+            # The likelihood takes the simulation's errors as independent between reco bins; they are not.
+            noises = [noise] * len(gain) if fits.variance is None else fits.variance
+            covariance -= coupling @ fits.information @ coupling.mT
+            covariance += list(map(self._scatter, fits.values, gain, noises))
+        doubt = None
+        if self.borders is not None:
+            pull = fits.information[..., :size] @ self.borders.apparent_change(fits.values)[..., None]
+            bias = np.clip((coupling @ pull)[..., 0] / modes, -LARGEST_BIAS, LARGEST_BIAS)
+            modes, doubt = modes * np.exp(-BIAS_REMOVED * bias), BIAS_DOUBTED * bias * modes
+            covariance += doubt[..., None] * doubt[:, None]
+        mixture = Mixture(weights, np.log(modes), variances(covariance) ** 0.5 / modes, powers)
+        return _Posteriors(mixture, covariance, coupling, gain, doubt)
 
     def _weights(self, log_evidence: Array) -> tuple[Array, Array]:
         """Each prior's probability, and the priors that matter. If every fit failed, the first stands in."""
@@ -137,17 +151,22 @@ class Averager(NamedTuple):
     def _reported(self, rows: Array) -> Array:
         return rows if self.report is None else self.report @ rows
 
+    def _scatter(self, values: Array, gain: Array, noise: Array) -> Array:
+        """The covariance of `gain @ counts`, from the counts and the simulation."""
+        from_counts = gain @ weigh(noise, gain.T)
+        if not self.model.has_prediction_variance:
+            return from_counts
+        return from_counts + self._simulation_part(values, gain)
+
     def _simulation_part(self, values: Array, gain: Array) -> Array:
-        """What the simulation's finite size gives to `gain @ counts`; both may have a leading axis."""
         response = self.model.response
-        variance = np.apply_along_axis(self.model.prediction_variance, -1, values)
-        covariance = gain * variance[..., None, :] @ gain.mT
+        covariance = gain * self.model.prediction_variance(values) @ gain.T
         if response.variance is None or response.generated_variance is None:
             return covariance
         folded = gain @ dense(response.matrix)
-        scaled = folded * values[..., None, :] ** 2
-        shared = gain @ dense(response.variance) @ scaled.mT
-        return covariance + scaled * response.generated_variance @ folded.mT - shared - shared.mT
+        scaled = folded * values**2
+        shared = gain @ dense(response.variance) @ scaled.T
+        return covariance + scaled * response.generated_variance @ folded.T - shared - shared.T
 
     def _fitted_dof(self, leverages: Array) -> Array:
         """A nuisance with a normal prior brings its own measurement, so it takes nothing."""
@@ -174,6 +193,11 @@ def _fair_shares(mixture: Mixture, values: Array, half_width: Array) -> tuple[Ar
     error = np.maximum(modes * (np.exp(np.minimum(up, 200)) - np.exp(down)) / 2, linear)
     cut = np.minimum(FURTHEST * half_width / np.hypot(error, modes - values), 1.0)
     return cut * error / linear, cut * (modes - values)
+
+
+def _inverse_root(covariance: Array) -> Array:
+    strengths, directions = np.linalg.eigh(np.nan_to_num(covariance))
+    return directions / np.sqrt(strengths) @ directions.T
 
 
 def _padded(mixture: Mixture, count: int) -> Mixture:

@@ -27,9 +27,8 @@ class Components(NamedTuple):
     """The normal approximation under each prior, in x = (ln f + a constant, standard nuisances).
 
     `log_evidence` is -inf for a failed fit. `jacobian` is d expected / dx, and `weighted` is that times
-    the information of the counts. `scatter` is the part of `information` that the data's own noise
-    explains; it is None where that is all of it. `pull` is the misfit's gradient in x, and `stiffness`
-    its curvature for a relative change of each expected count, or None for normal counts.
+    the information of the counts. `pull` is the misfit's gradient in x. Of Poisson counts, `variance` is
+    their own, and `stiffness` the misfit's curvature for a relative change of each expected count.
     """
 
     x: Array
@@ -39,17 +38,18 @@ class Components(NamedTuple):
     expected: Array
     covariance: Array
     information: Array
-    scatter: Array | None
     jacobian: Array
     weighted: Array
     pull: Array
+    variance: Array | None
     stiffness: Array | None
 
 
 class Common(NamedTuple):
     """What the priors share. `matrix` and `background` are those at the nominal nuisances.
 
-    `events` is the signal that the priors were scaled to; `share` is None for normal counts.
+    `events` is the signal that the priors were scaled to. Poisson counts have a `share`, and normal ones
+    a `covariance`.
     """
 
     events: Array
@@ -57,6 +57,7 @@ class Common(NamedTuple):
     background: Array
     deviance_without_signal: Array
     share: Array | None
+    covariance: Array | None
 
 
 @jax.jit
@@ -66,21 +67,23 @@ def fit_components(shared: tuple[Model, Family], trial: Trial) -> tuple[Componen
     problem = trial.problem(replace(model, spectrum=replace(model.spectrum, bounded=False)))
     common, size = _common(problem), len(problem.bounds[0])
     lanes = math.gcd(len(family.log_weights), LANES) if size <= LARGEST_IN_LANES else 1
-    groups = jax.tree.map(lambda leaf: leaf.reshape(-1, lanes, *leaf.shape[1:]), family)
+    priors = jax.vmap(lambda prior: prior.for_events(common.events))(family.priors)
 
     def under(prior: LogGaussian) -> Problem:
-        return replace(problem, model=replace(problem.model, regularizer=prior.for_events(common.events)))
+        return replace(problem, model=replace(problem.model, regularizer=prior))
 
-    def fit_group(best: tuple[Array, Array], group: Family) -> tuple[tuple[Array, Array], Components]:
-        start, record = best
-        fitted = jax.vmap(lambda one: _component(under(one.priors), start, one.log_normalisations))(group)
-        top = jnp.argmax(fitted.log_evidence)
-        evidence = fitted.log_evidence.max()
-        return (jnp.where(evidence > record, fitted.x[top], start), jnp.maximum(evidence, record)), fitted
+    def fit_group(start: Array, group: LogGaussian) -> tuple[Array, tuple[Array, Array]]:
+        """Each group starts where the last one ended, on average."""
+        x, status, _ = jax.vmap(lambda prior: minimize(under(prior), start, tolerance=TOLERANCE))(group)
+        converged = status == Status.CONVERGED
+        return jnp.where(converged[:, None], x, start).mean(axis=0), (x, converged)
 
-    start = under(jax.tree.map(lambda leaf: leaf[0], family.priors)).start()
-    _, fitted = lax.scan(fit_group, (start, jnp.asarray(-np.inf, float)), groups)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), fitted), common
+    start = under(jax.tree.map(lambda leaf: leaf[0], priors)).start()
+    groups = jax.tree.map(lambda leaf: leaf.reshape(-1, lanes, *leaf.shape[1:]), priors)
+    _, (x, converged) = lax.scan(fit_group, start, groups)
+    log_normalisations = jnp.where(converged.ravel(), family.log_normalisations, -np.inf)
+    expand = jax.vmap(lambda prior, x, constant: _component(under(prior), x, constant))
+    return expand(priors, x.reshape(-1, size), log_normalisations), common
 
 
 def _common(problem: Problem) -> Common:
@@ -92,15 +95,14 @@ def _common(problem: Problem) -> Common:
     # Where no signal shows, the priors are centred on the least that could have been seen.
     events = jnp.maximum(signal.sum(), jnp.sqrt(noise.sum() if noise.ndim == 1 else noise.trace()))
     if not isinstance(misfit, PoissonMisfit):
-        return Common(events, matrix, misfit.total(background), 2 * misfit(background), None)
+        return Common(events, matrix, misfit.total(background), 2 * misfit(background), None, noise)
     events = jnp.maximum(events, misfit.weight.min())
     measured = 0.0 if misfit.off is None else misfit.off.mean
-    return Common(events, matrix, background + measured, 2 * misfit(background), misfit.share)
+    return Common(events, matrix, background + measured, 2 * misfit(background), misfit.share, None)
 
 
-def _component(problem: Problem, start: Array, log_normalisation: Array) -> Components:
+def _component(problem: Problem, x: Array, log_normalisation: Array) -> Components:
     model, misfit = problem.model, problem.misfit
-    x, status, _ = minimize(problem, start, tolerance=TOLERANCE)
     values, xi, size = model.values(x), model.nuisances(x), model.spectrum.size
     expected = model.smear(values, xi)
     jacobian = (model.matrix_at(xi).T * model.signal_weights(xi)).T * values
@@ -113,25 +115,21 @@ def _component(problem: Problem, start: Array, log_normalisation: Array) -> Comp
     # The expected information, unlike the observed one, keeps the width of a bin that happens to be empty.
     weighted = weigh(misfit.information(expected), jacobian)
     information = jacobian.T @ weighted
-    scatter = (
-        weighted.T @ weigh(misfit.covariance(expected), weighted) if model.has_prediction_variance else None
-    )
     covariance, logdet = inverse_and_logdet(information + precision)
     unpenalised = misfit(expected) + problem.constraint(x)
     evidence = log_normalisation - unpenalised - model.penalty(x) - logdet / 2
-    evidence = jnp.where((status == Status.CONVERGED) & jnp.isfinite(evidence), evidence, -np.inf)
-    total = misfit.total(expected)
+    total, poisson = misfit.total(expected), isinstance(misfit, PoissonMisfit)
     return Components(
         x=x,
         values=values,
-        log_evidence=evidence,
+        log_evidence=jnp.where(jnp.isfinite(evidence), evidence, -np.inf),
         deviance=2 * unpenalised,
         expected=total,
         covariance=covariance,
         information=information,
-        scatter=scatter,
         jacobian=jacobian,
         weighted=weighted,
         pull=misfit.slope(expected) @ jacobian,
-        stiffness=misfit.curvature(expected) * total**2 if isinstance(misfit, PoissonMisfit) else None,
+        variance=misfit.covariance(expected) if poisson else None,
+        stiffness=misfit.curvature(expected) * total**2 if poisson else None,
     )

@@ -104,5 +104,5 @@ UNSMOOTHED = Recipe(_INDEPENDENT, 8.0, 1.0, Reference.SIMULATED)
 
 def affordable(reco: int, true: int) -> list[Recipe]:
     """As many recipes as can be fitted in seconds to a response of this shape."""
-    work = reco * true * (true + 50) + true**3
-    return RECIPES if work <= 2e7 else _MANY if work <= 7e7 else _FEW
+    work = reco * true * (true + 200) + true**3
+    return RECIPES if work <= 3e7 else _MANY if work <= 2e8 else _FEW

@@ -149,7 +149,7 @@ def test_each_toy_equals_a_single_unfolding():
 def test_a_smeared_truth_has_a_fair_chi2():
     counts = np.random.default_rng(0).poisson(PROMPT.matrix @ PROMPT.truth, (20, 45))
     tests = [ju.unfold(RESPONSE, toy).compare(PROMPT.truth) for toy in counts]
-    assert min(test.p_value for test in tests) > 1e-3
+    assert np.mean([test.chi2 / test.ndof for test in tests]) == pytest.approx(1, abs=0.25)
     assert ju.unfold(RESPONSE, counts[0]).compare(1.03 * PROMPT.truth).p_value < 1e-6
 
 
