@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxunfold.arrays import Array
+from jaxunfold.arrays import Array, namespace
 from jaxunfold.inference.optimum import exact_hessian
 from jaxunfold.inference.problem import Problem
 from jaxunfold.inference.steps import hessian_diagonal, solve_free
@@ -80,6 +80,23 @@ def l_curve_curvature(points: Array) -> Array:
 
 def l_curve_score(problem: Problem, x: Array) -> Array:
     return -l_curve_curvature(l_curve(problem, x))
+
+
+def knee(misfit: Array, roughness: Array, parameters: int, axis: int) -> Array:
+    """The sum of an L-curve's coordinates, each scaled from 0 to 1 along `axis`; failed fits are NaN.
+
+    The misfit counts from its least value, plus what noise alone gives the parameters. That removes the
+    constant that grows with the number of reco bins, and moves the plain L-curve's corner.
+    """
+    xp = namespace(misfit, roughness)
+
+    def above_least(z: Array) -> Array:
+        return z - xp.where(xp.isnan(z), xp.inf, z).min(axis, keepdims=True)
+
+    def scaled(z: Array) -> Array:
+        return above_least(z) / (xp.nan_to_num(above_least(z)).max(axis, keepdims=True) + 1e-300)
+
+    return scaled(xp.log(above_least(misfit) + parameters / 2)) + scaled(roughness)
 
 
 SCORES = {

@@ -9,7 +9,7 @@ import numpy as np
 from jax.nn import log_sigmoid, softplus
 from jax.scipy.special import ndtr, ndtri
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, replace, require_x64, to_host
+from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, require_x64, to_host
 from jaxunfold.errors import InputError
 from jaxunfold.inference.newton import ADVICE, Status
 from jaxunfold.inference.optimum import optimum
@@ -134,8 +134,6 @@ def log_density(model: Model, counts: Any, *, upper: ArrayLike | None = None) ->
             raise InputError(
                 f"true {name_bins(unmeasured)} unmeasured, so a posterior needs upper= or a regularizer"
             )
-    if model.penalizer.scale_free:
-        model = replace(model, spectrum=model.spectrum.normalised())
     density, status = to_host(_build(model.bare(), trial, upper))
     if not is_traced(density) and not np.isfinite(density.covariance).all():
         advice = ADVICE[Status(int(status) or Status.SINGULAR)]

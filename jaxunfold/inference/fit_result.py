@@ -187,14 +187,21 @@ class Fit(Estimate):
         spectrum = self.model.spectrum
         return spectrum.shape_indices if isinstance(spectrum, SmoothSpectrum) else np.arange(0)
 
+    @memoized
+    def _shape(self) -> tuple[Array, Array]:
+        """The shape's parameters, and their derivatives with respect to the model's."""
+        if not len(self._shape_indices):
+            raise InputError("this fit has no shape: that takes a Model with ShapedSplines")
+        return to_host(_shape(self.model.spectrum, self.params))
+
     @property
     def shape_params(self) -> Array:
         """The fitted parameters of a `ShapedSplines` shape, species after species."""
-        return self.params[..., self._shape_indices]
+        return self._shape[0]
 
     @property
     def shape_covariance(self) -> Array:
-        return self._held(self.parameter_covariance)[..., self._shape_indices[:, None], self._shape_indices]
+        return self._shape[1] @ self.parameter_covariance @ self._shape[1].mT
 
     @property
     def shape_is_degenerate(self) -> bool:
@@ -205,7 +212,8 @@ class Fit(Estimate):
         own = self._shape_indices
         if not len(own) or not self.converged:
             return False
-        alone = np.linalg.inv(np.linalg.inv(self._held(self.parameter_covariance))[own[:, None], own])
+        slopes, precision = self._shape[1][:, own], np.linalg.inv(self._held(self.parameter_covariance))
+        alone = slopes @ np.linalg.solve(precision[own[:, None], own], slopes.T)
         return bool((variances(self.shape_covariance) > DEGENERATE_INFLATION * variances(alone)).any())
 
     def curve(self, x: ArrayLike) -> tuple[Array, Array]:
@@ -296,6 +304,14 @@ def _linearize(model: Model, trial: Trial, x: Array) -> uncertainty.Linearizatio
 @jax.jit
 def _sources(model: Model, trial: Trial, x: Array, covariance: Array) -> tuple[Array, Array]:
     return uncertainty.sources(trial.problem(model), x, covariance)
+
+
+@jax.jit
+def _shape(spectrum: SmoothSpectrum, x: Array) -> tuple[Array, Array]:
+    def params(x: Array) -> Array:
+        return spectrum.shape_params(x[: spectrum.size])
+
+    return jnp.vectorize(lambda x: (params(x), jax.jacfwd(params)(x)), signature="(p)->(s),(s,p)")(x)
 
 
 @jax.jit

@@ -18,9 +18,9 @@ from jaxunfold.model.spectra import Walls
 MOST_ITERATIONS = 500
 TOLERANCE = 1e-10
 
-# Caution 0 uses the exact Hessian, and 1 a convex stand-in. Each level above adds a larger ridge.
-RIDGES = np.array([0, 0, 1e-13, 1e-10, 1e-7, 1e-4, 1e-2, 1, 1e2, 1e5])
-MOST_CAUTION_TO_CONVERGE = 3
+# What is added to the diagonal of the Hessian's stand-in, relative to it, at each level of caution.
+RIDGES = np.array([0, 1e-12, 1e-8, 1e-4, 1e-2, 1, 1e2, 1e5])
+LARGEST_RIDGE_TO_CONVERGE = 1e-12
 
 
 class Status(enum.IntEnum):
@@ -65,6 +65,7 @@ class _State(NamedTuple):
     value: Array
     step: Array
     length: Array
+    exact: Array
     caution: Array
     barrier: Barrier | None
     status: Array
@@ -88,7 +89,7 @@ def minimize(
 
     def iterate(state: _State) -> _State:
         trial = jnp.clip(state.x + state.length * state.step, *bounds)
-        value, gradient, hessian = objective.expand(trial, state.caution == 0)
+        value, gradient, hessian = objective.expand(trial, state.exact)
         ceiling, moved = state.value + 1e-10 * (10 + jnp.abs(state.value)), None
         if walls is not None and state.barrier is not None:
             ceiling -= state.barrier.rise(walls, state.x, trial)
@@ -97,30 +98,32 @@ def minimize(
             hessian += barrier.barrier_hessian(walls, trial, moved.forces)
         accepted = (value <= ceiling) & jnp.isfinite(value)
 
-        ridge = jnp.take(RIDGES, state.caution, mode="clip") * jnp.abs(hessian_diagonal(hessian))
-        step = bounded_step(add_diagonal(hessian, ridge + LEAST_CURVATURE), gradient, trial, bounds, accepted)
+        ridge = jnp.where(state.exact, 0.0, jnp.take(RIDGES, state.caution, mode="clip"))
+        hessian = add_diagonal(hessian, ridge * jnp.abs(hessian_diagonal(hessian)) + LEAST_CURVATURE)
+        step = bounded_step(hessian, gradient, trial, bounds, accepted)
         decrement = -gradient @ step
         usable = jnp.isfinite(decrement) & (decrement > -tolerance)
         step = jnp.where(usable, step, 0.0)
         length = 1 / jnp.maximum(jnp.max(jnp.abs(step) / longest), 1.0)
-        converged = usable & (decrement < tolerance) & (state.caution <= MOST_CAUTION_TO_CONVERGE)
+        converged = usable & (decrement < tolerance) & (ridge <= LARGEST_RIDGE_TO_CONVERGE)
         if walls is not None and moved is not None:
             room = barrier.reach(walls, trial, step)
             length, converged = jnp.minimum(length, room), converged & (moved.weight <= barrier.LEAST_WEIGHT)
             moved = moved.planned(walls, jnp.where(usable, decrement, 0.0), room)
 
-        calmer = jnp.where((state.caution <= 1) & (decrement > 1), 1, jnp.maximum(state.caution - 1, 0))
-        caution = jnp.where(usable, jnp.minimum(calmer, state.caution), state.caution + 1)
-        status = jnp.where(
-            converged, Status.CONVERGED, jnp.where(caution >= len(RIDGES), Status.STALLED, _RUNNING)
-        )
-        forward = _State(trial, value, step, length, caution, moved, status, state.iterations + 1)
+        # Near a minimum the exact Hessian is tried first. A stand-in that fails gets a larger ridge.
+        exact = usable & (state.exact | (decrement < 1))
+        caution = jnp.where(state.exact, state.caution, jnp.maximum(state.caution + 1 - 2 * usable, 0))
+        status = jnp.where(caution >= len(RIDGES), Status.STALLED, _RUNNING)
+        status = jnp.where(converged, Status.CONVERGED, status)
+        forward = _State(trial, value, step, length, exact, caution, moved, status, state.iterations + 1)
 
         # A step that fails even when short came from a poor Hessian: stay, and take a more cautious one.
         hopeless = state.length < 1e-6
         stuck = jnp.where(jnp.isfinite(state.value), Status.STALLED, Status.NOT_FINITE)
         back = state._replace(
             length=jnp.where(hopeless, 0.0, 0.3 * state.length),
+            exact=state.exact & ~hopeless,
             caution=jnp.where(hopeless, jnp.minimum(state.caution + 3, len(RIDGES) - 1), state.caution),
             status=jnp.where(state.length == 0, stuck, _RUNNING),
             iterations=state.iterations + 1,
@@ -133,7 +136,8 @@ def minimize(
         jnp.asarray(jnp.inf, float),
         hint,
         jnp.ones(()) if walls is None else barrier.reach(walls, start, 2 * hint),
-        jnp.where(warm, 0, 1).astype(int),
+        jnp.asarray(warm, bool),
+        jnp.asarray(0, int),
         walls and Barrier.at(walls, start),
         jnp.asarray(_RUNNING, int),
         jnp.asarray(0, int),

@@ -24,8 +24,11 @@ from jaxunfold.inference.paths import fit_grid
 from jaxunfold.inference.trials import Trial, lanes_of
 from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.model import Model
+from jaxunfold.model.regularizers import MaxEnt
+from jaxunfold.model.smooth import SmoothSpectrum
 
-CRITERIA = (*criteria.SCORES, "chi2")
+CRITERIA = (*criteria.SCORES, "knee", "chi2")
+KNEE_MARGIN = 5.0
 _NUMBERS_AT_ONCE = 10**7
 
 
@@ -84,11 +87,16 @@ class Scan(Displayed, eqx.Module):
 
     @property
     def default_criterion(self) -> str:
-        return "marginal_likelihood"
+        """What `best()` uses: the marginal likelihood, or "knee" where that oversmooths or costs too much."""
+        spectrum = self.model.spectrum
+        shaped = isinstance(spectrum, SmoothSpectrum) and len(spectrum.shape_indices) > 0
+        return "knee" if shaped or self.model.hessian_free else "marginal_likelihood"
 
     def _at_each_point(self, function: Callable) -> Array:
         if self.model.hessian_free and function not in (criteria.l_curve, criteria.l_curve_score):
-            raise InputError('this model is too large for a Hessian: choose its strength by "l_curve"')
+            raise InputError(
+                'this model is too large for a Hessian: choose its strength by "knee" or "l_curve"'
+            )
         lead = self.status.shape[: self.status.ndim - len(self.axes)]
         place = np.unravel_index(np.arange(self.status.size), self.status.shape)
         rows = (
@@ -112,7 +120,7 @@ class Scan(Displayed, eqx.Module):
         """A score for each point: lower is better, and a failed fit has NaN.
 
         "marginal_likelihood", "cross_validation", "global_correlation" (its mean), "l_curve" (minus the
-        curvature), or "chi2" to a truth, with the options of `against`.
+        curvature), "knee" (of the L-curve with both axes scaled to the scan's range), or "chi2" to a truth, with the options of `against`.
         """
         name = self._named(name)
         if name == "chi2":
@@ -120,9 +128,22 @@ class Scan(Displayed, eqx.Module):
             scores = np.where(study.failures > 0, np.nan, study.chi2)
         elif options:
             raise InputError(f'{", ".join(options)} can be given only with the criterion "chi2"')
+        elif name == "knee":
+            scores = self._knee()
         else:
             scores = self._at_each_point(criteria.SCORES[name])
         return namespace(scores, self.status).where(self.converged, scores, np.nan)
+
+    def _knee(self) -> Array:
+        regularizer, xp = self.model.penalizer, namespace(self)
+        if regularizer.strength not in self.names:
+            raise InputError('the criterion "knee" needs a scan over the strength')
+        axis = self.names.index(regularizer.strength) - len(self.names)
+        roughness = self.penalty / self.axes[axis].reshape(-1, *[1] * (-1 - axis)) ** regularizer.power
+        if not isinstance(regularizer, MaxEnt):
+            roughness = xp.log(roughness + 1e-300)
+        misfit, roughness = (xp.where(self.converged, z, np.nan) for z in (self.deviance / 2, roughness))
+        return criteria.knee(misfit, roughness, self.model.spectrum.size, axis)
 
     def _named(self, name: str | None) -> str:
         def plain(text: Any) -> str:
@@ -223,7 +244,12 @@ class Scan(Displayed, eqx.Module):
         for axis, (field, values) in enumerate(self.grid.items()):
             usable = np.isfinite(scores[(*place[:axis], slice(None), *place[axis + 1 :])])
             chosen = values[place[axis]]
-            if np.ptp(values) > 0 and chosen in (values[usable].min(), values[usable].max()):
+            # A knee always lies inside the scan, and means something only if the scan reaches well past it.
+            margin = KNEE_MARGIN if name == "knee" and field == self.model.penalizer.strength else 1
+            if (
+                np.ptp(values) > 0
+                and not margin * values[usable].min() < chosen < values[usable].max() / margin
+            ):
                 what = (
                     "the L-curve has no corner inside the scan: its" if name == "l_curve" else f"the {name}'s"
                 )

@@ -80,6 +80,8 @@ class Model(Displayed, eqx.Module):
         signed = isinstance(likelihood, Gaussian) and (regularizer is None or not regularizer.needs_positive)
         self.response, self.likelihood, self.systematics = response, likelihood, systematics
         self.spectrum = spectrum.bind(response.true_bins, signed)
+        if regularizer is None or regularizer.scale_free:
+            self.spectrum = self.spectrum.normalised()
         cells = Cells(*self.spectrum.penalised_cells(response.true_bins), response)
         if regularizer is not None and not len(cells.index):
             raise InputError("a shape without breaks leaves nothing to regularise: drop the regularizer")

@@ -131,7 +131,6 @@ class Unregularized(Regularizer):
     """What a model without a regularizer uses."""
 
     convex: ClassVar[bool] = True
-    scale_free: ClassVar[bool] = True
 
     def penalty(self, f: Array) -> Array:
         return jnp.zeros(())

@@ -69,6 +69,10 @@ class SmoothSpectrum(Spectrum):
         """Which parameters belong to a parametric shape."""
         return np.arange(0)
 
+    def shape_params(self, x: Array) -> Array:
+        """The parameters to give the shape's function."""
+        return x[:0]
+
     def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
         return jnp.zeros_like(self.integrals(x))
 
@@ -148,6 +152,9 @@ class Species(SmoothSpectrum):
     def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
         own = [part.volume_powers(x[span], regularizer, held[span]) for part, span in self._placed()]
         return jnp.concatenate(own)
+
+    def shape_params(self, x: Array) -> Array:
+        return jnp.concatenate([part.shape_params(x[span]) for part, span in self._placed()])
 
     def normalised(self) -> Self:
         return replace(self, parts=tuple(part.normalised() for part in self.parts))

@@ -78,7 +78,7 @@ class Spectrum(eqx.Module):
         """
 
     def normalised(self) -> Self:
-        """The same family of spectra, with parameters in which a flat prior can be normalised."""
+        """The same family of spectra, in the parameters that suit a penalty blind to the normalisation."""
         return self
 
     def penalty_hessian(self, x: Array, regularizer: Regularizer) -> Array:
