@@ -135,12 +135,13 @@ class Problem(eqx.Module):
                 return self.information
             if directions is None:
                 columns, scale = model.matrix_at(xi), model.signal_weights(xi)
-                return columns.T @ weigh(
-                    weights * (scale**2 if weights.ndim == 1 else jnp.outer(scale, scale)), columns
-                )
+                # With the weights on the left, XLA's CPU backend uses its faster matrix product.
+                if weights.ndim == 1:
+                    return (columns.T * (weights * scale**2)) @ columns
+                return columns.T @ (weights * jnp.outer(scale, scale)) @ columns
             change = lambda v: jax.jvp(lambda f: model.smear(f, xi), (values,), (v,))[1]  # noqa: E731
             rows = jax.vmap(change, in_axes=1)(directions)
-            return rows @ weigh(weights, rows.T)
+            return (rows * weights if weights.ndim == 1 else rows @ weights) @ rows.T
 
         hessian = model.spectrum.hessian(x[:size], model.penalizer, project, pull, exact[:size])
         if model.priors:

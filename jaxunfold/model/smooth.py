@@ -86,7 +86,7 @@ class SmoothSpectrum(Spectrum):
         self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array
     ) -> Array:
         pull = jnp.where(jnp.all(exact), pull, 0.0)
-        rest = jax.hessian(lambda x: pull @ self.integrals(x) + self.penalty(x, regularizer))(x)
+        rest = jax.jacfwd(jax.grad(lambda x: pull @ self.integrals(x) + self.penalty(x, regularizer)))(x)
         return project(jax.jacfwd(self.integrals)(x)) + rest
 
 
