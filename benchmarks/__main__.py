@@ -40,9 +40,7 @@ def main():
     names = parser.parse_args().names or list(known)
     if unknown := set(names) - set(known):
         parser.error(f"no benchmark {', '.join(unknown)}")
-    print(
-        f"{jax.devices()[0].device_kind}, {cores()} cores, jax {jax.__version__}, Python {platform.python_version()}"
-    )
+    print(f"{jax.devices()[0].device_kind}, {cores()} cores, jax {jax.__version__}, Python {platform.python_version()}")
     print(f"{'work | compared with':<68} {'jaxunfold':>10} {'other':>10} {'ratio':>10}  target")
     for name in names:
         try:

@@ -66,9 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="scenario", help=", ".join(every))
     parser.add_argument("--toys", type=int, default=500, help="at most 500")
-    parser.add_argument(
-        "--without-simulated", action="store_true", help="hide the simulated spectrum from unfold"
-    )
+    parser.add_argument("--without-simulated", action="store_true", help="hide the simulated spectrum from unfold")
     options = parser.parse_args()
     if unknown := set(options.names) - set(every):
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")

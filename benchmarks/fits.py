@@ -31,9 +31,7 @@ def newton_seconds(problem):
 def scans():
     for name, target in {"small": 25, "low_counts": 25, "medium": 6, "large": 2}.items():
         problem = stored(name)
-        yield Row(
-            f"scan, {name}, per fit | NumPy Newton", scan_seconds(problem), newton_seconds(problem), target
-        )
+        yield Row(f"scan, {name}, per fit | NumPy Newton", scan_seconds(problem), newton_seconds(problem), target)
 
 
 def funfolding_scan():
@@ -56,9 +54,7 @@ def toys():
     problem, n = stored("small"), 4000
     model = log_model(problem)
     counts = np.random.default_rng(0).poisson(problem["response"] @ problem["truth"], (400, 60)).astype(float)
-    theirs = one_thread(
-        lambda: [newton_fit(problem["response"], c, problem["acceptance"], 1e-2, 1.0) for c in counts]
-    )
+    theirs = one_thread(lambda: [newton_fit(problem["response"], c, problem["acceptance"], 1e-2, 1.0) for c in counts])
     ours = seconds(lambda: ju.toys(model, problem["truth"], n).coverage)
     yield Row("toys with errors, 60x15, per toy | NumPy Newton", ours / n, theirs / len(counts), 20)
 
@@ -68,12 +64,8 @@ def default_unfolding():
     matrix, efficiency, toys = problem["response"], problem["response"].sum(axis=0), problem["toys"][:30]
     response = ju.Response(matrix, problem["true_edges"], problem["reco_edges"], problem["simulated"])
     ours = seconds(lambda: [ju.unfold(response, counts).interval() for counts in toys])
-    theirs = one_thread(
-        lambda: [newton_fit(matrix / efficiency, 1.0 * c, efficiency, 1e-2, 1.0) for c in toys], 7
-    )
-    yield Row(
-        "unfold with intervals, 45x15 | one NumPy Newton fit", ours / len(toys), theirs / len(toys), 50, True
-    )
+    theirs = one_thread(lambda: [newton_fit(matrix / efficiency, 1.0 * c, efficiency, 1e-2, 1.0) for c in toys], 7)
+    yield Row("unfold with intervals, 45x15 | one NumPy Newton fit", ours / len(toys), theirs / len(toys), 50, True)
 
 
 def nuisance_fit():
@@ -92,9 +84,7 @@ def nuisance_fit():
 
 def spline_scans():
     capture, alphas = ju.datasets.muon_capture(), 10 ** (6 - np.arange(71) / 10)
-    model = ju.Model(
-        capture.response, ju.MaxEnt(1), ju.ShapedSplines(capture.shape, capture.initial, capture.breaks)
-    )
+    model = ju.Model(capture.response, ju.MaxEnt(1), ju.ShapedSplines(capture.shape, capture.initial, capture.breaks))
     counts = np.random.default_rng(0).poisson(capture.expected, (256, len(capture.expected))).astype(float)
     counts[0] = json.loads((ROOT / "benchmarks/data/muon_capture.json").read_text())["toy_seed_0"]["counts"]
     matrix = capture.response.matrix

@@ -30,9 +30,7 @@ class Row(NamedTuple):
         verdict = ""
         if self.target is not None:
             met = ratio <= self.target if self.at_most else ratio >= self.target
-            verdict = (
-                f"{'at most' if self.at_most else 'at least'} {self.target:g}: {'met' if met else 'MISSED'}"
-            )
+            verdict = f"{'at most' if self.at_most else 'at least'} {self.target:g}: {'met' if met else 'MISSED'}"
         return f"{self.work:<68} {self.ours:>10.3g} {self.theirs:>10.3g} {ratio:>9.3g}x  {verdict}"
 
 
@@ -60,9 +58,7 @@ def new_process(code, **environment):
     """Runs Python code with no compilation cache, and returns what it prints."""
     inherited = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
     command = [sys.executable, "-c", code]
-    return subprocess.run(
-        command, env=inherited | environment, cwd=ROOT, check=True, stdout=subprocess.PIPE
-    ).stdout
+    return subprocess.run(command, env=inherited | environment, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
 
 
 def stored(name):

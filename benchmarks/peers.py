@@ -62,9 +62,7 @@ def funfolding_likelihood(problem, tau, d, slopes=()):
 
     effects = []
     for k, row in enumerate(slopes):
-        effects.append(
-            PolynominalSytematic(str(k), 1, lambda x: np.exp(-(((x - 1) / NUISANCE_SIGMA) ** 2) / 2))
-        )
+        effects.append(PolynominalSytematic(str(k), 1, lambda x: np.exp(-(((x - 1) / NUISANCE_SIGMA) ** 2) / 2)))
         effects[-1].coeffs = np.stack([row, 1 - row], axis=1)
     model = LinearModelSystematics(systematics=effects, cache_precision=[]) if effects else LinearModel()
     reco, true = np.indices(problem["response"].shape).reshape(2, -1)
@@ -73,9 +71,7 @@ def funfolding_likelihood(problem, tau, d, slopes=()):
     likelihood.initialize(problem["counts"], model)
     if not effects:
         return likelihood
-    return lambda x: (
-        likelihood(x) + sum(effect.lnprob_prior(x[15 + k : 16 + k]) for k, effect in enumerate(effects))
-    )
+    return lambda x: likelihood(x) + sum(effect.lnprob_prior(x[15 + k : 16 + k]) for k, effect in enumerate(effects))
 
 
 def funfolding_fit(problem, tau, d):
@@ -109,9 +105,7 @@ def stock_nuts(problem, start, tau=1e-2, d=1.0):
 
     def chain(key):
         warm_key, key = jax.random.split(key)
-        (state, tuned), _ = blackjax.window_adaptation(blackjax.nuts, log_density).run(
-            warm_key, np.log(start), 500
-        )
+        (state, tuned), _ = blackjax.window_adaptation(blackjax.nuts, log_density).run(warm_key, np.log(start), 500)
         step = blackjax.nuts(log_density, **tuned).step
         draw = lambda state, key: ((state := step(key, state)[0]), state.position)  # noqa: E731
         return jnp.exp(jax.lax.scan(draw, state, jax.random.split(key, 2000))[1])

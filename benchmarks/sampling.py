@@ -48,9 +48,5 @@ def nuisance_sampling():
     fit = ju.fit(model, problem["counts"])
     centre = np.append(fit.values, list(fit.nuisances.values()))
     covariance = block_diag(fit.covariance, np.diag(list(fit.nuisance_errors.values())) ** 2)
-    theirs = funfolding_cost(
-        lambda: peers.funfolding_chains(problem, centre, covariance, slopes, steps=15_000)
-    )
-    yield Row(
-        "effective sample, 200x15, five nuisances | funfolding", ours(model, problem["counts"]), theirs, 300
-    )
+    theirs = funfolding_cost(lambda: peers.funfolding_chains(problem, centre, covariance, slopes, steps=15_000))
+    yield Row("effective sample, 200x15, five nuisances | funfolding", ours(model, problem["counts"]), theirs, 300)

@@ -109,6 +109,4 @@ def large_fit():
 
 def large_problem():
     fit, errors, peak = _in_new_process("large_fit()")
-    yield Row(
-        f"40,000 x 10,000 fit in {fit:.1f} s, 3 errors in {errors:.1f} s: peak GiB | 4 GiB", peak, 4, 1, True
-    )
+    yield Row(f"40,000 x 10,000 fit in {fit:.1f} s, 3 errors in {errors:.1f} s: peak GiB | 4 GiB", peak, 4, 1, True)

@@ -12,6 +12,7 @@ INSIDE = BSpline.design_matrix(MOMENTA[:150], KNOTS, 3).toarray()[:, :4]
 SPLINES = np.pad(INSIDE, ((0, 170), (0, 0)))
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def evaluate(matrix, counts, alpha, theta):
     shape, u = MOMENTA / ENERGY * np.exp(SLOPES @ theta[:2]), 1 + SPLINES @ theta[2:]
     if u.min() <= 0:

@@ -151,9 +151,7 @@ def _simulate(random: np.random.Generator, count: int, live_time: float, paramet
     near = random.uniform(size=count) < _passes_near(energy)
     proxies, detected = _detect(random, energy, parameters)
     detected &= near
-    return Events(
-        energy, {name: np.where(detected, x, np.nan) for name, x in proxies.items()}, weights, detected
-    )
+    return Events(energy, {name: np.where(detected, x, np.nan) for name, x in proxies.items()}, weights, detected)
 
 
 def _detect(random: np.random.Generator, energy: np.ndarray, moved: Any) -> tuple[dict[str, Array], Array]:
@@ -195,9 +193,7 @@ class MuonCapture:
 
         barrier, power, slope = 1.4, 1.3279, 3.1
         kinetic, jacobian = _kinematics(as_floats("momentum", momentum))
-        integral = (
-            barrier * np.exp(-barrier / slope) * gamma(power + 1) * hyperu(power + 1, 2, barrier / slope)
-        )
+        integral = barrier * np.exp(-barrier / slope) * gamma(power + 1) * hyperu(power + 1, 2, barrier / slope)
         rise = (1 - barrier / np.maximum(kinetic, barrier)) ** power
         return 5000 * jacobian * rise * np.exp(-kinetic / slope) / integral
 

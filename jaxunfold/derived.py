@@ -107,10 +107,7 @@ class Derived(Estimate):
     @property
     def unmeasured(self) -> Array:
         """Bins that hold an unmeasured one. Their variance is infinite unless a regularizer fills it."""
-        inherited = (
-            self.step.reach(np.ones(self.step.matrix.shape[1]) * getattr(self.parent, "unmeasured", False))
-            > 0
-        )
+        inherited = self.step.reach(np.ones(self.step.matrix.shape[1]) * getattr(self.parent, "unmeasured", False)) > 0
         return inherited if self.covariance is None else inherited | (self.errors == np.inf)
 
     @property
@@ -227,9 +224,7 @@ class Derived(Estimate):
         covariance = transform_covariance(jacobian - leak, noise)
         covariance = covariance + transform_covariance(leak, finite_part(origin.covariance) - noise)
         area = self._area_covariance()
-        return (
-            covariance if area is None else covariance + transform_covariance(seen @ lift, finite_part(area))
-        )
+        return covariance if area is None else covariance + transform_covariance(seen @ lift, finite_part(area))
 
     def summary(self) -> dict[str, str]:
         return {"quantity": self.quantity, "from": type(self.origin).__name__} | self.origin.summary()

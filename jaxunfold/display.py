@@ -41,8 +41,7 @@ def html(obj: Any) -> str:
     """The summary and table of `obj` as an HTML fragment, with all text escaped."""
     title, summary, rows = _contents(obj)
     facts = "".join(
-        f"<tr>{_cell('th', label, 'left')}{_cell('td', value, 'left')}</tr>"
-        for label, value in summary.items()
+        f"<tr>{_cell('th', label, 'left')}{_cell('td', value, 'left')}</tr>" for label, value in summary.items()
     )
     return f"<div><strong>{escape(title)}</strong><table>{facts}</table>{html_table(rows)}</div>"
 
@@ -52,8 +51,7 @@ def text_table(rows: Rows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pad = {"left": str.ljust, "right": str.rjust}
     return "\n".join(
-        "  ".join(["", *(pad[_side(i, row)](cell, widths[i]) for i, cell in enumerate(row))]).rstrip()
-        for row in rows
+        "  ".join(["", *(pad[_side(i, row)](cell, widths[i]) for i, cell in enumerate(row))]).rstrip() for row in rows
     )
 
 

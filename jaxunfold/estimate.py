@@ -210,9 +210,7 @@ class Estimate(Displayed, eqx.Module):
             np.broadcast_to(flag, size)
             for flag in (failed, *(getattr(self, name, False) for name in ("unmeasured", "at_zero")))
         ]
-        notes = np.select(
-            flags, ["FAILED", "unmeasured: filled by the smoothing", "at zero: upper limit"], ""
-        )
+        notes = np.select(flags, ["FAILED", "unmeasured: filled by the smoothing", "at zero: upper limit"], "")
 
         def cells(i: int) -> list[str]:
             if np.isinf(errors[i]):

@@ -50,13 +50,9 @@ def _on_stacks(lapack: Callable, in_lanes: Callable) -> Callable:
 
     @function.def_vmap
     def flatten(size: int, batched: list[bool], *stacks: Array) -> Any:
-        full = [
-            x if b else jnp.broadcast_to(x, (size, *x.shape)) for x, b in zip(stacks, batched, strict=True)
-        ]
+        full = [x if b else jnp.broadcast_to(x, (size, *x.shape)) for x, b in zip(stacks, batched, strict=True)]
         flat = function(*(x.reshape(-1, *x.shape[2:]) for x in full))
-        return jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), flat), jax.tree.map(
-            lambda _: True, flat
-        )
+        return jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), flat), jax.tree.map(lambda _: True, flat)
 
     return function
 
@@ -72,9 +68,7 @@ def _eliminate(table: Array, k: Array) -> tuple[Array, Array]:
 
 def _solve_in_lanes(matrices: Array, vectors: Array) -> Array:
     table = jnp.concatenate([matrices, vectors[:, :, None]], axis=2).transpose(1, 2, 0)
-    table, _ = lax.scan(
-        lambda t, k: (_eliminate(t, k)[0], None), table, jnp.arange(len(table), dtype="uint32")
-    )
+    table, _ = lax.scan(lambda t, k: (_eliminate(t, k)[0], None), table, jnp.arange(len(table), dtype="uint32"))
     return table[:, -1].T
 
 

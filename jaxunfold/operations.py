@@ -59,9 +59,7 @@ def project(result: Estimate, axes: tuple[int | str, ...]) -> Derived:
         choices = f"0 to {grid.ndim - 1}" + (f" or {labels}" if labels else "")
         raise InputError(f"project needs the axes to keep, each once, from {choices}, but got {list(axes)}")
     positions = [int(axis) for axis in kept]
-    smaller = Grid(
-        *(grid.axes[i] for i in positions), labels=[labels[i] for i in positions] if labels else None
-    )
+    smaller = Grid(*(grid.axes[i] for i in positions), labels=[labels[i] for i in positions] if labels else None)
     return _merge(result, smaller, list(np.indices(grid.shape).reshape(grid.ndim, -1)[positions]))
 
 
@@ -101,9 +99,7 @@ def flux(
         relative = 0.0 if area_errors is None else xp.ravel(area_errors) / areas
         variance = xp.where(blind, np.inf, (result.values * factors * relative) ** 2)
     name = "differential flux" if per_width or result.per_width else "flux"
-    return derive(
-        result, Step(_diagonal(factors)), quantity=name, per_width=per_width, area_variance=variance
-    )
+    return derive(result, Step(_diagonal(factors)), quantity=name, per_width=per_width, area_variance=variance)
 
 
 def widths(bins: Any) -> Array:
@@ -154,9 +150,7 @@ def _require_same_edges(area_bins: Any, bins: Any) -> None:
 def per_bin(name: str, value: ArrayLike, result: Estimate, **checks: Any) -> Array:
     array, size = as_floats(name, value, **checks), result.values.shape[-1]
     if array.shape not in ((), (size,), getattr(result.bins, "shape", ())):
-        raise InputError(
-            f"{name} must be one number or one for each of {size} bins, but has shape {array.shape}"
-        )
+        raise InputError(f"{name} must be one number or one for each of {size} bins, but has shape {array.shape}")
     return array.ravel() * np.ones(size)
 
 
@@ -176,11 +170,7 @@ def _widths_to_divide_by(result: Estimate) -> Array:
 
 def _grid(result: Estimate, action: str) -> Grid:
     if not isinstance(result.bins, Grid):
-        cure = (
-            "select a species first"
-            if isinstance(result.bins, Stacked)
-            else "give the response its true_bins"
-        )
+        cure = "select a species first" if isinstance(result.bins, Stacked) else "give the response its true_bins"
         raise InputError(f"{action} needs a result with bin edges: {cure}")
     return result.bins
 
@@ -193,9 +183,7 @@ def _places(old: Array, new: Array) -> Array:
         stray = abs(old[nearest] - new) > 1e-3 * np.diff(old)[np.minimum(nearest, len(old) - 2)]
         if stray.any():
             position = name_bins(stray).replace("bin", "position")
-            raise InputError(
-                f"rebin can only merge whole bins, but {new[stray][0]:g} ({position}) is no edge"
-            )
+            raise InputError(f"rebin can only merge whole bins, but {new[stray][0]:g} ({position}) is no edge")
     place = xp.searchsorted(new, (old[1:] + old[:-1]) / 2) - 1
     return xp.where(place < len(new) - 1, place, -1)
 

@@ -37,7 +37,8 @@ def slope(function, step=1e-4):
 
 def numerical_hessian(function, x, steps):
     moves = np.diag(steps)
-    corner = lambda a, b: (
-        function(x + a + b) - function(x + a - b) - function(x - a + b) + function(x - a - b)
-    )  # noqa: E731
+
+    def corner(a, b):
+        return function(x + a + b) - function(x + a - b) - function(x - a + b) + function(x - a - b)
+
     return np.array([[corner(a, b) for a in moves] for b in moves]) / (4 * np.outer(steps, steps))

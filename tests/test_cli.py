@@ -79,9 +79,7 @@ def test_a_covariance_coarser_bins_and_other_formats(run, tmp_path):
 
 def test_the_default_is_the_library_s_unfold_and_can_be_validated(run, tmp_path):
     assert run(f"{BASE} --validate checks.html")[0] == 0
-    np.testing.assert_allclose(
-        ju.load("unfolded.npz").values, ju.unfold(ju.load("response.npz"), [150, 150]).values
-    )
+    np.testing.assert_allclose(ju.load("unfolded.npz").values, ju.unfold(ju.load("response.npz"), [150, 150]).values)
     assert "coverage" in (tmp_path / "checks.html").read_text().lower()
 
 

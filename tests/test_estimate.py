@@ -180,9 +180,7 @@ def test_operations_on_a_batch_equal_those_on_each():
 
 
 def test_a_derived_result_is_saved_whole(tmp_path):
-    result = (
-        ju.iterative_bayes(ju.Response(np.eye(4) / 2, EDGES), VALUES).flux(3, 2).rebin([0, 3, 8]).normalise()
-    )
+    result = ju.iterative_bayes(ju.Response(np.eye(4) / 2, EDGES), VALUES).flux(3, 2).rebin([0, 3, 8]).normalise()
     result.save(tmp_path / "result.npz")
     loaded = ju.load(tmp_path / "result.npz")
     assert eqx.tree_equal(loaded, result) and str(loaded) == str(result)

@@ -20,7 +20,6 @@ def code_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.examples
 @pytest.mark.parametrize("page", filter(code_blocks, PAGES))
 def test_a_page_runs_without_a_warning(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -28,7 +27,6 @@ def test_a_page_runs_without_a_warning(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.examples
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_notebook_runs_and_draws(name, tmp_path):
     notebook = nbformat.read(NOTEBOOKS[name], as_version=4)

@@ -1,7 +1,9 @@
 """The command's options and help."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from jaxunfold import __version__
 
 _UNFOLD = """\
 Unfold measured counts, print the spectrum with its errors, and save the result and a plot.
@@ -28,18 +30,9 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"jaxunfold: error: {message} (see {self.prog} --help)\n")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
-        import importlib.metadata
-
-        installed = importlib.metadata.distributions(name="jaxunfold")
-        print("jaxunfold", next((package.version for package in installed), "(not installed)"))
-        parser.exit()
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxunfold", description="Unfold spectra that a detector has smeared.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"jaxunfold {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{example,unfold}")
 
     summary = "unfold simulated muon events, print a table and save a figure"

@@ -75,7 +75,5 @@ def _fit(model: Any, problem: Problem) -> Any:
 
 def _converged(result: Any) -> Any:
     if not result.converged:
-        raise FailedFit(
-            "the fit did not converge, so nothing was written; try fewer true bins or more smoothing"
-        )
+        raise FailedFit("the fit did not converge, so nothing was written; try fewer true bins or more smoothing")
     return result

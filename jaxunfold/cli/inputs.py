@@ -55,18 +55,14 @@ def read_problem(options: Namespace) -> Problem:
             energy_range=options.energy_range,
             unit=options.energy_unit or "keV",
         )
-        return Problem(
-            data.response, data.counts, data.background, likelihood, bins, [*files, *data.files], data.flux
-        )
+        return Problem(data.response, data.counts, data.background, likelihood, bins, [*files, *data.files], data.flux)
     response = _response(options, layout)
     if bins is not None and not isinstance(response.true_bins, ju.Grid):
         raise InputError("--bins needs --true-bins, since this response has no edges")
     if options.counts:
         counts = io.read_counts(options.counts, **layout)
     else:
-        counts = io.count_events(
-            options.measured, options.reco, response, weights=options.measured_weight, **layout
-        )
+        counts = io.count_events(options.measured, options.reco, response, weights=options.measured_weight, **layout)
     background = options.background and io.read_counts(options.background, **layout)
     if options.alpha is not None:
         background = ju.OffRegion(background, options.alpha)
@@ -133,9 +129,7 @@ def _response(options: Namespace, layout: dict[str, Any]) -> Any:
         **layout,
     }
     if options.response:
-        return io.read_response(
-            options.response, true_axis=options.true_axis, entries=options.entries, **common
-        )
+        return io.read_response(options.response, true_axis=options.true_axis, entries=options.entries, **common)
     return io.response_from_events(
         options.simulation,
         options.true,

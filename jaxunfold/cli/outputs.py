@@ -17,9 +17,7 @@ _FIGURES = (".png", ".pdf", ".svg")
 class Outputs:
     """Checks the paths when made, so that a mistake in one does not cost a whole run."""
 
-    def __init__(
-        self, results: Sequence[str], plot: str, page: str | None = None, hepdata: str | None = None
-    ) -> None:
+    def __init__(self, results: Sequence[str], plot: str, page: str | None = None, hepdata: str | None = None) -> None:
         self.results, self.plot, self.page, self.hepdata = results, plot, page, hepdata
         self.paths = [*results, plot, *filter(None, [page])]
         for path, endings in [*((result, tuple(_WRITERS)) for result in results), (plot, _FIGURES)]:

@@ -43,9 +43,7 @@ def effective_area(
         raise InputError("effective_area needs `detected` or `generated`, to know how many events were lost")
     bins, area = as_binning("bins", bins), as_floats("area", area, positive=True)
     if area.shape not in ((), (bins.size,)):
-        raise InputError(
-            f"area must be a number, or one for each of {bins.size} bins, not of shape {area.shape}"
-        )
+        raise InputError(f"area must be a number, or one for each of {bins.size} bins, not of shape {area.shape}")
     builder = ResponseBuilder(bins, Numbered(1))
     builder.add(true, np.zeros(len(bins.columns("true", true)[0])), weights, detected)
     response: Any = builder.response(generated)

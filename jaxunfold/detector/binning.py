@@ -170,8 +170,7 @@ class Stacked(Binning):
             raise InputError("Stacked needs at least one part")
         self.names = tuple(map(str, parts))
         self.binnings = tuple(
-            Numbered(part) if isinstance(part, int) else as_binning(name, part)
-            for name, part in parts.items()
+            Numbered(part) if isinstance(part, int) else as_binning(name, part) for name, part in parts.items()
         )
 
     @property
@@ -197,9 +196,7 @@ class Stacked(Binning):
 
     def columns(self, name: str, x: ArrayLike, detected: Array | None = None) -> list[Array]:
         indices = []
-        for part, events, span in zip(
-            self.binnings, self.in_order(name, x), self.slices.values(), strict=True
-        ):
+        for part, events, span in zip(self.binnings, self.in_order(name, x), self.slices.values(), strict=True):
             index = part.index(events)
             indices.append(np.where(index < 0, -1, index + span.start))
         return as_columns(name, np.concatenate(indices), 1, None, detected)
@@ -209,9 +206,7 @@ class Stacked(Binning):
 
     def count(self, x: ArrayLike, weights: ArrayLike | None = None) -> Array:
         if weights is not None:
-            pairs = zip(
-                self.binnings, self.in_order("events", x), self.in_order("weights", weights), strict=True
-            )
+            pairs = zip(self.binnings, self.in_order("events", x), self.in_order("weights", weights), strict=True)
             weights = np.concatenate([as_column("weights", w, len(part.index(e))) for part, e, w in pairs])
         return super().count(x, weights)
 
@@ -234,8 +229,7 @@ def _as_edges(name: str, values: ArrayLike) -> Array:
     if not is_traced(edges) and (backward := np.diff(edges) <= 0).any():
         first = np.argmax(backward)
         raise InputError(
-            f"{name} must increase, but go from {edges[first]:g} to {edges[first + 1]:g} "
-            f"in {name_bins(backward)}"
+            f"{name} must increase, but go from {edges[first]:g} to {edges[first + 1]:g} in {name_bins(backward)}"
         )
     return edges
 

@@ -95,9 +95,7 @@ def _numbers(name: str, values: ArrayLike) -> Array:
 def _check(name: str, column: Array, length: int, detected: Array | None) -> None:
     length = length if detected is None else len(detected)
     if column.shape != (length,):
-        raise InputError(
-            f"{name} must have one value for each of {length} events, but has shape {column.shape}"
-        )
+        raise InputError(f"{name} must have one value for each of {length} events, but has shape {column.shape}")
     if is_traced(column, detected):
         return
     good = np.isfinite(column)
@@ -106,7 +104,5 @@ def _check(name: str, column: Array, length: int, detected: Array | None) -> Non
     if not good.all():
         bad = np.flatnonzero(~good)
         more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
-        advice = (
-            ": mark events that were not reconstructed with `detected`" if name.startswith("reco") else ""
-        )
+        advice = ": mark events that were not reconstructed with `detected`" if name.startswith("reco") else ""
         raise InputError(f"{name} must be finite, but is {column[bad[0]]:g} in event {bad[0]}{more}{advice}")

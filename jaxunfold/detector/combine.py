@@ -23,9 +23,7 @@ def rebin(response: Response, true_bins: Any, spectrum: Any = None, *, keep_fine
     if not (isinstance(old, Grid) and isinstance(bins, Grid) and old.ndim == bins.ndim):
         raise InputError("rebin needs a response with true edges, and new edges for each of its axes")
     bins = Grid(*map(_snapped, bins.axes, old.axes), labels=bins.labels or old.labels)
-    generated = (
-        source.simulated if spectrum is None else as_floats("spectrum", spectrum, nonnegative=True).ravel()
-    )
+    generated = source.simulated if spectrum is None else as_floats("spectrum", spectrum, nonnegative=True).ravel()
     if generated is None or len(generated) != old.size:
         raise InputError(f"rebin needs a `spectrum` in the {old.size} present true bins, to weight them with")
 
@@ -34,17 +32,13 @@ def rebin(response: Response, true_bins: Any, spectrum: Any = None, *, keep_fine
     centers = np.meshgrid(*((edges[1:] + edges[:-1]) / 2 for edges in old.axes), indexing="ij")
     groups = bin_or_side(bins, [center.ravel() for center in centers])
     squares = None if source.generated_variance is None else (source.generated_variance * generated**2)[None]
-    totals = (
-        Tally(generated[None], squares).merged(groups, bins.size + len(names)).totals().columns(0, bins.size)
-    )
+    totals = Tally(generated[None], squares).merged(groups, bins.size + len(names)).totals().columns(0, bins.size)
     uncertainty = OUTSIDE_UNCERTAINTY
     if (outside := source.outside) is not None:
         if not set(outside.names) <= set(names):
             raise InputError("rebin the responses before joining them")
         beyond = Tally(outside.columns.T, outside.variance.T).scaled(outside.anchors @ generated)
-        migrations = Tally(
-            *(None if a is None else stack([a, b], 1) for a, b in zip(migrations, beyond, strict=True))
-        )
+        migrations = Tally(*(None if a is None else stack([a, b], 1) for a, b in zip(migrations, beyond, strict=True)))
         groups = np.append(groups, [bins.size + names.index(name) for name in outside.names])
         uncertainty = outside.uncertainty
 
@@ -92,9 +86,7 @@ def join_datasets(responses: Mapping[str, Response], exposures: Mapping[str, Any
         reco_bins,
         next((part.simulated for part in parts if part.simulated is not None), None),
         variance=variances
-        and stack(
-            [scale_columns(v, ones * factor**2) for v, factor in zip(variances, factors, strict=True)], 0
-        ),
+        and stack([scale_columns(v, ones * factor**2) for v, factor in zip(variances, factors, strict=True)], 0),
         outside=_joined_outside(sides),
         fine=_joined_fine(responses, exposures),
         probabilities=False,
@@ -146,11 +138,7 @@ def join_species(responses: Mapping[str, Response]) -> Response:
 
 
 def _parts(responses: Mapping[str, Response], shared: str) -> list[Response]:
-    if not (
-        isinstance(responses, Mapping)
-        and responses
-        and all(isinstance(r, Response) for r in responses.values())
-    ):
+    if not (isinstance(responses, Mapping) and responses and all(isinstance(r, Response) for r in responses.values())):
         raise InputError("responses must be a dict from names to responses")
     (first, model), *others = responses.items()
     for name, other in others:
@@ -186,7 +174,5 @@ def _joined_outside(sides: list[tuple[str, Outside, Array, Array, Array]]) -> Ou
     names, outsides, *blocks = zip(*sides, strict=True)
     columns, anchors, variance = (stack(list(block), 0) for block in blocks)
     uncertainty = namespace(outsides).asarray([outside.uncertainty for outside in outsides]).max()
-    labels = tuple(
-        f"{name} {side}" for name, outside in zip(names, outsides, strict=True) for side in outside.names
-    )
+    labels = tuple(f"{name} {side}" for name, outside in zip(names, outsides, strict=True) for side in outside.names)
     return Outside(columns, anchors, variance, namespace(uncertainty).asarray(uncertainty), labels)

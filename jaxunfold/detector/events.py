@@ -92,9 +92,7 @@ class ResponseBuilder:
             starts = self._filled_parts(events)
             if starts.sum() > self.true_bins.size:
                 bins = Grid(self._fine_bins.edges[np.append(starts, True)], labels=self._fine_bins.labels)
-                fine = self._normalised(
-                    self._merged(events, starts), None, bins, outside_uncertainty, quiet=True
-                )
+                fine = self._normalised(self._merged(events, starts), None, bins, outside_uncertainty, quiet=True)
         coarse = self._coarsened(events, self._ways)
         return self._normalised(coarse, totals, self.true_bins, outside_uncertainty, fine=fine)
 
@@ -122,9 +120,7 @@ class ResponseBuilder:
             measured = sums.sum(axis=0)
             good = (measured > 0) & (ratio(measured**2, squares.sum(axis=0)) >= LEAST_FINE_EVENTS)
             good &= (np.minimum(sums, 0).sum(axis=0) >= -0.02 * measured) & (parts.totals().sums > 0)
-            starts |= np.repeat(good.reshape(self.true_bins.size, -1).all(axis=1), self._ways) & (
-                place % step == 0
-            )
+            starts |= np.repeat(good.reshape(self.true_bins.size, -1).all(axis=1), self._ways) & (place % step == 0)
         return starts
 
     def _normalised(
@@ -151,9 +147,7 @@ class _DenseCells:
     def add(self, cells: Array, weights: Array | None) -> None:
         if is_traced(cells, weights, self.sums):
             self.sums = self.sums + add_at(cells, weights, len(self.sums))
-            self.squares = self.squares + add_at(
-                cells, None if weights is None else weights**2, len(self.sums)
-            )
+            self.squares = self.squares + add_at(cells, None if weights is None else weights**2, len(self.sums))
         elif weights is None:
             np.add.at(self.unweighted, cells, 1.0)
         else:

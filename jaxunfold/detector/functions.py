@@ -35,18 +35,14 @@ def from_functions(
         events = weight * grid.widths / 2 * _evaluate("spectrum", 1.0 if spectrum is None else spectrum, x)
         accepted = _evaluate("efficiency", efficiency, x)
         if not is_traced(accepted) and (accepted > 1 + 1e-9).any():
-            raise InputError(
-                f"efficiency must be at most 1, but is {accepted.max():g} at {x[accepted.argmax()]:g}"
-            )
+            raise InputError(f"efficiency must be at most 1, but is {accepted.max():g} at {x[accepted.argmax()]:g}")
         migrations = migrations + _smear(resolution, x, reco_bins.edges) * accepted * events
         generated = generated + events
 
     def response(bins: Grid, fine: Response | None) -> Response:
         counts = migrations.reshape(reco_bins.size, bins.size, -1).sum(axis=-1)  # type: ignore[attr-defined]
         totals = generated.reshape(bins.size, -1).sum(axis=-1)  # type: ignore[attr-defined]
-        return Response(
-            ratio(counts, totals), bins, reco_bins, None if spectrum is None else totals, fine=fine
-        )
+        return Response(ratio(counts, totals), bins, reco_bins, None if spectrum is None else totals, fine=fine)
 
     return response(true_bins, response(grid, None) if ways > 1 else None)
 
@@ -61,9 +57,7 @@ def _axis(name: str, bins: Any) -> Grid:
 def _evaluate(name: str, function: Any, x: Array) -> Array:
     values = as_floats(name, function(x) if callable(function) else function, nonnegative=True)
     if values.shape not in ((), x.shape):
-        raise InputError(
-            f"{name} must be a number or a function of the true value, but has shape {values.shape}"
-        )
+        raise InputError(f"{name} must be a number or a function of the true value, but has shape {values.shape}")
     return namespace(values).broadcast_to(values, x.shape)
 
 
@@ -93,9 +87,7 @@ def _smear(resolution: Any, x: Array, reco_edges: Array) -> Array:
     xp = namespace(below, above)
     shares = xp.where(below[:-1] > 0.5, above[:-1] - above[1:], below[1:] - below[:-1])
     if xp is np and (falling := shares < -1e-12).any():
-        raise InputError(
-            f"the CDF of resolution must rise, but falls in reco {name_bins(falling.any(axis=1))}"
-        )
+        raise InputError(f"the CDF of resolution must rise, but falls in reco {name_bins(falling.any(axis=1))}")
     return xp.maximum(shares, 0.0)
 
 

@@ -37,18 +37,14 @@ class MergedGrid(Binning):
 
         grid = _as_grid(bins)
         if grid.size > MAX_MERGED_CELLS:
-            raise InputError(
-                f"a grid of {grid.shape} cells is past the limit of {MAX_MERGED_CELLS:,} for merging"
-            )
+            raise InputError(f"a grid of {grid.shape} cells is past the limit of {MAX_MERGED_CELLS:,} for merging")
         sums = grid.count(features, weights)
         squares = sums if weights is None else sums.variance
         filled = squares > 0
         if not filled.any():
             raise InputError("no event lies inside the bins: are they in the events' units?")
         # An empty cell joins the nearest filled one; chains of empty cells would join distant ones.
-        nearest = distance_transform_edt(
-            ~filled.reshape(grid.shape), return_distances=False, return_indices=True
-        )
+        nearest = distance_transform_edt(~filled.reshape(grid.shape), return_distances=False, return_indices=True)
         owner = (np.cumsum(filled) - 1)[np.ravel_multi_index(tuple(nearest), grid.shape)]
         pairs = set()
         for axis in range(grid.ndim):
@@ -116,9 +112,7 @@ def merge_sparse(
         if count != events[cell]:
             continue
         if not neighbours[cell]:
-            raise InputError(
-                f"there are {count:.3g} effective events in all, fewer than min_events={min_events}"
-            )
+            raise InputError(f"there are {count:.3g} effective events in all, fewer than min_events={min_events}")
         into = min(preference(cell, other) for other in neighbours[cell])[-1]
         moments[into] = joined(cell, into)
         events[into], events[cell] = effective(moments[into]), -1.0

@@ -164,9 +164,7 @@ def from_histogram(migrations: Any, true_axis: Any, generated: Any, outside_unce
     histogram = read_histogram("migrations", migrations)
     true_axes = _true_axes(migrations, true_axis)
     reco_axes = [axis for axis in range(histogram.values.ndim) if axis not in true_axes]
-    true_shape, reco_shape = (
-        [histogram.values.shape[k] - 2 for k in axes] for axes in (true_axes, reco_axes)
-    )
+    true_shape, reco_shape = ([histogram.values.shape[k] - 2 for k in axes] for axes in (true_axes, reco_axes))
 
     def binning(axes: list[int], shape: list[int]) -> Binning:
         edges = [histogram.edges[k] for k in axes]

@@ -168,9 +168,7 @@ class Response(Displayed, eqx.Module):
         object with `cdf` and `sf` such as SciPy's. `points` fixes the number of quadrature points in
         a bin; 1 is the midpoint rule.
         """
-        return _module("functions").from_functions(
-            efficiency, resolution, true_bins, reco_bins, spectrum, points
-        )
+        return _module("functions").from_functions(efficiency, resolution, true_bins, reco_bins, spectrum, points)
 
     @staticmethod
     def from_soft_events(
@@ -188,9 +186,7 @@ class Response(Displayed, eqx.Module):
 
         `detected` may hold probabilities, as from `soft_cut`. `true_width` softens the true edges too.
         """
-        return _module("soft").from_soft_events(
-            true, reco, true_bins, reco_bins, width, weights, detected, true_width
-        )
+        return _module("soft").from_soft_events(true, reco, true_bins, reco_bins, width, weights, detected, true_width)
 
     @staticmethod
     def join_datasets(
@@ -239,9 +235,7 @@ class Response(Displayed, eqx.Module):
             events = ratio(efficiency**2, self.variance.sum(axis=0))
             rows["simulation statistics"] = "exact"
             if events.any():
-                rows["simulation statistics"] = (
-                    f"{events[events > 0].min():,.0f} or more effective events a true bin"
-                )
+                rows["simulation statistics"] = f"{events[events > 0].min():,.0f} or more effective events a true bin"
         if self.outside is not None:
             rows["from outside the true range"] = ", ".join(self.outside.names)
         if self.fine is not None:

@@ -25,9 +25,7 @@ def soft_cut(x: ArrayLike, threshold: ArrayLike, width: ArrayLike) -> Array:
     return _logistic(distance / as_floats("width", width, positive=True))
 
 
-def soft_histogram(
-    x: ArrayLike, bins: Grid | ArrayLike, width: ArrayLike, weights: ArrayLike | None = None
-) -> Array:
+def soft_histogram(x: ArrayLike, bins: Grid | ArrayLike, width: ArrayLike, weights: ArrayLike | None = None) -> Array:
     """Counts per bin. On several axes, `width` may hold one number for each."""
     grid = _grid("bins", bins)
     shares = _shares(grid, grid.columns("x", x), width)

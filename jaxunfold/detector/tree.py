@@ -144,16 +144,12 @@ class TreeBinning(Displayed, Binning):
         return {"leaves": str(self.size), "proxies": ", ".join(self.labels or [str(len(self.bounds))])}
 
 
-def _checked_events(
-    features: Any, target: Any, weights: Any, detected: Any
-) -> tuple[list[Array], Array, Array]:
+def _checked_events(features: Any, target: Any, weights: Any, detected: Any) -> tuple[list[Array], Array, Array]:
     (target,) = as_columns("target", target, 1)
     detected = None if detected is None else as_mask("detected", detected, len(target))
     columns = as_columns("features", features, detected=detected)
     if len(columns[0]) != len(target):
-        raise InputError(
-            f"features must have a row for each of the {len(target)} targets, not {len(columns[0])}"
-        )
+        raise InputError(f"features must have a row for each of the {len(target)} targets, not {len(columns[0])}")
     weights = np.ones(len(target)) if weights is None else as_column("weights", weights, len(target))
     used = (weights != 0) & (True if detected is None else detected)
     if not used.any():
@@ -197,9 +193,7 @@ def _grow(
         rank = int(tree.threshold[node])
         threshold[node] = levels[tree.feature[node]][rank : rank + 2].mean()
     itself = np.arange(len(children))[:, None]
-    return Nodes(
-        np.maximum(tree.feature, 0).astype(np.intp), threshold, np.where(children < 0, itself, children)
-    )
+    return Nodes(np.maximum(tree.feature, 0).astype(np.intp), threshold, np.where(children < 0, itself, children))
 
 
 def _means(index: np.ndarray, values: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:

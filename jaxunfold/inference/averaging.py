@@ -101,9 +101,7 @@ class Averager(NamedTuple):
             weights=all_weights,
             failures=np.isinf(components.log_evidence).sum(),
             expected=expected,
-            effective_counts=np.full_like(counts, np.inf)
-            if common.share is None
-            else common.share * expected,
+            effective_counts=np.full_like(counts, np.inf) if common.share is None else common.share * expected,
             deviance=deviance,
             fitted_dof=self._fitted_dof(mean(np.einsum("kij,kij->ki", fits.covariance, fits.information))),
             significance=np.sqrt(np.maximum(common.deviance_without_signal - deviance, 0.0)),

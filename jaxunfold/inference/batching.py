@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxunfold.arrays import is_traced, namespace
+from jaxunfold.arrays import namespace
+from jaxunfold.compiling import Compiled, is_staging
 from jaxunfold.errors import InputError
 from jaxunfold.inference.checkpoints import Checkpoints
 
@@ -78,7 +78,7 @@ def map_batched(
         progress: the label of a bar, which appears on long runs.
         checkpoint: a folder that keeps finished rows, so that the same call can resume.
     """
-    count, mesh, traced = len(jax.tree.leaves(rows)[0]), _mesh.get(), is_traced(shared, rows) or _tracing()
+    count, mesh, traced = len(jax.tree.leaves(rows)[0]), _mesh.get(), is_staging(shared, rows)
     if mesh is None and jax.local_device_count() > 1 and count > 1 and not traced:
         mesh = Mesh(np.array(jax.local_devices()), ("rows",))
     on_cpu, devices = jax.default_backend() == "cpu", 1 if mesh is None else mesh.size
@@ -96,23 +96,13 @@ def map_batched(
     inputs = lambda start: _placed(_padded(rows, start, size), mesh, PartitionSpec("rows"))  # noqa: E731
     compute = lambda start: jax.tree.map(np.asarray, _run(function, lanes, mesh, shared, inputs(start)))  # noqa: E731
     if checkpoint is not None:
-        program = _run.lower(function, lanes, mesh, shared, inputs(0))
+        program = _run.outermost.lower(function, lanes, mesh, shared, inputs(0))
         compute = Checkpoints(checkpoint, program, (shared, rows)).around(compute)
     starts = range(0, count, size)
     return _gather(zip(starts, _in_order(compute, starts, workers), strict=True), count, progress)
 
 
-def _tracing() -> bool:
-    """Whether a caller's `jit` is staging operations, even those on concrete arrays."""
-    return is_traced(_nothing())
-
-
-@jax.jit
-def _nothing() -> Any:
-    return jnp.zeros(())
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(Compiled, static_argnums=(0, 1, 2))
 def _run(function: Callable, lanes: int, mesh: Mesh | None, shared: Any, rows: Any) -> Any:
     def local(shared: Any, rows: Any) -> Any:
         one = functools.partial(function, shared)
@@ -123,14 +113,8 @@ def _run(function: Callable, lanes: int, mesh: Mesh | None, shared: Any, rows: A
     if mesh is None:
         return local(shared, rows)
     whole, split = PartitionSpec(), PartitionSpec("rows")
-    results = jax.shard_map(local, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)(
-        shared, rows
-    )
-    return (
-        lax.with_sharding_constraint(results, NamedSharding(mesh, whole))
-        if mesh.is_multi_process
-        else results
-    )
+    results = jax.shard_map(local, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)(shared, rows)
+    return lax.with_sharding_constraint(results, NamedSharding(mesh, whole)) if mesh.is_multi_process else results
 
 
 def _padded(rows: Any, start: int, size: int) -> Any:
@@ -149,9 +133,7 @@ def _placed(tree: Any, mesh: Mesh | None, spec: PartitionSpec) -> Any:
         # On a CPU, compiled code reads NumPy's memory.
         return tree if jax.default_backend() == "cpu" else jax.device_put(tree)
     sharding, tree = NamedSharding(mesh, spec), jax.tree.map(np.asarray, tree)
-    return jax.tree.map(
-        lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), tree
-    )
+    return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), tree)
 
 
 @functools.cache
@@ -211,6 +193,4 @@ class Progress(contextlib.ExitStack):
             from tqdm.auto import tqdm
 
             hidden = jax.process_index() > 0
-            self.bar = self.enter_context(
-                tqdm(None, self.label, self.total, False, initial=done, disable=hidden)
-            )
+            self.bar = self.enter_context(tqdm(None, self.label, self.total, False, initial=done, disable=hidden))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxunfold.arrays import Array
+from jaxunfold.compiling import compiled
 from jaxunfold.inference.batching import Progress, map_batched
 from jaxunfold.inference.density import LogDensity
 from jaxunfold.inference.reflection import bouncing_leapfrog
@@ -101,7 +102,7 @@ def _rescaling(stretch: Stretch) -> np.ndarray:
     return power(inverse_root @ power(root @ spread(stretch.position) @ root, 0.5) @ inverse_root, 0.5)
 
 
-@jax.jit
+@compiled
 def _heights(density: Any, points: Array) -> Array:
     return jax.vmap(jax.vmap(density))(points)
 

@@ -46,8 +46,6 @@ class Checkpoints:
     def _read(self, path: Path) -> Any:
         try:
             with np.load(path) as stored:
-                return self.structure.unflatten([stored[name] for name in stored.files])
+                return jax.tree.unflatten(self.structure, [stored[name] for name in stored.files])
         except Exception as error:
-            raise InputError(
-                f"the checkpoint {path} is damaged: delete it, and run again ({error})"
-            ) from None
+            raise InputError(f"the checkpoint {path} is damaged: delete it, and run again ({error})") from None

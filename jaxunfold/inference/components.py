@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxunfold.arrays import Array, replace
+from jaxunfold.compiling import compiled
 from jaxunfold.inference.newton import Status, minimize
 from jaxunfold.inference.problem import Problem
 from jaxunfold.inference.smoothness import Family, LogGaussian
@@ -60,7 +61,7 @@ class Common(NamedTuple):
     covariance: Array | None
 
 
-@jax.jit
+@compiled
 def fit_components(shared: tuple[Model, Family], trial: Trial) -> tuple[Components, Common]:
     model, family = shared
     # A logarithm needs no bound, and a step without bounds is quicker.

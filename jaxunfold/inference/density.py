@@ -10,6 +10,7 @@ from jax.nn import log_sigmoid, softplus
 from jax.scipy.special import ndtr, ndtri
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, require_x64, to_host
+from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError
 from jaxunfold.inference.newton import ADVICE, Status
 from jaxunfold.inference.optimum import optimum
@@ -36,7 +37,7 @@ class BinMap(NamedTuple):
 
     softness: Array
     knee: Array | None
-    shift: Array | None
+    shift: Array
     upper: Array | None
 
     def __call__(self, y: Array) -> tuple[Array, Array]:
@@ -75,7 +76,7 @@ class LogDensity(eqx.Module):
     def _mapped(self, y: Array) -> tuple[Array, Array, Array]:
         """The model's parameters, its spectrum, and the log Jacobian."""
         model, size = self.problem.model, self.problem.model.spectrum.size
-        own, z, log_jacobian = y[:size], y[size:], 0.0
+        own, z, log_jacobian = y[:size], y[size:], jnp.zeros(())
         if self.bin_map is None:
             values = model.spectrum.values(own, model.penalizer)
         else:
@@ -129,11 +130,9 @@ def log_density(model: Model, counts: Any, *, upper: ArrayLike | None = None) ->
         upper = as_floats("upper", upper, positive=True).ravel()
         if not binned or not model.spectrum.nonnegative_values or upper.size not in (1, model.spectrum.size):
             raise InputError("upper must be one number, or one for each bin of a nonnegative binned spectrum")
-    elif binned and model.regularizer is None and not is_traced(model):
-        if (unmeasured := model.response.efficiency == 0).any():
-            raise InputError(
-                f"true {name_bins(unmeasured)} unmeasured, so a posterior needs upper= or a regularizer"
-            )
+    elif binned and model.regularizer is None and not is_traced(model) and not model.response.efficiency.all():
+        unmeasured = name_bins(model.response.efficiency == 0)
+        raise InputError(f"true {unmeasured} unmeasured, so a posterior needs upper= or a regularizer")
     density, status = to_host(_build(model.bare(), trial, upper))
     if not is_traced(density) and not np.isfinite(density.covariance).all():
         advice = ADVICE[Status(int(status) or Status.SINGULAR)]
@@ -141,7 +140,7 @@ def log_density(model: Model, counts: Any, *, upper: ArrayLike | None = None) ->
     return density
 
 
-@jax.jit
+@compiled
 def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity, Array]:
     problem, size = trial.problem(model), model.spectrum.size
     # The coordinates are a matter of convenience, and take no part in derivatives.
@@ -149,9 +148,7 @@ def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity,
     x, status, _ = optimum(frozen)
     normal, bin_map, powers, own = laplace(frozen, x), None, None, x[:size]
     if model.priors:
-        powers = frozen.model.spectrum.volume_powers(
-            own, frozen.model.penalizer, held_by_penalty(frozen, x, normal)
-        )
+        powers = frozen.model.spectrum.volume_powers(own, frozen.model.penalizer, held_by_penalty(frozen, x, normal))
         powers = jnp.where(jnp.isfinite(powers), powers, 1.0)
     if model.spectrum.lower == 0:
         bin_map, values = _bin_map(frozen, x, normal, upper)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import jax
-
 from jaxunfold.arrays import ArrayLike, is_traced, name_bins, replace, require_x64, to_host
+from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError, warn
 from jaxunfold.inference.batching import map_batched
 from jaxunfold.inference.fit_result import Fit
@@ -48,7 +47,7 @@ def fit_each(model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = 
     return Fit.of(model, trials, found)
 
 
-@jax.jit
+@compiled
 def _fit(model: Model, trial: Trial) -> Outcome:
     problem = trial.problem(model)
     x, status, _ = optimum(problem)
@@ -60,9 +59,7 @@ def checked(result: Fit) -> Fit:
     if is_traced(result):
         return result
     if isinstance(result.model.spectrum, Bins) and result.unmeasured.any():
-        how = (
-            "nothing is known of it" if result.model.regularizer is None else "only the regularizer fills it"
-        )
+        how = "nothing is known of it" if result.model.regularizer is None else "only the regularizer fills it"
         warn(f"true {name_bins(result.unmeasured)} unmeasured: the response's column is zero, so {how}")
     if not result.converged:
         warn(f"the fit failed: {ADVICE[Status(int(result.status))]}")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, memoized, namespace, to_host
+from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError, warn
 from jaxunfold.estimate import ONE_SIGMA, Estimate, add_variance, along_last_axis, sigmas, variances
 from jaxunfold.inference import goodness, profile, uncertainty
@@ -106,9 +107,7 @@ class Fit(Estimate):
         if matrix.shape[0] > MOST_PROJECTIONS:
             raise InputError(f"{matrix.shape[0]:,} errors at once are past the limit of {MOST_PROJECTIONS:,}")
         shared = (self.model.bare(), self._single(), self.params, matrix)
-        covariance = map_batched(
-            _covariance_row, shared, np.arange(matrix.shape[0]), lanes=1, progress="errors"
-        )
+        covariance = map_batched(_covariance_row, shared, np.arange(matrix.shape[0]), lanes=1, progress="errors")
         if not is_traced(covariance) and np.isnan(covariance).any():
             warn(f"the errors could not be computed: {ADVICE[Status.SINGULAR]}")
         blind = self.unmeasured & (self.model.regularizer is None)
@@ -126,9 +125,7 @@ class Fit(Estimate):
         if not spectrum.nonnegative_values:
             return low, high
         if isinstance(spectrum, Bins):
-            near = (
-                (self.values < self.errors) & xp.isfinite(self.errors) & xp.asarray(self.converged)[..., None]
-            )
+            near = (self.values < self.errors) & xp.isfinite(self.errors) & xp.asarray(self.converged)[..., None]
             places = np.nonzero(near if xp is np else np.ones(near.shape))
             if len(places[0]):
                 rise = max(sigmas(level) ** 2 / 2, -math.log1p(-level))
@@ -137,9 +134,7 @@ class Fit(Estimate):
                 if xp is np:
                     high[places] = np.where(np.isnan(limits), high[places], limits)
                 else:
-                    high = jnp.where(
-                        near & ~jnp.isnan(limits.reshape(near.shape)), limits.reshape(near.shape), high
-                    )
+                    high = jnp.where(near & ~jnp.isnan(limits.reshape(near.shape)), limits.reshape(near.shape), high)
         return xp.maximum(low, 0.0), high
 
     def profile_interval(self, level: float = ONE_SIGMA, nuisance: str | None = None) -> tuple[Array, Array]:
@@ -269,9 +264,7 @@ class Fit(Estimate):
         shifts, simulation = to_host(_sources(self.model.bare(), self._single(), self.params, covariance))
         parts = {"simulation": simulation} if self.model.has_prediction_variance else {}
         for name, shift in zip(self.model.nuisance_names, shifts, strict=True):
-            parts[f"{name} (nuisance)" if name in ("statistical", "simulation") else name] = (
-                shift[:, None] * shift
-            )
+            parts[f"{name} (nuisance)" if name in ("statistical", "simulation") else name] = shift[:, None] * shift
         return {"statistical": self.covariance - sum(parts.values()), **parts}
 
     def summary(self) -> dict[str, str]:
@@ -296,17 +289,17 @@ class Fit(Estimate):
         return facts
 
 
-@jax.jit
+@compiled
 def _linearize(model: Model, trial: Trial, x: Array) -> uncertainty.Linearization:
     return uncertainty.linearize(trial.problem(model), x)
 
 
-@jax.jit
+@compiled
 def _sources(model: Model, trial: Trial, x: Array, covariance: Array) -> tuple[Array, Array]:
     return uncertainty.sources(trial.problem(model), x, covariance)
 
 
-@jax.jit
+@compiled
 def _shape(spectrum: SmoothSpectrum, x: Array) -> tuple[Array, Array]:
     def params(x: Array) -> Array:
         return spectrum.shape_params(x[: spectrum.size])
@@ -314,12 +307,10 @@ def _shape(spectrum: SmoothSpectrum, x: Array) -> tuple[Array, Array]:
     return jnp.vectorize(lambda x: (params(x), jax.jacfwd(params)(x)), signature="(p)->(s),(s,p)")(x)
 
 
-@jax.jit
+@compiled
 def _curve(spectrum: SmoothSpectrum, x: Array, covariance: Array, points: Array) -> tuple[Array, Array]:
     jacobian = jax.jacfwd(lambda x: spectrum.density(x[: spectrum.size], points))(x)
-    return spectrum.density(x[: spectrum.size], points), jnp.sqrt(
-        (jacobian @ covariance * jacobian).sum(axis=-1)
-    )
+    return spectrum.density(x[: spectrum.size], points), jnp.sqrt((jacobian @ covariance * jacobian).sum(axis=-1))
 
 
 def _covariance_row(shared: Any, row: Array) -> Array:

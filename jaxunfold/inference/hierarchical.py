@@ -7,6 +7,7 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 
 from jaxunfold.arrays import Array
+from jaxunfold.compiling import compiled
 from jaxunfold.inference.density import LogDensity
 from jaxunfold.inference.problem import Problem
 
@@ -26,15 +27,13 @@ class Hierarchical(eqx.Module):
     push: Array
 
     @staticmethod
-    @jax.jit
+    @compiled
     def of(density: LogDensity, strengths: Array) -> "Hierarchical":
         model, size = density.problem.model, density.problem.model.spectrum.size
         x, slope = jax.jvp(density.params, (density.start,), (jnp.ones_like(density.start),))
         root = jnp.linalg.cholesky(density.covariance)
         rows = (slope[:, None] * root)[:size]
-        stiffness, turn = jnp.linalg.eigh(
-            rows.T @ model.spectrum.penalty_hessian(x[:size], model.penalizer) @ rows
-        )
+        stiffness, turn = jnp.linalg.eigh(rows.T @ model.spectrum.penalty_hessian(x[:size], model.penalizer) @ rows)
         axes, push = root @ turn, slope * jax.grad(model.penalty)(x)
         return Hierarchical(density, jnp.log(strengths), axes, jnp.clip(stiffness, 0.0, 1.0), push @ axes)
 

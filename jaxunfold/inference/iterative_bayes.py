@@ -164,9 +164,7 @@ def _check(response: Response, matrix: Array, counts: Array, background: Array, 
     if not isinstance(iterations, int | np.integer) or not 1 <= iterations <= MOST_ITERATIONS:
         raise InputError(f"iterations must be a whole number from 1 to {MOST_ITERATIONS:,}, not {iterations}")
     if counts.shape[-1:] != matrix.shape[:1]:
-        raise InputError(
-            f"counts must end in an axis of {len(matrix)} reco bins, but has shape {counts.shape}"
-        )
+        raise InputError(f"counts must end in an axis of {len(matrix)} reco bins, but has shape {counts.shape}")
     stored = iterations * counts.size // len(matrix) * matrix.shape[1] * sum(matrix.shape)
     if _has_matrix_errors(response) and stored > MOST_STORED:
         raise InputError(

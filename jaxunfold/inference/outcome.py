@@ -48,7 +48,5 @@ def outcome(problem: Problem, x: Array, status: Array) -> Outcome:
         deviance=2 * unpenalised,
         fitted_dof=dof,
         expected=total,
-        effective_counts=misfit.share * total
-        if isinstance(misfit, PoissonMisfit)
-        else jnp.full(len(total), jnp.inf),
+        effective_counts=misfit.share * total if isinstance(misfit, PoissonMisfit) else jnp.full(len(total), jnp.inf),
     )

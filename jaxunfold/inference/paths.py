@@ -45,9 +45,7 @@ def fit_grid(
     # A row is one piece of one path; the last piece repeats its last point to fill up.
     *place, piece = np.unravel_index(np.arange(paths * pieces), (*shape, pieces))
     step = np.minimum(piece[:, None] * length + np.arange(length), steps - 1)
-    fixed = {
-        name: xp.asarray(grid[name])[index] for name, index in zip(others, place[len(lead) :], strict=True)
-    }
+    fixed = {name: xp.asarray(grid[name])[index] for name, index in zip(others, place[len(lead) :], strict=True)}
     rows = (place[0] if lead else None, fixed, {along: xp.asarray(grid[along])[order][step]})
     found = map_batched(
         _fit_path,

@@ -3,11 +3,11 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold.arrays import Array
+from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError
 from jaxunfold.estimate import ONE_SIGMA, Estimate, sigmas
 from jaxunfold.model.model import Model
@@ -80,15 +80,11 @@ class Posterior(Estimate):
         """What speaks against these chains, and what to do about it."""
         (r_hat, ess), found = self._worst(), []
         if not r_hat <= MOST_R_HAT:
-            found.append(
-                f"the chains have not mixed (R-hat {r_hat:.3f}): take more draws, or regularise more"
-            )
+            found.append(f"the chains have not mixed (R-hat {r_hat:.3f}): take more draws, or regularise more")
         if not ess >= LEAST_ESS:
             found.append(f"there are only {ess:.0f} effective samples: take more draws")
         if self.divergences:
-            found.append(
-                f"{self.divergences} transitions diverged: regularise more, or give the bins an upper bound"
-            )
+            found.append(f"{self.divergences} transitions diverged: regularise more, or give the bins an upper bound")
         return found
 
     def interval(self, level: float = ONE_SIGMA) -> tuple[Array, Array]:
@@ -117,13 +113,9 @@ class Posterior(Estimate):
         try:
             import arviz
         except ImportError:
-            raise InputError(
-                'to_arviz needs ArviZ: run pip install ".[arviz]" in a clone of jaxunfold'
-            ) from None
-        posterior = {
-            name if name != "spectrum" else "spectrum_nuisance": d for name, d in self.nuisance_draws.items()
-        }
-        groups = {
+            raise InputError('to_arviz needs ArviZ: run pip install ".[arviz]" in a clone of jaxunfold') from None
+        posterior = {name if name != "spectrum" else "spectrum_nuisance": d for name, d in self.nuisance_draws.items()}
+        groups: dict[str, Any] = {
             "posterior": {"spectrum": self.draws, **posterior},
             "sample_stats": {"diverging": self.diverging},
         }
@@ -137,7 +129,7 @@ class Posterior(Estimate):
         return arviz.from_dict(**groups, **labels)
 
 
-@jax.jit
+@compiled
 def diagnose(draws: Array) -> tuple[Array, Array]:
     """Split R-hat, of the draws and of their spread, and the effective sample size, per variable."""
     from blackjax.diagnostics import effective_sample_size, potential_scale_reduction

@@ -58,9 +58,7 @@ def _local(place: float) -> list[Recipe]:
     ]
 
 
-def _ladder(
-    shape: Shape, weights: dict[float, float], reference: Reference = Reference.SIMULATED
-) -> list[Recipe]:
+def _ladder(shape: Shape, weights: dict[float, float], reference: Reference = Reference.SIMULATED) -> list[Recipe]:
     """A recipe for each {amplitude: weight}."""
     return [Recipe(shape, amplitude, weight, reference) for amplitude, weight in weights.items()]
 

@@ -55,9 +55,7 @@ class Problem(eqx.Module):
         centres = model.nuisances(jnp.zeros(len(model.bounds[0])))
         off = model.background if isinstance(model.background, OffRegion) else None
         rough = _rough_spectrum(model, measured.counts, centres, 0.0 if off is None else off.mean)
-        misfit = model.likelihood.given(
-            measured, off, model.smear(rough, centres), model.prediction_variance(rough)
-        )
+        misfit = model.likelihood.given(measured, off, model.smear(rough, centres), model.prediction_variance(rough))
         information = None
         if isinstance(misfit, GaussianMisfit) and binned and not (model.priors or model.hessian_free):
             information = model.response.matrix.T @ weigh(misfit.precision, model.response.matrix)
@@ -168,16 +166,10 @@ class Problem(eqx.Module):
         backward = jax.linear_transpose(forward, own)
         _, penalty_product = jax.linearize(jax.grad(model.penalizer.penalty_at), own)
         bend = spectrum.bend(own, model.penalizer, pull, exact[:size])
-        rows = (
-            self._nuisance_rows(x, slope, weights, exact[size:].all())
-            if model.priors
-            else jnp.zeros((0, size))
-        )
+        rows = self._nuisance_rows(x, slope, weights, exact[size:].all()) if model.priors else jnp.zeros((0, size))
 
         def product(v: Array) -> Array:
-            block = (
-                backward(weigh(weights, forward(v[:size])))[0] + bend * v[:size] + penalty_product(v[:size])
-            )
+            block = backward(weigh(weights, forward(v[:size])))[0] + bend * v[:size] + penalty_product(v[:size])
             return jnp.append(block + v[size:] @ rows[:, :size], rows @ v)
 
         reco_weights = (weights if weights.ndim == 1 else diagonal(weights)) * model.signal_weights(

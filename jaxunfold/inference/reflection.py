@@ -28,9 +28,7 @@ def bouncing_leapfrog(walls: Walls) -> Callable:
     def integrator(log_density: Callable, kinetic_energy: Callable) -> Callable:
         def step(state: Any, size: Array) -> Any:
             start = (state.position, state.momentum + size / 2 * state.logdensity_grad, size, 0)
-            position, momentum, left, _ = lax.while_loop(
-                lambda s: (s[2] != 0) & (s[3] < MOST_BOUNCES), glide, start
-            )
+            position, momentum, left, _ = lax.while_loop(lambda s: (s[2] != 0) & (s[3] < MOST_BOUNCES), glide, start)
             height, gradient = jax.value_and_grad(log_density)(position)
             return type(state)(
                 position, momentum + size / 2 * gradient, jnp.where(left == 0, height, -jnp.inf), gradient

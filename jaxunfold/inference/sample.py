@@ -53,8 +53,8 @@ def sample(
     if strength is None:
         density: Any = log_density(model, trial.measured, upper=upper)
     else:
-        model, strength = _at_likeliest_strength(model, trial, strength)
-        density = to_host(Hierarchical.of(log_density(model, trial.measured, upper=upper), strength))
+        model, strengths = _at_likeliest_strength(model, trial, strength)
+        density = to_host(Hierarchical.of(log_density(model, trial.measured, upper=upper), strengths))
         names += (model.penalizer.strength or "",)
 
     with Progress("sample" if progress else None, draws) as bar:

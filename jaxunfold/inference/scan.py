@@ -44,9 +44,7 @@ def scan(
     return result
 
 
-def scan_each(
-    model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = None, **fields: ArrayLike
-) -> Scan:
+def scan_each(model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = None, **fields: ArrayLike) -> Scan:
     """`scan` for each row of `counts[toy, reco]`. The results and `best()` get a leading axis; nothing warns."""
     return scan_trial(model, Trial.stacked(model, counts, off_counts), fields, True, None)
 
@@ -84,7 +82,5 @@ def _checked_fields(model: Model, fields: dict[str, ArrayLike]) -> dict[str, Arr
             raise InputError(f"{type(regularizer).__name__} has no field {name!r} to scan, only {known}")
         checked[name] = regularizer.check(name, values)
         if checked[name].ndim > 1 or not np.size(checked[name]):
-            raise InputError(
-                f"{name} must be a list of one or more values, but has shape {checked[name].shape}"
-            )
+            raise InputError(f"{name} must be a list of one or more values, but has shape {checked[name].shape}")
     return checked

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxunfold.arrays import Array, ArrayLike, is_traced, memoized, namespace, to_host
+from jaxunfold.compiling import compiled
 from jaxunfold.detector.measured import as_measured
 from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError, warn
@@ -94,9 +95,7 @@ class Scan(Displayed, eqx.Module):
 
     def _at_each_point(self, function: Callable) -> Array:
         if self.model.hessian_free and function not in (criteria.l_curve, criteria.l_curve_score):
-            raise InputError(
-                'this model is too large for a Hessian: choose its strength by "knee" or "l_curve"'
-            )
+            raise InputError('this model is too large for a Hessian: choose its strength by "knee" or "l_curve"')
         lead = self.status.shape[: self.status.ndim - len(self.axes)]
         place = np.unravel_index(np.arange(self.status.size), self.status.shape)
         rows = (
@@ -105,22 +104,19 @@ class Scan(Displayed, eqx.Module):
             self.params.reshape(self.status.size, -1),
         )
         shared, lanes = (self.model.bare(), self.trial), lanes_of(self.model)
-        found = map_batched(
-            _at_point(function), shared, rows, lanes=lanes, rounds=8, progress=function.__name__
-        )
+        found = map_batched(_at_point(function), shared, rows, lanes=lanes, rounds=8, progress=function.__name__)
         return found.reshape(*self.status.shape, *found.shape[1:])
 
     def _fields(self, place: tuple[Array, ...]) -> dict[str, Array]:
         xp = namespace(self.axes, place)
-        return {
-            name: xp.asarray(axis)[at] for name, axis, at in zip(self.names, self.axes, place, strict=True)
-        }
+        return {name: xp.asarray(axis)[at] for name, axis, at in zip(self.names, self.axes, place, strict=True)}
 
     def criterion(self, name: str | None = None, **options: Any) -> Array:
         """A score for each point: lower is better, and a failed fit has NaN.
 
         "marginal_likelihood", "cross_validation", "global_correlation" (its mean), "l_curve" (minus the
-        curvature), "knee" (of the L-curve with both axes scaled to the scan's range), or "chi2" to a truth, with the options of `against`.
+        curvature), "knee" (of the L-curve with both axes scaled to the scan's range), or "chi2" to a truth,
+        with the options of `against`.
         """
         name = self._named(name)
         if name == "chi2":
@@ -168,9 +164,7 @@ class Scan(Displayed, eqx.Module):
         sums = [_sums(each, truth) for each in (self._toy_scans(truth, int(toys), seed) if toys else [self])]
         chi2, bias, covered, good = (sum(parts) for parts in zip(*sums, strict=True))
         number = np.where(good > 0, good, np.nan)
-        return TruthStudy(
-            chi2 / number, bias / number[..., None], covered / number[..., None], max(toys, 1) - good
-        )
+        return TruthStudy(chi2 / number, bias / number[..., None], covered / number[..., None], max(toys, 1) - good)
 
     def _truth(self, truth: ArrayLike | None) -> Array:
         response = self.model.response
@@ -185,11 +179,7 @@ class Scan(Displayed, eqx.Module):
     def _toy_scans(self, truth: Array, toys: int, seed: int) -> Any:
         model, random = self.model, np.random.default_rng(seed)
         counts = model.likelihood.draw(random, model.fold(truth), toys)
-        off = (
-            random.poisson(model.background.counts, counts.shape)
-            if isinstance(model.background, OffRegion)
-            else None
-        )
+        off = random.poisson(model.background.counts, counts.shape) if isinstance(model.background, OffRegion) else None
         trials, at_once = Trial.stacked(model, counts, off), max(_NUMBERS_AT_ONCE // self.values.size, 1)
         for start in range(0, toys, at_once):
             some = trials.pick(slice(start, start + at_once))
@@ -229,9 +219,7 @@ class Scan(Displayed, eqx.Module):
         start = xp.take_along_axis(params, index[..., None, None], axis=-2)[..., 0, :]
         row = (self.trial._replace(fields=fields), start, xp.isfinite(flat.min(axis=-1)))
         if lead:
-            return Fit.of(
-                self.model, row[0], map_batched(_refit, self.model.bare(), row, lanes=lanes_of(self.model))
-            )
+            return Fit.of(self.model, row[0], map_batched(_refit, self.model.bare(), row, lanes=lanes_of(self.model)))
         found = to_host(_refit(self.model.bare(), row))
         return checked(Fit.of(self.model.with_regularizer(**fields), self.trial, found))
 
@@ -246,22 +234,12 @@ class Scan(Displayed, eqx.Module):
             chosen = values[place[axis]]
             # A knee always lies inside the scan, and means something only if the scan reaches well past it.
             margin = KNEE_MARGIN if name == "knee" and field == self.model.penalizer.strength else 1
-            if (
-                np.ptp(values) > 0
-                and not margin * values[usable].min() < chosen < values[usable].max() / margin
-            ):
-                what = (
-                    "the L-curve has no corner inside the scan: its" if name == "l_curve" else f"the {name}'s"
-                )
-                warn(
-                    f"{what} best {field} = {chosen:.3g} lies at the scan's edge, and is no optimum: widen the scan"
-                )
+            if np.ptp(values) > 0 and not margin * values[usable].min() < chosen < values[usable].max() / margin:
+                what = "the L-curve has no corner inside the scan: its" if name == "l_curve" else f"the {name}'s"
+                warn(f"{what} best {field} = {chosen:.3g} lies at the scan's edge, and is no optimum: widen the scan")
 
     def summary(self) -> dict[str, str]:
-        ranges = {
-            name: f"{len(axis)} values, {axis.min():.3g} to {axis.max():.3g}"
-            for name, axis in self.grid.items()
-        }
+        ranges = {name: f"{len(axis)} values, {axis.min():.3g} to {axis.max():.3g}" for name, axis in self.grid.items()}
         fits = f"{self.status.size:,}, of which {np.sum(~self.converged):,} failed"
         return {"regularizer": type(self.model.regularizer).__name__, **ranges, "fits": fits}
 
@@ -287,7 +265,7 @@ def _at_point(function: Callable) -> Callable:
     return at_point
 
 
-@jax.jit
+@compiled
 def _refit(model: Model, row: tuple[Trial, Array, Array]) -> Outcome:
     trial, start, found = row
     problem = trial.problem(model)
@@ -300,9 +278,7 @@ def _sums(scan: Scan, truth: Array) -> tuple[Array, ...]:
     deviation = scan.values - truth
     pulls = np.divide(deviation, scan.errors, out=np.zeros_like(deviation), where=scan.errors != 0)
     good = scan.converged & np.isfinite(pulls).all(axis=-1)
-    deviation, pulls, covered = (
-        np.where(good[..., None], each, 0) for each in (deviation, pulls, abs(pulls) <= 1)
-    )
+    deviation, pulls, covered = (np.where(good[..., None], each, 0) for each in (deviation, pulls, abs(pulls) <= 1))
     toys = tuple(range(scan.status.ndim - len(scan.axes)))
     return tuple(each.sum(axis=toys) for each in ((pulls**2).sum(axis=-1), deviation, covered, good))
 

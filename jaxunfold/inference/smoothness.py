@@ -132,12 +132,8 @@ class _Species:
         if reference is Reference.RESHAPED:
             density = (self.simulated - self.flat).reshape([len(axis.widths) for axis in self.axes])
             changes = [POWER_SPREAD * density]
-            changes += [
-                SHIFT_SPREAD * np.gradient(density, a.positions, axis=k) for k, a in enumerate(self.axes)
-            ]
-            directions += [
-                np.clip(c.ravel() - c.mean(), -LARGEST_RESHAPING, LARGEST_RESHAPING) for c in changes
-            ]
+            changes += [SHIFT_SPREAD * np.gradient(density, a.positions, axis=k) for k, a in enumerate(self.axes)]
+            directions += [np.clip(c.ravel() - c.mean(), -LARGEST_RESHAPING, LARGEST_RESHAPING) for c in changes]
         noise = np.zeros(self.size) if reference is Reference.FLAT else self.noise
         return np.transpose(directions) @ directions + np.diag(noise + 1e-7)
 

@@ -36,9 +36,7 @@ def solve_free(hessian: Array | Operator, vector: Array, free: Array, tolerance:
     if not isinstance(hessian, Operator):
         return linalg.solve(restrict(hessian, free), vector)
     scale = jnp.where(free, lax.rsqrt(jnp.abs(hessian.diagonal) + LEAST_CURVATURE), 0.0)
-    return scale * _conjugate_gradients(
-        lambda v: scale * hessian.product(scale * v), scale * vector, tolerance
-    )
+    return scale * _conjugate_gradients(lambda v: scale * hessian.product(scale * v), scale * vector, tolerance)
 
 
 def _conjugate_gradients(product: Array, vector: Array, tolerance: Array) -> Array:

@@ -44,9 +44,7 @@ class Trial(NamedTuple):
 
     def pick(self, toy: Array | None) -> "Trial":
         """One toy of a stack; with None, this trial itself."""
-        return (
-            self if toy is None else jax.tree.map(lambda leaf: namespace(leaf, toy).asarray(leaf)[toy], self)
-        )
+        return self if toy is None else jax.tree.map(lambda leaf: namespace(leaf, toy).asarray(leaf)[toy], self)
 
     def problem(self, model: Model) -> Problem:
         if self.off_counts is not None:

@@ -94,9 +94,7 @@ def values_covariance(problem: Problem, x: Array, normal: Laplace) -> Array:
 def held_by_penalty(problem: Problem, x: Array, normal: Laplace) -> Array:
     """For each of the spectrum's parameters, the share of a degree of freedom that the penalty takes."""
     model, size = problem.model, problem.model.spectrum.size
-    return (normal.covariance[:size, :size] * model.spectrum.penalty_hessian(x[:size], model.penalizer)).sum(
-        1
-    )
+    return (normal.covariance[:size, :size] * model.spectrum.penalty_hessian(x[:size], model.penalizer)).sum(1)
 
 
 def fitted_dof(problem: Problem, x: Array, normal: Laplace) -> Array:
@@ -162,9 +160,7 @@ def linearize(problem: Problem, x: Array) -> Linearization:
     # Each normal prior stands for a measurement, which would come out differently in another experiment.
     pulled = to_values(problem, x, inverse)
     prior_variance = np.append(np.zeros(model.spectrum.size), np.where(model.flat, 0.0, 1.0))
-    propagated = (
-        _data_part(problem, x, gain) + simulation_part(problem, x, gain) + pulled * prior_variance @ pulled.T
-    )
+    propagated = _data_part(problem, x, gain) + simulation_part(problem, x, gain) + pulled * prior_variance @ pulled.T
     return Linearization(smearing, values - gain @ (problem.misfit.counts - background), propagated)
 
 

@@ -56,8 +56,7 @@ def unfold(
     result = plan.result(trial, plan.average(components, common, trial.measured.counts), common.events)
     if result.unmeasured.any():
         warn(
-            f"true {name_bins(result.unmeasured)} unmeasured: the response's column is zero, so "
-            "only the priors fill it"
+            f"true {name_bins(result.unmeasured)} unmeasured: the response's column is zero, so only the priors fill it"
         )
     if result.converged:
         warn_if_poor(result.p_value, result.deviance, result.ndof)
@@ -110,9 +109,7 @@ def _prepared(response: Response) -> tuple[smoothness.Family, Borders | None]:
 class _Plan:
     """All that does not depend on the counts."""
 
-    def __init__(
-        self, response: Response, counts: Any, background: Any, systematics: Any, likelihood: Any, bins: Any
-    ):
+    def __init__(self, response: Response, counts: Any, background: Any, systematics: Any, likelihood: Any, bins: Any):
         require_x64()
         self.model = Model(response, likelihood=likelihood, background=background, systematics=systematics)
         if is_traced(self.model, counts):

@@ -45,9 +45,7 @@ def wiener_svd(
     offset, offset_variance = known_background(background, response)
     noise = Gaussian(covariance)
     if len(noise.covariance) != len(counts):
-        raise InputError(
-            f"covariance has {len(noise.covariance)} rows, but there are {len(counts)} reco bins"
-        )
+        raise InputError(f"covariance has {len(noise.covariance)} rows, but there are {len(counts)} reco bins")
     signal = response.simulated if signal is None else signal
     if signal is None:
         raise InputError("the filter needs the expected spectrum: pass signal, or a response with simulated")
@@ -71,9 +69,7 @@ def wiener_svd(
     if response.outside is not None:
         sources["outside"] = outside_covariance(response.outside, lambda anchor: -gain * (anchor @ values))
     at_zero = np.zeros(len(signal), bool)
-    return direct_estimate(
-        "Wiener-SVD", response, counts, noise.covariance, offset, values, gain, sources, at_zero
-    )
+    return direct_estimate("Wiener-SVD", response, counts, noise.covariance, offset, values, gain, sources, at_zero)
 
 
 def _differences(order: int | ArrayLike, size: int) -> Array:

@@ -44,9 +44,7 @@ def to_hepdata(
     library = require("hepdata_lib")
     export.check_single(result)
     if matrices and len(result.values) > MAX_MATRIX_BINS:
-        raise InputError(
-            f"HEPData holds matrices of up to {MAX_MATRIX_BINS} bins: rebin, or say matrices=False"
-        )
+        raise InputError(f"HEPData holds matrices of up to {MAX_MATRIX_BINS} bins: rebin, or say matrices=False")
     values = _variable(name or result.quantity, _cells(result.values, np.isfinite(result.errors)), units)
     for source, ends in _errors_by_source(result).items():
         uncertainty = library.Uncertainty(source, is_symmetric=False)

@@ -152,9 +152,7 @@ def _read_spectrum(path: Path) -> _Spectrum:
         seconds = float(header["EXPOSURE"])
         counts = per_channel("COUNTS", 0) if "COUNTS" in columns else per_channel("RATE", 0) * seconds
         good = per_channel("QUALITY", 0) == 0
-        return _Spectrum(
-            counts, good, seconds * per_channel("AREASCAL", 1), per_channel("BACKSCAL", 1), header
-        )
+        return _Spectrum(counts, good, seconds * per_channel("AREASCAL", 1), per_channel("BACKSCAL", 1), header)
 
 
 def _read_response(rmf: Path, arf: Path | None, unit: str) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
@@ -196,13 +194,8 @@ def _unpack(table: Any, channels: int) -> Any:
         starts, lengths = (np.atleast_1d(x)[:groups].astype(np.int64) for x in (starts, lengths))
         starts -= first_channel
         entries = np.atleast_1d(entries)[: lengths.sum()]
-        if (
-            len(entries) < lengths.sum()
-            or ((lengths > 0) & ((starts < 0) | (starts + lengths > channels))).any()
-        ):
-            raise InputError(
-                f"row {number + 1} does not fit {channels} channels that start at {first_channel}"
-            )
+        if len(entries) < lengths.sum() or ((lengths > 0) & ((starts < 0) | (starts + lengths > channels))).any():
+            raise InputError(f"row {number + 1} does not fit {channels} channels that start at {first_channel}")
         rows.append(np.repeat(starts + lengths - np.cumsum(lengths), lengths) + np.arange(len(entries)))
         values.append(entries)
     pointers = np.cumsum([0, *map(len, rows)])

@@ -50,9 +50,7 @@ def read_response(
     is_root = address.format == "root"
     allowed = ("x", "y") if is_root else ("rows", "columns")
     if true_axis not in allowed:
-        raise InputError(
-            f"{address}: say true_axis='{allowed[0]}' or true_axis='{allowed[1]}', where truth lies"
-        )
+        raise InputError(f"{address}: say true_axis='{allowed[0]}' or true_axis='{allowed[1]}', where truth lies")
     if entries not in (None, *_ENTRIES):
         raise InputError(f"entries must be one of {_ENTRIES}, but is {entries!r}")
     axis = _TRUE_AXES[true_axis]

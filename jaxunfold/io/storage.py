@@ -64,9 +64,7 @@ def load(path: FilePath, own: dict[str, Any] | None = None) -> Any:
         raise InputError(f"{path} is truncated, or is not a file that jaxunfold saved")
     with reading(path, "a jaxunfold file (it is damaged)"), zipfile.ZipFile(path) as archive:
         if not is_saved(path):
-            raise InputError(
-                "jaxunfold did not save this file; io.read_matrix and io.read_vector read arrays"
-            )
+            raise InputError("jaxunfold did not save this file; io.read_matrix and io.read_vector read arrays")
         _check_bytes(sum(member.file_size for member in archive.infolist()))
         builder = _Builder(archive, own or {})
         if (version := int(builder.array(_VERSION_KEY))) > VERSION:
@@ -87,9 +85,7 @@ def is_saved(path: FilePath) -> bool:
 
 def _check_bytes(size: int) -> None:
     if size > MAX_BYTES:
-        raise InputError(
-            f"{size / 2**30:.0f} GiB is more than the {MAX_BYTES // 2**30} GiB that a file holds"
-        )
+        raise InputError(f"{size / 2**30:.0f} GiB is more than the {MAX_BYTES // 2**30} GiB that a file holds")
 
 
 def _has_fields(cls: Any) -> bool:
@@ -97,11 +93,7 @@ def _has_fields(cls: Any) -> bool:
 
 
 def field_names(cls: Any) -> list[str]:
-    return (
-        [field.name for field in dataclasses.fields(cls)]
-        if dataclasses.is_dataclass(cls)
-        else list(cls._fields)
-    )
+    return [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else list(cls._fields)
 
 
 def _is_ours(thing: Any) -> bool:
@@ -120,9 +112,7 @@ def _modules(package: str) -> Iterable[Any]:
 
 def catalogue() -> Iterator[Any]:
     """Everything that a file may name. Files hold bare names, so that code can move between modules."""
-    return (
-        thing for module in _modules("jaxunfold") for thing in list(vars(module).values()) if _is_ours(thing)
-    )
+    return (thing for module in _modules("jaxunfold") for thing in list(vars(module).values()) if _is_ours(thing))
 
 
 @functools.cache
@@ -160,9 +150,7 @@ class _Describer:
         if isinstance(obj, tuple | list):
             return {"tuple" if isinstance(obj, tuple) else "list": self._items(obj, key)}
         if not callable(obj):
-            raise InputError(
-                f"cannot save {key}: it is a {type(obj).__name__}, which the format does not hold"
-            )
+            raise InputError(f"cannot save {key}: it is a {type(obj).__name__}, which the format does not hold")
         name = getattr(obj, "__name__", type(obj).__name__)
         if _is_ours(obj):
             return {"function": name}

@@ -38,9 +38,7 @@ def read_table(source: FilePath, columns: Columns = None, **layout: Any) -> Tabl
     return {name: np.concatenate([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])}
 
 
-def iter_table(
-    source: FilePath, columns: Columns = None, rows: int = CHUNK_ROWS, **layout: Any
-) -> Iterator[Table]:
+def iter_table(source: FilePath, columns: Columns = None, rows: int = CHUNK_ROWS, **layout: Any) -> Iterator[Table]:
     """Like `read_table`, but at most `rows` rows at a time, for files of any length."""
     if rows < 1:
         raise InputError(f"rows must be at least 1, but is {rows}")

@@ -68,9 +68,7 @@ class TextTable:
             del self.positions[0]
         self.names = [(names and names[i]) or str(k) for k, i in enumerate(self.positions)]
         columns = [[row[i] for _, row in body] for i in self.positions]
-        self.numeric = [
-            k for k, cells in enumerate(columns) if any(_is_value(c) or c.lower() in _FLAGS for c in cells)
-        ]
+        self.numeric = [k for k, cells in enumerate(columns) if any(_is_value(c) or c.lower() in _FLAGS for c in cells)]
         self.may_have_index = index is None and len(columns) > 1 and _counts_up(columns[0])
         self.decimal = decimal or _decimal_mark(columns, [number for number, _ in body], self.delimiter)
         self._unusual = {
@@ -199,9 +197,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _counts_up(cells: list[str]) -> bool:
-    return len(cells) > 1 and any(
-        cells == [str(i) for i in range(first, first + len(cells))] for first in (0, 1)
-    )
+    return len(cells) > 1 and any(cells == [str(i) for i in range(first, first + len(cells))] for first in (0, 1))
 
 
 def _delimiter(lines: list[str], decimal: str | None) -> str | None:
@@ -244,9 +240,7 @@ def _decimal_mark(columns: list[list[str]], lines: list[int], delimiter: str | N
     for mark in ".,":
         marked = (cell for cells in columns for cell in cells if cell.count(mark) == 1)
         if any(
-            _NUMBER.fullmatch(cell)
-            and not _MAYBE_THOUSANDS.fullmatch(cell)
-            and cell.rfind(mark) == _last(cell)
+            _NUMBER.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell) and cell.rfind(mark) == _last(cell)
             for cell in marked
         ):
             return mark

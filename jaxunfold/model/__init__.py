@@ -1,5 +1,6 @@
 """The statistical model and its parts. The functions here are pure and jitted."""
 
+from jaxunfold.model import shapes
 from jaxunfold.model.bsplines import bspline_basis, bspline_integrals, clamped_knots
 from jaxunfold.model.likelihoods import gaussian_nll, poisson_nll
 from jaxunfold.model.regularizers import Regularizer, log_tikhonov_penalty, maxent_penalty, tikhonov_penalty
@@ -16,5 +17,6 @@ __all__ = [
     "maxent_penalty",
     "poisson_nll",
     "polynomial_weights",
+    "shapes",
     "tikhonov_penalty",
 ]

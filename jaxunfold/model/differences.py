@@ -30,12 +30,12 @@ class Differences(eqx.Module):
             for axis, widths in enumerate(axes[:1] if order == 0 else axes):
                 lines = np.moveaxis(cells, axis, -1).reshape(-1, len(widths))
                 stencils += [_along(lines, *stencil) for stencil in _stencils(widths, order, ends)]
-            rank += part.size - math.prod(
-                min(unseen_directions(order, ends), length) for length in cells.shape
-            )
+            rank += part.size - math.prod(min(unseen_directions(order, ends), length) for length in cells.shape)
             start += part.size
         matrix, gram = _assemble(stencils, bins.size)
-        return cls(*((dense(matrix), dense(gram)) if bins.size <= LARGEST_DENSE else (matrix, gram)), rank)
+        if bins.size <= LARGEST_DENSE:
+            matrix, gram = dense(matrix), dense(gram)
+        return cls(matrix, gram, rank)
 
 
 def unseen_directions(order: int, ends: str) -> int:
@@ -73,9 +73,7 @@ def _stencils(widths: Array, order: int, ends: str) -> list[tuple[np.ndarray, Ar
     points, spacing, terms = xp.cumsum(widths) - widths / 2, widths, xp.ones((len(widths), 1))
     for _ in range(order):
         points, spacing = (points[1:] + points[:-1]) / 2, xp.diff(points)
-        terms = (xp.pad(terms[1:], ((0, 0), (1, 0))) - xp.pad(terms[:-1], ((0, 0), (0, 1)))) / spacing[
-            :, None
-        ]
+        terms = (xp.pad(terms[1:], ((0, 0), (1, 0))) - xp.pad(terms[:-1], ((0, 0), (0, 1)))) / spacing[:, None]
     places = np.arange(len(terms))[:, None] + np.arange(order + 1)
     stencils = [(places, terms * xp.sqrt(spacing)[:, None])]
     if ends == "flat" and order == 2 and len(widths) > 1:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, replace, to_host
+from jaxunfold.compiling import compiled
 from jaxunfold.detector.binning import Numbered
 from jaxunfold.detector.measured import Measured, as_measured
 from jaxunfold.detector.response import Response
@@ -101,9 +101,7 @@ class Model(Displayed, eqx.Module):
             _require("each of systematics", systematic, Systematic, "a Systematic")
             systematic.check(self.response)
             if isinstance(systematic.effect, BackgroundScale) and self.background is None:
-                raise InputError(
-                    f"systematic {systematic.name!r} scales a background, but the model has none"
-                )
+                raise InputError(f"systematic {systematic.name!r} scales a background, but the model has none")
         names = self.nuisance_names
         if len(names) > MOST_NUISANCES:
             raise InputError(f"{len(names)} nuisance parameters are past the limit of {MOST_NUISANCES:,}")
@@ -195,18 +193,12 @@ class Model(Displayed, eqx.Module):
 
         `nuisances` is a vector in the order of `nuisance_names`, or a dict; the rest are at their centres.
         """
-        values = as_measured(
-            "values", values, self.response.true_bins or Numbered(self.response.shape[1])
-        ).counts
+        values = as_measured("values", values, self.response.true_bins or Numbered(self.response.shape[1])).counts
         if nuisances is None or isinstance(nuisances, Mapping):
             given = dict(nuisances or {})
-            nuisances = [
-                given.pop(n, p.centre) for n, p in zip(self.nuisance_names, self.priors, strict=True)
-            ]
+            nuisances = [given.pop(n, p.centre) for n, p in zip(self.nuisance_names, self.priors, strict=True)]
             if given:
-                raise InputError(
-                    f"the model has no nuisance {next(iter(given))!r}, only {self.nuisance_names}"
-                )
+                raise InputError(f"the model has no nuisance {next(iter(given))!r}, only {self.nuisance_names}")
         return to_host(_fold(self.bare(), values, as_floats("nuisances", nuisances, (len(self.priors),))))
 
     def smear(self, values: Array, xi: Array) -> Array:
@@ -234,9 +226,7 @@ class Model(Displayed, eqx.Module):
         if (outside := self.response.outside) is None:
             return matrix
         factors = self._outside_factors(xi)
-        return matrix + sum(
-            factors[k] * jnp.outer(outside.columns[k], outside.anchors[k]) for k in range(len(factors))
-        )
+        return matrix + sum(factors[k] * jnp.outer(outside.columns[k], outside.anchors[k]) for k in range(len(factors)))
 
     @property
     def has_prediction_variance(self) -> bool:
@@ -288,7 +278,7 @@ class Model(Displayed, eqx.Module):
         save(self, path)
 
 
-@jax.jit
+@compiled
 def _fold(model: Model, values: Array, xi: Array) -> Array:
     expected = model.smear(values, xi)
     if isinstance(model.background, OffRegion):

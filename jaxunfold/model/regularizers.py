@@ -37,9 +37,7 @@ class Cells(eqx.Module):
     def pick(self, name: str, per_true_bin: Array) -> Array:
         size = self.bins.size if self.response is None else self.response.shape[1]
         if per_true_bin.size not in (1, size):
-            raise InputError(
-                f"{name} must have an entry for each of the {size} true bins, not {per_true_bin.size}"
-            )
+            raise InputError(f"{name} must have an entry for each of the {size} true bins, not {per_true_bin.size}")
         return (per_true_bin * np.ones(size))[self.index]
 
 
@@ -239,7 +237,7 @@ class LogTikhonov(_Smoothing):
 
     d: Array
     reference: Array | None
-    origin: Array | None
+    origin: Array
     per_bin: bool | None = eqx.field(static=True)
 
     def __init__(
@@ -253,9 +251,7 @@ class LogTikhonov(_Smoothing):
     ):
         super().__init__(tau, ends, order)
         self.d = as_floats("d", d, (), nonnegative=True)
-        self.reference = (
-            None if reference is None else as_floats("reference", reference, positive=True).ravel()
-        )
+        self.reference = None if reference is None else as_floats("reference", reference, positive=True).ravel()
         self.origin, self.per_bin = None, per_bin
 
     def check(self, name: str, values: ArrayLike) -> Array:
@@ -314,9 +310,7 @@ class MaxEnt(Regularizer):
 
     def __init__(self, alpha: ArrayLike, reference: ArrayLike | None = None):
         self.alpha = as_floats("alpha", alpha, (), nonnegative=True)
-        self.reference = (
-            None if reference is None else as_floats("reference", reference, positive=True).ravel()
-        )
+        self.reference = None if reference is None else as_floats("reference", reference, positive=True).ravel()
         self.shares = ()
 
     def bind(self, cells: Cells) -> Self:
@@ -349,9 +343,7 @@ class MaxEnt(Regularizer):
         return self.alpha * divergence
 
     def diagonal_at(self, x: Array) -> Array:
-        return self.alpha * jnp.concatenate(
-            [part / part.sum() for part in self._by_species(self.spectrum_at(x))]
-        )
+        return self.alpha * jnp.concatenate([part / part.sum() for part in self._by_species(self.spectrum_at(x))])
 
 
 @functools.partial(jax.jit, static_argnames=("ends", "order"))

@@ -49,15 +49,11 @@ class ShapedSplines(SmoothSpectrum):
         log_x: bool = False,
     ):
         if not callable(shape) or isinstance(shape, type):
-            raise InputError(
-                f"shape must be a function shape(x, params), such as shapes.PowerLaw(), not {shape!r}"
-            )
+            raise InputError(f"shape must be a function shape(x, params), such as shapes.PowerLaw(), not {shape!r}")
         self.shape = shape if isinstance(shape, eqx.Module) else PlainShape(shape)
         self.initial = as_floats("initial", initial).ravel()
         self.basis = None if breaks is None or len(breaks) == 0 else Basis(breaks, degree, log_x)
-        self.quadrature = self.at_nodes = self.in_cells = self.widths = self.control = self.mean = (
-            self.norm
-        ) = None
+        self.quadrature = self.at_nodes = self.in_cells = self.widths = self.control = self.mean = self.norm = None
         self.span = (0, 0)
 
     def bind(self, bins: Binning, signed: bool) -> Self:
@@ -71,9 +67,7 @@ class ShapedSplines(SmoothSpectrum):
         below, above = edges[0] < self.basis.breaks[0] - slack, edges[-1] > self.basis.breaks[-1] + slack
         basis = replace(self.basis, dropped=(degree * int(below), degree if above else int(not below)))
         if basis.size < 1:
-            raise InputError(
-                f"breaks leave no free spline once the tails are joined: add {1 - basis.size} more"
-            )
+            raise InputError(f"breaks leave no free spline once the tails are joined: add {1 - basis.size} more")
         at_nodes, control = basis(quadrature.nodes), basis.control_points()
         widths = relative_widths(cells_of(bins, span)[0])
         means = np.einsum("nb,nbs->bs", quadrature.weights / quadrature.weights.sum(axis=0), at_nodes)
@@ -94,9 +88,7 @@ class ShapedSplines(SmoothSpectrum):
         try:
             density = _evaluate(self.shape, nodes.ravel(), self.initial)
         except (TypeError, ValueError, IndexError) as error:
-            raise InputError(
-                f"shape(x, initial) fails, with {len(self.initial)} values in initial: {error}"
-            ) from error
+            raise InputError(f"shape(x, initial) fails, with {len(self.initial)} values in initial: {error}") from error
         if np.shape(density) not in ((), (nodes.size,)):
             raise InputError(f"shape must give one value for each x, but gives shape {np.shape(density)}")
         if not is_traced(density):
@@ -155,9 +147,7 @@ class ShapedSplines(SmoothSpectrum):
         if self.norm is None:
             return params
         (index, log_slope), tail = self.norm, 1 - self.mean @ weights
-        return params.at[index].set(
-            params[index] + jnp.log(tail) / log_slope if log_slope else params[index] * tail
-        )
+        return params.at[index].set(params[index] + jnp.log(tail) / log_slope if log_slope else params[index] * tail)
 
     def _density(self, x: Array, points: Array, splines: Array | None) -> Array:
         params, weights = x[: len(self.initial)], x[len(self.initial) :]

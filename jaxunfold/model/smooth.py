@@ -35,9 +35,7 @@ class Quadrature(NamedTuple):
         if not is_traced(edges):
             narrow = min(np.ptp(t) * NARROW_SHARE, NARROW_LOG_STEP if logarithmic else np.inf)
             coarseness = np.diff(t).max() / narrow
-        points, weights = np.polynomial.legendre.leggauss(
-            int(np.clip(np.ceil(coarseness - 1e-9), 1, MOST_NODES))
-        )
+        points, weights = np.polynomial.legendre.leggauss(int(np.clip(np.ceil(coarseness - 1e-9), 1, MOST_NODES)))
         nodes = t[:-1] + xp.diff(t) * (points[:, None] + 1) / 2
         stretch = xp.exp(xp.where(logarithmic, nodes, 0.0))
         return cls(xp.where(logarithmic, stretch, nodes), xp.diff(t) * weights[:, None] / 2 * stretch)
@@ -82,9 +80,7 @@ class SmoothSpectrum(Spectrum):
     def penalty(self, x: Array, regularizer: Regularizer) -> Array:
         return regularizer.penalty(self.penalised(x))
 
-    def hessian(
-        self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array
-    ) -> Array:
+    def hessian(self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array) -> Array:
         pull = jnp.where(jnp.all(exact), pull, 0.0)
         rest = jax.jacfwd(jax.grad(lambda x: pull @ self.integrals(x) + self.penalty(x, regularizer)))(x)
         return project(jax.jacfwd(self.integrals)(x)) + rest
@@ -100,9 +96,7 @@ class Species(SmoothSpectrum):
     def __init__(self, parts: Mapping[str, SmoothSpectrum]):
         for name, part in parts.items():
             if not isinstance(part, SmoothSpectrum):
-                raise InputError(
-                    f"spectrum[{name!r}] must be Splines or ShapedSplines; Bins() serves all species"
-                )
+                raise InputError(f"spectrum[{name!r}] must be Splines or ShapedSplines; Bins() serves all species")
         self.parts, self.names, self.bin_counts = tuple(parts.values()), tuple(map(str, parts)), ()
 
     def bind(self, bins: Binning, signed: bool) -> Self:
@@ -110,9 +104,7 @@ class Species(SmoothSpectrum):
             raise InputError("spectrum can be a dict only for a response from Response.join_species")
         parts = bins.in_order("spectrum", dict(zip(self.names, self.parts, strict=True)))
         bound = tuple(part.bind(own, signed) for part, own in zip(parts, bins.binnings, strict=True))
-        return replace(
-            self, parts=bound, names=bins.names, bin_counts=tuple(own.size for own in bins.binnings)
-        )
+        return replace(self, parts=bound, names=bins.names, bin_counts=tuple(own.size for own in bins.binnings))
 
     @property
     def size(self) -> int:

@@ -61,9 +61,7 @@ class Spectrum(eqx.Module):
         """Parameters from which to fit, given a rough spectrum."""
 
     @abc.abstractmethod
-    def hessian(
-        self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array
-    ) -> Array:
+    def hessian(self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array) -> Array:
         """The Hessian of misfit and penalty or, where not `exact`, a more convex stand-in.
 
         The misfit has the gradient `pull` in the spectrum f. `project(T)` is T'HT for its Hessian H in f,
@@ -157,11 +155,7 @@ class Bins(Spectrum):
 
     def stretch(self, x: Array, regularizer: Regularizer) -> Array:
         """df / dx."""
-        return (
-            jnp.ones_like(x)
-            if regularizer.offset is None
-            else regularizer.spectrum_at(x) + regularizer.offset
-        )
+        return jnp.ones_like(x) if regularizer.offset is None else regularizer.spectrum_at(x) + regularizer.offset
 
     def bend(self, x: Array, regularizer: Regularizer, pull: Array, exact: Array) -> Array:
         """The diagonal that the curvature of f(x) adds to the Hessian."""
@@ -171,9 +165,7 @@ class Bins(Spectrum):
         least = 0.0 if regularizer.convex else -jax.grad(regularizer.penalty_at)(x)
         return jnp.where(exact, slope, jnp.maximum(slope, least))
 
-    def hessian(
-        self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array
-    ) -> Array:
+    def hessian(self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array) -> Array:
         stretch = self.stretch(x, regularizer)
         bend = jnp.where(np.eye(self.count, dtype=bool), self.bend(x, regularizer, pull, exact), 0.0)
         return project(None) * stretch * stretch[:, None] + bend + regularizer.hessian_at(x)

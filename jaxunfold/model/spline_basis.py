@@ -26,9 +26,7 @@ class Basis(eqx.Module):
         if degree not in range(11):
             raise InputError(f"degree must be a whole number from 0 to 10, not {degree!r}")
         if not 2 <= len(breaks) <= MOST_BREAKS:
-            raise InputError(
-                f"breaks must hold 2 to {MOST_BREAKS} knots, both ends included, not {len(breaks)}"
-            )
+            raise InputError(f"breaks must hold 2 to {MOST_BREAKS} knots, both ends included, not {len(breaks)}")
         if (backward := np.diff(breaks) < 0).any():
             k = np.argmax(backward)
             raise InputError(f"breaks are out of order: the knot {breaks[k + 1]:g} follows {breaks[k]:g}")
@@ -77,12 +75,9 @@ class Basis(eqx.Module):
         slack = 1e-6 * np.diff(edges).min()
         if low < edges[0] - slack or high > edges[-1] + slack:
             raise InputError(
-                f"breaks run from {low:g} to {high:g}, outside the response's true bins, "
-                f"{edges[0]:g} to {edges[-1]:g}"
+                f"breaks run from {low:g} to {high:g}, outside the response's true bins, {edges[0]:g} to {edges[-1]:g}"
             )
-        return int(np.searchsorted(edges, low + slack, "right")) - 1, int(
-            np.searchsorted(edges, high - slack)
-        )
+        return int(np.searchsorted(edges, low + slack, "right")) - 1, int(np.searchsorted(edges, high - slack))
 
 
 def edges_of(bins: Binning) -> Array:

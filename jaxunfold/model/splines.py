@@ -80,7 +80,7 @@ class Splines(SmoothSpectrum):
         return max(self.size - regularizer.unseen, 0)
 
     def start(self, rough: Array, efficiency: Array, regularizer: Regularizer) -> Array:
-        assert self.quadrature is not None
+        assert self.quadrature is not None and self.at_nodes is not None
         inside, widths = slice(*self.span), self.quadrature.weights.sum(axis=0)
         # Each weight is the rough density's mean under its spline.
         overlap = self.at_nodes.reshape(*self.quadrature.weights.shape, -1).sum(axis=0).T + 1e-12

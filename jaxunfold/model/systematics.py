@@ -73,9 +73,7 @@ class Systematic(eqx.Module):
         """
         label, count = f"systematic {name!r}", len(_names(name))
         points = as_floats(f"points of {label}", points)
-        points = as_floats(
-            f"points of {label}", points[:, None] if points.ndim == 1 else points, (None, count)
-        )
+        points = as_floats(f"points of {label}", points[:, None] if points.ndim == 1 else points, (None, count))
         nominal = _per_parameter(f"nominal of {label}", nominal, count)
         contents, carried = _read_sets(f"histograms of {label}", histograms, len(points))
         if variances is not None:
@@ -143,9 +141,7 @@ class Systematic(eqx.Module):
         slopes = slopes.reshape(count, 1, -1)
         if 1 not in (offset.size, slopes.shape[-1]) and offset.size != slopes.shape[-1]:
             raise InputError(f"{label} has {offset.size} offsets for {slopes.shape[-1]} bins")
-        return cls(
-            name, prior, Polynomial(slopes, _per_parameter(f"nominal of {label}", nominal, count), offset)
-        )
+        return cls(name, prior, Polynomial(slopes, _per_parameter(f"nominal of {label}", nominal, count), offset))
 
     @classmethod
     def from_function(
@@ -199,9 +195,7 @@ class Systematic(eqx.Module):
             shapes = [weights.shape]
             if not is_traced(weights) and (bad := ~(np.isfinite(weights) & (np.asarray(weights) >= 0))).any():
                 where = name_bins(np.atleast_1d(bad))
-                raise InputError(
-                    f"{label} gives a negative or non-finite weight at its prior's centre, in {where}"
-                )
+                raise InputError(f"{label} gives a negative or non-finite weight at its prior's centre, in {where}")
         for shape in shapes:
             if shape not in ((), (1,), response.shape[:1]):
                 raise InputError(f"{label} has weights of shape {shape}, for {response.shape[0]} reco bins")
@@ -230,13 +224,11 @@ def _read_sets(name: str, histograms: Any, count: int) -> tuple[Array, Array]:
     """The contents and variances, as [point, bin]."""
     if len(histograms) != count:
         raise InputError(f"{name} must have a row for each of the {count} points, but has {len(histograms)}")
-    sets = []
+    sets: list[Array] = []
     for k, one in enumerate(histograms):
         size = np.size(one.values() if is_histogram(one) else getattr(one, "counts", one))
         if sets and size != len(sets[0]):
-            raise InputError(
-                f"{name} differ in length: row {k} has {size} bins, and row 0 has {len(sets[0])}"
-            )
+            raise InputError(f"{name} differ in length: row {k} has {size} bins, and row 0 has {len(sets[0])}")
         sets.append(as_measured(f"row {k} of {name}", one, Numbered(size), nonnegative=True))
     xp = namespace(sets)
     variances = [one.counts if one.variance is None else one.variance for one in sets]

@@ -36,9 +36,7 @@ def corner(posterior: Any, which: Sequence[int | str] | None = None, *, ax: Any 
     if ax is None:
         ax = new_axes(n, n, size=(1.0 + 1.45 * n,) * 2)
     axes = _shaped(ax, (n, n))
-    edges = [
-        np.histogram_bin_edges(draws, 30, tuple(np.quantile(draws, [5e-4, 1 - 5e-4]))) for _, draws in chosen
-    ]
+    edges = [np.histogram_bin_edges(draws, 30, tuple(np.quantile(draws, [5e-4, 1 - 5e-4]))) for _, draws in chosen]
     for (row, column), panel in np.ndenumerate(axes):
         (x_name, x), (y_name, y) = chosen[column], chosen[row]
         if column > row:
@@ -84,9 +82,7 @@ def _chosen(posterior: Any, which: Sequence[int | str] | None) -> list[tuple[str
         elif not isinstance(each, str) and each in range(-size, size):
             chosen.append((literal(f"bin {bin_label(posterior.bins, each % size)}"), draws[..., each]))
         else:
-            raise InputError(
-                f"{each!r} is neither one of the {size} bins nor a nuisance in {list(nuisances)}"
-            )
+            raise InputError(f"{each!r} is neither one of the {size} bins nor a nuisance in {list(nuisances)}")
     return chosen
 
 

@@ -81,22 +81,16 @@ def breakdown(result: Estimate, *, ax: Axes | None = None) -> Axes:
     for k, (name, covariance) in enumerate(sources.items()):
         share = 100 * np.sqrt(np.maximum(variances(covariance), 0)) / size
         line = ("-", "--", ":")[k // 10 % 3]
-        ax.stairs(
-            share, axis.edges, baseline=None, color=f"C{k}", linestyle=line, lw=1.3, label=literal(name)
-        )
+        ax.stairs(share, axis.edges, baseline=None, color=f"C{k}", linestyle=line, lw=1.3, label=literal(name))
     axis.apply(ax)
     ax.set(yscale=scale_for(total, 1.0), ylabel="relative error (%)")
     if ax.get_yscale() == "log":
-        ax.set_ylim(
-            np.nanmin(total[total > 0]) / 20, min(np.nanmax(total) * 1.5, max(1e3, np.nanmin(total) * 30))
-        )
+        ax.set_ylim(np.nanmin(total[total > 0]) / 20, min(np.nanmax(total) * 1.5, max(1e3, np.nanmin(total) * 30)))
     legend(ax, loc="upper left", bbox_to_anchor=(1.01, 1))
     return ax
 
 
-def coverage(
-    study: Any, level: float = ONE_SIGMA, *, ax: Axes | None = None, label: str | None = None
-) -> Axes:
+def coverage(study: Any, level: float = ONE_SIGMA, *, ax: Axes | None = None, label: str | None = None) -> Axes:
     """How often each bin's interval held the truth. The band is the scatter of exact intervals."""
     ax, axis = given_or_new(ax, (6.4, 3.6)), BinAxis.of(study.bins, len(study.truth))
     if not ax.has_data():
@@ -129,9 +123,7 @@ def purity(quality: Any, bins: Any, *, ax: Axes | None = None) -> Axes:
     """The purity and stability in a validation's `quality`, over the true `bins`."""
     ax, axis = given_or_new(ax, (6.4, 3.6)), BinAxis.of(bins, len(quality.purity))
     for name, line in (("purity", "-"), ("stability", "--")):
-        ax.stairs(
-            getattr(quality, name), axis.edges, baseline=None, linestyle=line, linewidth=1.5, label=name
-        )
+        ax.stairs(getattr(quality, name), axis.edges, baseline=None, linestyle=line, linewidth=1.5, label=name)
     axis.apply(ax)
     ax.set(ylim=(-0.02, 1.02), ylabel="share of events")
     legend(ax)

@@ -72,9 +72,7 @@ def l_curve(scan: Any, *, ax: Axes | None = None) -> Axes:
         steps = np.hypot(*(np.diff(each[usable]) / (np.ptp(each[usable]) or 1) for each in (x, y)))
         along = np.append(0, np.cumsum(steps))
         for i in np.unique(usable[np.searchsorted(along, np.linspace(0, 1, 6) * along[-1])]):
-            ax.annotate(
-                f"{strengths[i]:.2g}", (x[i], y[i]), (5, 4), textcoords="offset points", size="x-small"
-            )
+            ax.annotate(f"{strengths[i]:.2g}", (x[i], y[i]), (5, 4), textcoords="offset points", size="x-small")
     if np.isfinite(curve.corner):
         i = np.argmin(abs(np.log(strengths / curve.corner)))
         ax.plot(x[i], y[i], linestyle="", label=f"corner: {float(curve.corner):.3g}", **_BEST)

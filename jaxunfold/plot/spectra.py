@@ -79,9 +79,7 @@ def spectrum(
         arrows = limits | (points[1] <= 0) if yscale == "log" else limits
         colour = _points(ax, each.axis, points[:, each.bins], arrows[each.bins], label=literal(name))
         for i in np.flatnonzero(unmeasured[each.bins]):
-            ax.axvspan(
-                *each.axis.edges[i : i + 2], facecolor="none", edgecolor="0.8", hatch="//", linewidth=0
-            )
+            ax.axvspan(*each.axis.edges[i : i + 2], facecolor="none", edgecolor="0.8", hatch="//", linewidth=0)
         if truth is None:
             continue
         expected = (truth * factors)[each.bins]
@@ -171,9 +169,7 @@ def _series(result: Estimate) -> list[_Series]:
     return [_Series("", BinAxis.of(bins, size), slice(None))]
 
 
-def _weighting(
-    result: Estimate, series: list[_Series], power: float, density: bool | None
-) -> tuple[np.ndarray, str]:
+def _weighting(result: Estimate, series: list[_Series], power: float, density: bool | None) -> tuple[np.ndarray, str]:
     """The factor by which each bin is drawn, and the name of what that gives."""
     numbered, factors, quantity = (
         series[0].axis.numbered,

@@ -38,9 +38,7 @@ class Findings(NamedTuple):
     @classmethod
     def of(cls, result: Any, levels: Levels) -> "Findings":
         intervals = np.stack([np.stack(result.interval(level), axis=-2) for level in levels], axis=-3)
-        return cls(
-            result.values, result.errors, intervals, np.asarray(getattr(result, "converged", True)), {}
-        )
+        return cls(result.values, result.errors, intervals, np.asarray(getattr(result, "converged", True)), {})
 
 
 class Analysis(abc.ABC):
@@ -67,9 +65,7 @@ class Analysis(abc.ABC):
                 outcomes.append(failed)
                 continue
             if result.values.shape != (size,):
-                raise InputError(
-                    f"the method gives values of shape {result.values.shape}, for {size} true bins"
-                )
+                raise InputError(f"the method gives values of shape {result.values.shape}, for {size} true bins")
             outcomes.append(Findings.of(result, levels))
         if len(refusals) == len(counts) > 1:
             raise refusals[0]
@@ -83,9 +79,7 @@ class Analysis(abc.ABC):
 class Fitting(Analysis):
     def __init__(self, model: Model):
         self.model = model
-        self.name = "a fit with " + (
-            "no regularizer" if model.regularizer is None else model.regularizer.describe()
-        )
+        self.name = "a fit with " + ("no regularizer" if model.regularizer is None else model.regularizer.describe())
 
     def one(self, counts: Any, off: Array | None = None) -> Estimate:
         return fit(_with_off(self.model, off), counts)
@@ -115,9 +109,7 @@ class OnResponse(Analysis):
     """`function(response, counts, **options)`, batched where it is one of ours."""
 
     def __init__(self, response: Response, function: Callable[..., Any], options: dict[str, Any]):
-        parts = {
-            name: options[name] for name in ("background", "systematics", "likelihood") if name in options
-        }
+        parts = {name: options[name] for name in ("background", "systematics", "likelihood") if name in options}
         if function is wiener_svd and "covariance" in options:
             parts["likelihood"] = Gaussian(options["covariance"])
         if options.get("bins") is not None:
@@ -141,11 +133,7 @@ class OnResponse(Analysis):
         return (6 + stored) * true * (reco + true)
 
     def _options(self, off: Array | None) -> dict[str, Any]:
-        return (
-            self.options
-            if off is None
-            else self.options | {"background": _with_off(self.model, off).background}
-        )
+        return self.options if off is None else self.options | {"background": _with_off(self.model, off).background}
 
 
 class Function(Analysis):
@@ -174,14 +162,10 @@ def as_analysis(
         if options:
             raise InputError(f"a Model holds its own settings, and cannot take {', '.join(options)}")
         if method.hessian_free:
-            raise InputError(
-                "toys need each bin's error, which a model too large for a Hessian does not give"
-            )
+            raise InputError("toys need each bin's error, which a model too large for a Hessian does not give")
         return Scanning(method, grid, criterion) if grid else Fitting(method)
     if not callable(method):
-        raise InputError(
-            f"method must be a Model, a Response or a function, but is a {type(method).__name__}"
-        )
+        raise InputError(f"method must be a Model, a Response or a function, but is a {type(method).__name__}")
     return Function(method, options)
 
 
@@ -206,7 +190,5 @@ def _as_estimate(result: Any) -> Estimate:
         raise InputError("the method must return an Estimate, (values, errors) or (values, covariance)")
     values, spread = (np.asarray(part, float) for part in result)
     if spread.shape not in (values.shape, values.shape * 2):
-        raise InputError(
-            f"the method gives values of shape {values.shape} and errors of shape {spread.shape}"
-        )
+        raise InputError(f"the method gives values of shape {values.shape} and errors of shape {spread.shape}")
     return Estimate(values, np.diag(spread**2) if spread.ndim == 1 else spread, None, "given")

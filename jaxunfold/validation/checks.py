@@ -77,9 +77,7 @@ def closure(analysis: Analysis, truth: Array, independent: Response | None) -> C
     if not isinstance(independent, Response) or independent.shape != model.response.shape:
         raise InputError(f"independent must be a Response of shape {model.response.shape}")
     if independent.simulated is None:
-        raise InputError(
-            "independent must know its generated spectrum: build it from events, or give simulated"
-        )
+        raise InputError("independent must know its generated spectrum: build it from events, or give simulated")
     scale = signal(model.response, truth).sum() / signal(independent, independent.simulated).sum()
     generated = scale * independent.simulated
     counts: Any = signal(independent, generated) + model.fold(0 * truth)
@@ -116,9 +114,7 @@ def bottom_line(result: Any, model: Any, theory: Array) -> Check:
         return Check("bottom line", "pass", finding)
     smeared = result.compare(theory).chi2
     if smeared <= most:
-        return Check(
-            "bottom line", "caution", f"{finding}, but {smeared:.1f} smeared: test theories with compare"
-        )
+        return Check("bottom line", "caution", f"{finding}, but {smeared:.1f} smeared: test theories with compare")
     return Check("bottom line", "FAIL", f"{finding}: the result claims more than the counts hold")
 
 
@@ -136,12 +132,9 @@ def separation(quality: Quality, response: Response) -> list[Check]:
             "conditioning",
             "note",
             f"condition number {quality.condition:.3g}; the counts fix {quality.modes} of {seen.sum()} "
-            "combinations of bins"
-            + (", and the rest comes from the smoothing" if quality.modes < seen.sum() else ""),
+            "combinations of bins" + (", and the rest comes from the smoothing" if quality.modes < seen.sum() else ""),
         ),
     ]
     if not seen.all():
-        found.append(
-            Check("unmeasured bins", "caution", f"no event of true {name_bins(~seen)} is ever detected")
-        )
+        found.append(Check("unmeasured bins", "caution", f"no event of true {name_bins(~seen)} is ever detected"))
     return found

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxunfold.arrays import Array
+from jaxunfold.compiling import compiled
 from jaxunfold.detector.matrices import entries, ratio
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
@@ -23,24 +24,18 @@ class PseudoData:
     Each source has its own random stream, so the draws do not depend on how they are split into batches.
     """
 
-    def __init__(
-        self, model: Any, truth: Array, expected: Array, seed: int, nuisances: bool, simulation: bool
-    ):
+    def __init__(self, model: Any, truth: Array, expected: Array, seed: int, nuisances: bool, simulation: bool):
         if nuisances and not (model is not None and len(model.nuisance_names)):
             raise InputError("nuisances=True needs a model with systematics")
         if simulation and (model is None or model.response.variance is None):
-            raise InputError(
-                "simulation=True needs a response with a variance, such as one built from events"
-            )
+            raise InputError("simulation=True needs a response with a variance, such as one built from events")
         self.model, self.truth, self.expected = model, truth, expected
         self.nuisances, self.simulation = nuisances, simulation
         self.counts, self.off, self.events, self.others, priors = np.random.default_rng(seed).spawn(5)
         self.priors = priors.spawn(len(model.nuisance_names)) if nuisances else []
         self.likelihood = Poisson() if model is None else model.likelihood
         if isinstance(self.likelihood, Poisson) and not ((expected >= 0) & (expected < _LARGEST_MEAN)).all():
-            raise InputError(
-                f"Poisson toys need expected counts from 0 to {_LARGEST_MEAN:g}: check the truth"
-            )
+            raise InputError(f"Poisson toys need expected counts from 0 to {_LARGEST_MEAN:g}: check the truth")
 
     @property
     def numbers_per_toy(self) -> int:
@@ -69,7 +64,7 @@ class PseudoData:
         return counts, None
 
 
-@jax.jit
+@compiled
 def _fold_each(model: Any, truth: Array, points: Array) -> Array:
     return jax.vmap(lambda point: model.fold(truth, point))(points)
 

@@ -31,15 +31,11 @@ def stressed(model: Any, truth: Array, own: dict[str, Any]) -> dict[str, tuple[A
     fine = response if response.fine is None else response.fine
     groups = np.arange(len(truth)) if fine is response else response.true_bins.index(fine.true_bins.centers)
     place, length = _places(fine.true_bins)
-    weights = {"nominal": np.ones(len(groups))} | {
-        name: shape(place, length) for name, shape in _SHAPES.items()
-    }
+    weights = {"nominal": np.ones(len(groups))} | {name: shape(place, length) for name, shape in _SHAPES.items()}
     for name, stress in own.items():
         label = f"stresses[{name!r}]"
         if callable(stress):
-            weights[name] = as_floats(
-                label, stress(*_centers(fine.true_bins)), groups.shape, nonnegative=True
-            )
+            weights[name] = as_floats(label, stress(*_centers(fine.true_bins)), groups.shape, nonnegative=True)
         else:
             weights[name] = as_floats(label, np.ravel(stress), truth.shape, nonnegative=True)[groups]
 

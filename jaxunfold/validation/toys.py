@@ -93,14 +93,10 @@ def run(
     sound = np.isfinite(whole.values).all(axis=1) & ~np.isnan(whole.errors).any(axis=1)
     converged = whole.converged & sound & ~np.isnan(whole.intervals).any(axis=(1, 2, 3))
     intervals = np.moveaxis(whole.intervals, 0, 2)
-    return Study(
-        truth, whole.values, whole.errors, intervals, converged, whole.strengths, bins, levels, analysis.name
-    )
+    return Study(truth, whole.values, whole.errors, intervals, converged, whole.strengths, bins, levels, analysis.name)
 
 
-def _checked_spectra(
-    analysis: Analysis, truth: ArrayLike, expected: ArrayLike | None
-) -> tuple[Any, Array, Array]:
+def _checked_spectra(analysis: Analysis, truth: ArrayLike, expected: ArrayLike | None) -> tuple[Any, Array, Array]:
     model = analysis.model
     if model is None:
         if expected is None:

@@ -68,9 +68,7 @@ def validate(
         cases = stressed(model, truth, dict(stresses or {}))
         # Whatever the errors include must also fluctuate, or it would hide a bias.
         nuisances, simulation = bool(model.nuisance_names), model.response.variance is not None
-        studies = {
-            name: run(analysis, *case, n, seed, [0.95], nuisances, simulation) for name, case in cases.items()
-        }
+        studies = {name: run(analysis, *case, n, seed, [0.95], nuisances, simulation) for name, case in cases.items()}
         tested = analysis.one(cases["bump"][1]) if result is None else result
         bottom_line = checks.bottom_line(tested, model, truth)
     separation = quality(model.response, *cases["nominal"])
@@ -93,15 +91,11 @@ def _nominal_truth(model: Model, counts: Any, result: Any, truth: ArrayLike | No
         truth = response.simulated
         if counts is not None:
             total = as_measured("counts", counts, response.reco_bins).counts.sum()
-            truth = (
-                truth * max(total - model.fold(0 * truth).sum(), 1.0) / (signal(response, truth).sum() or 1.0)
-            )
+            truth = truth * max(total - model.fold(0 * truth).sum(), 1.0) / (signal(response, truth).sum() or 1.0)
     elif result is not None:
         truth = np.maximum(np.nan_to_num(result.values), 0)
     else:
-        raise InputError(
-            "validate needs a spectrum for its toys: pass counts or truth, or give the response simulated"
-        )
+        raise InputError("validate needs a spectrum for its toys: pass counts or truth, or give the response simulated")
     if not signal(response, truth).any():
         raise InputError("the spectrum for the toys gives no counts: pass another as truth")
     return truth

@@ -31,9 +31,7 @@ def test_stored_fits(form):
 
 
 def test_the_corner_of_the_stored_toy():
-    scan = ju.scan(
-        model_of(ju.datasets.muon_capture(), "improved"), REFERENCE["toy_seed_0"]["counts"], alpha=ALPHAS
-    )
+    scan = ju.scan(model_of(ju.datasets.muon_capture(), "improved"), REFERENCE["toy_seed_0"]["counts"], alpha=ALPHAS)
     assert scan.best("l_curve").model.regularizer.alpha == pytest.approx(33.8, rel=0.01)
 
 
@@ -49,9 +47,7 @@ def test_the_default_criterion_holds_the_tail_at_any_reco_binning(width):
     capture = ju.datasets.muon_capture(width)
     spectra = best_spectra(capture, "improved", 500)
     assert (np.diff(spectra[:, 130:]) < 0).all()
-    assert np.median(spectra[:, 149:151].sum(axis=1)) / capture.truth[149:151].sum() == pytest.approx(
-        1, abs=0.15
-    )
+    assert np.median(spectra[:, 149:151].sum(axis=1)) / capture.truth[149:151].sum() == pytest.approx(1, abs=0.15)
 
 
 def test_plain_splines_spike_at_the_end():

@@ -46,9 +46,7 @@ def test_intervals_cover_only_with_the_systematics(muons):
 def test_two_proxies_give_smaller_errors_than_one(muons):
     one, two = (
         ju.fit(ju.Model(response), response.matrix @ response.simulated).errors
-        for response in (
-            tree_response(muons, names) for names in (["entry_energy"], ["entry_energy", "zenith"])
-        )
+        for response in (tree_response(muons, names) for names in (["entry_energy"], ["entry_energy", "zenith"]))
     )
     assert np.all(two < one) and np.mean(two / one) < 0.85
 

@@ -62,9 +62,7 @@ def test_miniboone_nce_unfolds_with_its_covariance(public_data):
     assert counts.sum() == 69_151 and io.read_matrix(folder / "abs_corr.txt").shape[1] == 3
     with pytest.raises(ju.InputError, match="not symmetric"):
         ju.Gaussian(covariance)
-    result = ju.unfold(
-        response, counts, sum(backgrounds), likelihood=ju.Gaussian((covariance + covariance.T) / 2)
-    )
+    result = ju.unfold(response, counts, sum(backgrounds), likelihood=ju.Gaussian((covariance + covariance.T) / 2))
     assert result.converged and result.p_value > 0.01
     assert np.all(np.abs(result.expected - counts) < 2 * np.sqrt(np.diag(covariance)))
 
@@ -125,9 +123,7 @@ def test_the_deepcore_factors_are_one_at_nominal(public_data, sample):
     systematic = ju.Systematic.from_slopes(
         list(nominal),
         [table[name] for name in nominal],
-        prior=[
-            ju.Normal(mean, sigma) for mean, sigma in zip(nominal.values(), (0.1, 10, 1, 10, 10), strict=True)
-        ],
+        prior=[ju.Normal(mean, sigma) for mean, sigma in zip(nominal.values(), (0.1, 10, 1, 10, 10), strict=True)],
         offset=table["offset"],
     )
     size = len(table["offset"])

@@ -24,9 +24,7 @@ EDGES = {
 def test_counts_equal_numpy_even_on_and_beside_edges(edges):
     random = np.random.default_rng(1)
     spread = random.choice([-1, 1], 70_000) * random.lognormal(0, 6, 70_000)
-    x = np.concatenate(
-        [spread, edges, *(np.nextafter(edges, end) for end in (-np.inf, np.inf)), [-1e308, 1e308]]
-    )
+    x = np.concatenate([spread, edges, *(np.nextafter(edges, end) for end in (-np.inf, np.inf)), [-1e308, 1e308]])
     for events in (x, x[-100:], x[::2]):
         np.testing.assert_array_equal(ju.Grid(edges).count(events), np.histogram(events, edges)[0])
 

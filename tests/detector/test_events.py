@@ -29,9 +29,7 @@ def test_matrix_and_variances_equal_numpy_histograms():
     for response in (coarse, coarse.fine):
         edges = response.true_bins.edges
         sums, squares = (
-            np.histogram2d(
-                reco[detected], true[detected], (RECO_EDGES, edges), weights=weights[detected] ** k
-            )[0]
+            np.histogram2d(reco[detected], true[detected], (RECO_EDGES, edges), weights=weights[detected] ** k)[0]
             for k in (1, 2)
         )
         generated, generated_squares = (np.histogram(true, edges, weights=weights**k)[0] for k in (1, 2))
@@ -41,9 +39,7 @@ def test_matrix_and_variances_equal_numpy_histograms():
         np.testing.assert_allclose(response.generated_variance, generated_squares / generated**2)
         outside = response.outside
         folded = response.matrix @ generated + (outside.anchors @ generated) @ outside.columns
-        np.testing.assert_allclose(
-            folded, np.histogram(reco[detected], RECO_EDGES, weights=weights[detected])[0]
-        )
+        np.testing.assert_allclose(folded, np.histogram(reco[detected], RECO_EDGES, weights=weights[detected])[0])
         assert outside.names == ("underflow", "overflow")
         np.testing.assert_array_equal(outside.anchors, np.eye(len(generated))[[0, -1]])
 

@@ -14,9 +14,7 @@ TRUE_EDGES, RECO_EDGES = np.array([1.0, 2, 4]), np.linspace(0, 5, 11)
     ids=["sigma", "distribution", "cdf"],
 )
 def test_bins_are_averaged_over_the_spectrum(resolution):
-    response = ju.Response.from_functions(
-        np.tanh, resolution, TRUE_EDGES, RECO_EDGES, spectrum=lambda x: x**-3.0
-    )
+    response = ju.Response.from_functions(np.tanh, resolution, TRUE_EDGES, RECO_EDGES, spectrum=lambda x: x**-3.0)
     expected, _ = integrate.quad_vec(
         lambda x: x**-3 * np.tanh(x) * np.diff(stats.norm.cdf(RECO_EDGES, x, 0.05 * x)), 2, 4
     )

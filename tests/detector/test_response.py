@@ -16,9 +16,7 @@ BASE = np.array([[0.9, 0.3], [0.1, 0.7]])
 def test_any_array_is_taken_as_float64(convert):
     response = ju.Response(convert(BASE), pd.Series([0, 1, 3]), range(3), simulated=[1, 2])
     np.testing.assert_allclose(dense(response.matrix), BASE, rtol=1e-7)
-    assert (
-        response.efficiency.dtype == response.simulated.dtype == response.true_bins.edges.dtype == np.float64
-    )
+    assert response.efficiency.dtype == response.simulated.dtype == response.true_bins.edges.dtype == np.float64
 
 
 @pytest.mark.parametrize(

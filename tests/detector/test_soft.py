@@ -16,9 +16,7 @@ def test_narrow_edges_give_the_hard_response(true_width):
     reco = np.where(QUALITY > 1, RECO, np.nan)
     hard = ju.Response.from_events(TRUE, reco, EDGES, EDGES, WEIGHTS, QUALITY > 1)
     passing = soft_cut(QUALITY, 1, 1e-9)
-    soft = ju.Response.from_soft_events(
-        TRUE, reco, EDGES, EDGES, 1e-9, WEIGHTS, passing, true_width=true_width
-    )
+    soft = ju.Response.from_soft_events(TRUE, reco, EDGES, EDGES, 1e-9, WEIGHTS, passing, true_width=true_width)
     for field in ("matrix", "variance", "simulated", "generated_variance"):
         np.testing.assert_allclose(getattr(soft, field), getattr(hard, field))
     np.testing.assert_allclose(soft.outside.columns, hard.outside.columns)

@@ -87,9 +87,7 @@ def test_a_seed_fixes_the_tree_and_a_saved_tree_still_knows_its_events(tmp_path)
     assert np.array_equal(one.index(features), again.index(features))
     assert not np.array_equal(one.index(features), other.index(features))
     ju.save(one, tmp_path / "tree.npz")
-    before, after = (
-        ju.Response.from_events(true, features, EDGES, t) for t in (one, ju.load(tmp_path / "tree.npz"))
-    )
+    before, after = (ju.Response.from_events(true, features, EDGES, t) for t in (one, ju.load(tmp_path / "tree.npz")))
     np.testing.assert_array_equal(before.matrix, after.matrix)
 
 

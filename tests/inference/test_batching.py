@@ -27,9 +27,7 @@ def test_rows_come_back_whole_and_in_order(count):
 
 def test_a_long_run_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(batching, "SECONDS_BEFORE_PROGRESS", -1)
-    map_batched(
-        affine, np.ones(2), {"x": np.ones((101, 2)), "y": np.arange(101)}, lanes=4, rounds=2, progress="rows"
-    )
+    map_batched(affine, np.ones(2), {"x": np.ones((101, 2)), "y": np.arange(101)}, lanes=4, rounds=2, progress="rows")
     assert "rows" in capsys.readouterr().err
 
 

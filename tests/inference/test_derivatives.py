@@ -33,9 +33,7 @@ def systematics(p):
 
 
 MODELS = {
-    "log": lambda p: ju.Model(
-        response(p), ju.LogTikhonov(1e-3 * p["strength"], p["d"]), background=p["background"]
-    ),
+    "log": lambda p: ju.Model(response(p), ju.LogTikhonov(1e-3 * p["strength"], p["d"]), background=p["background"]),
     "maxent, off region, finite simulation": lambda p: ju.Model(
         response(p, variance=MATRIX / 1e3, generated_variance=np.full(6, 1e-3)),
         ju.MaxEnt(9 * p["strength"]),
@@ -55,9 +53,7 @@ MODELS = {
         ju.MaxEnt(90 * p["strength"]),
         ju.ShapedSplines(ju.shapes.Exponential(), [1e3, 0.5], [0, 2, 4]),
     ),
-    "hessian-free": lambda p: ju.Model(
-        response(p), ju.LogTikhonov(1e-3 * p["strength"], p["d"]), hessian_free=True
-    ),
+    "hessian-free": lambda p: ju.Model(response(p), ju.LogTikhonov(1e-3 * p["strength"], p["d"]), hessian_free=True),
 }
 
 
@@ -73,9 +69,7 @@ def assert_matches_finite_differences(function, jacobian, inputs):
     random = np.random.default_rng(0)
     for name, value in inputs.items():
         change = value * random.uniform(0.5, 1.5, np.shape(value))
-        expected = slope(
-            lambda t, name=name, change=change: function(inputs | {name: inputs[name] + t * change}), 1e-3
-        )
+        expected = slope(lambda t, name=name, change=change: function(inputs | {name: inputs[name] + t * change}), 1e-3)
         found = (np.asarray(jacobian[name]) * change).reshape(len(expected), -1).sum(axis=1)
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-8, err_msg=name)
 
@@ -94,9 +88,7 @@ def test_the_tail_case_has_a_bin_at_zero():
 
 def test_an_empty_reco_bin_has_its_one_sided_derivative():
     counts, model = np.append(COUNTS[:-1], 0), MODELS["log"](INPUTS)
-    last = jax.jit(
-        jax.value_and_grad(lambda extra: ju.fit(model, counts + extra * np.eye(12)[-1]).values[-1])
-    )
+    last = jax.jit(jax.value_and_grad(lambda extra: ju.fit(model, counts + extra * np.eye(12)[-1]).values[-1]))
     assert last(0.0)[1] == pytest.approx(float(last(1e-5)[0] - last(0.0)[0]) / 1e-5, rel=1e-4)
 
 

@@ -71,9 +71,7 @@ def test_minimum_and_covariance_match_scipy(regularizer, penalty):
 def test_an_unregularised_fit_meets_the_conditions_for_a_minimum(seed, size):
     random = np.random.default_rng(seed)
     matrix = random.dirichlet(np.full(12, 0.3), 6).T * 10 ** random.uniform(-4, 0, 6)
-    counts = random.poisson(matrix @ (10**size * random.gamma(0.3, size=6) / matrix.sum(axis=0))).astype(
-        float
-    )
+    counts = random.poisson(matrix @ (10**size * random.gamma(0.3, size=6) / matrix.sum(axis=0))).astype(float)
     fit = ju.fit_each(ju.Model(ju.Response(matrix)), counts[None])
     gradient = (1 - counts / np.maximum(matrix @ fit.values[0], 1e-300)) @ matrix / matrix.sum(axis=0)
     assert fit.converged[0] and (fit.values >= 0).all()
@@ -83,9 +81,7 @@ def test_an_unregularised_fit_meets_the_conditions_for_a_minimum(seed, size):
 def test_an_empty_row_changes_nothing_and_a_filled_one_is_refused():
     matrix = np.vstack([BASE, [0, 0]])
     np.testing.assert_allclose(plain(matrix, [150, 150, 0]).values, [100, 200])
-    gradients = jax.jit(jax.grad(lambda m, c: plain(m, c).errors.sum(), (0, 1)))(
-        matrix, np.array([150.0, 150, 0])
-    )
+    gradients = jax.jit(jax.grad(lambda m, c: plain(m, c).errors.sum(), (0, 1)))(matrix, np.array([150.0, 150, 0]))
     assert all(np.isfinite(gradient).all() for gradient in gradients)
     with pytest.raises(ju.InputError, match="40 events in reco bin 2"):
         plain(matrix, [150, 150, 40])
@@ -104,9 +100,7 @@ def test_no_counts_give_the_poisson_upper_limit():
     np.testing.assert_allclose(fit.interval(0.95), [[0, 0], [2 * 2.9957] * 2], rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "regularizer", [ju.Tikhonov(1), ju.LogTikhonov(1, 1), ju.LogTikhonov(1, 0), ju.MaxEnt(1)]
-)
+@pytest.mark.parametrize("regularizer", [ju.Tikhonov(1), ju.LogTikhonov(1, 1), ju.LogTikhonov(1, 0), ju.MaxEnt(1)])
 def test_no_counts_under_a_penalty(regularizer):
     fit = plain(MATRIX, np.zeros(12), regularizer=regularizer)
     assert fit.converged and fit.values.max() < 1e-6
@@ -133,9 +127,7 @@ def test_counts_that_the_response_cannot_describe_warn():
 @pytest.mark.parametrize("events", [0.01, 100])
 def test_p_values_are_uniform_also_with_few_counts(events):
     model = ju.Model(ju.Response(MATRIX))
-    chances = ju.fit_each(
-        model, np.random.default_rng(0).poisson(MATRIX @ TRUTH * events, (2000, 12))
-    ).p_value
+    chances = ju.fit_each(model, np.random.default_rng(0).poisson(MATRIX @ TRUTH * events, (2000, 12))).p_value
     assert 0.025 < np.mean(chances < 0.05) < 0.075 and 0.4 < np.mean(chances) < 0.6
 
 
@@ -159,12 +151,9 @@ def test_32_bit_mode_is_refused():
 
 def test_profile_interval_of_one_poisson_count():
     ends = [
-        optimize.brentq(lambda mu: half_deviance(mu, 3) - 1.959964**2 / 2, *bracket)
-        for bracket in ((0.01, 3), (3, 30))
+        optimize.brentq(lambda mu: half_deviance(mu, 3) - 1.959964**2 / 2, *bracket) for bracket in ((0.01, 3), (3, 30))
     ]
-    np.testing.assert_allclose(
-        np.ravel(plain([[0.5]], [3]).profile_interval(0.95)), 2 * np.array(ends), rtol=1e-4
-    )
+    np.testing.assert_allclose(np.ravel(plain([[0.5]], [3]).profile_interval(0.95)), 2 * np.array(ends), rtol=1e-4)
 
 
 def test_profile_interval_under_a_penalty_matches_scipy():
@@ -179,9 +168,7 @@ def test_profile_interval_under_a_penalty_matches_scipy():
         return optimize.minimize(objective, np.sqrt(np.delete(fit.values, j) + 0.1)).fun - fit.objective
 
     low, high = fit.profile_interval()
-    assert [profiled(1, low[1]), profiled(1, high[1]), profiled(5, high[5])] == pytest.approx(
-        [0.5] * 3, abs=1e-3
-    )
+    assert [profiled(1, low[1]), profiled(1, high[1]), profiled(5, high[5])] == pytest.approx([0.5] * 3, abs=1e-3)
     assert low[5] == 0
 
 

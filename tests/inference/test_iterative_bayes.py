@@ -37,9 +37,7 @@ def test_the_stored_coverage_and_score(stored, name):
     low, high = iterative_bayes_each(response, data["toys"]).interval()
     distance = np.maximum(low - truth, 0) + np.maximum(truth - high, 0)
     np.testing.assert_allclose((distance == 0).mean(axis=0), data["ibu_coverage"])
-    np.testing.assert_allclose(
-        (high - low + 2 / 0.3173 * distance).mean(axis=0), data["ibu_score"], rtol=1e-4
-    )
+    np.testing.assert_allclose((high - low + 2 / 0.3173 * distance).mean(axis=0), data["ibu_score"], rtol=1e-4)
 
 
 def test_errors_of_weighted_counts_and_background_match_finite_differences():
@@ -52,9 +50,7 @@ def test_errors_of_weighted_counts_and_background_match_finite_differences():
     )
     parts = result.breakdown()
     np.testing.assert_allclose(parts["statistics"], gain * 2 * COUNTS @ gain.T, rtol=1e-6)
-    np.testing.assert_allclose(
-        parts["background"], by_background * BACKGROUND / 3 @ by_background.T, rtol=1e-6
-    )
+    np.testing.assert_allclose(parts["background"], by_background * BACKGROUND / 3 @ by_background.T, rtol=1e-6)
     np.testing.assert_allclose(result.smearing, gain @ MATRIX, rtol=1e-6)
 
 
@@ -91,9 +87,7 @@ def test_empty_counts_rows_and_columns():
 def test_under_jit():
     response = ju.Response(MATRIX, variance=MATRIX / 500)
     traced = jax.jit(ju.iterative_bayes)(response, COUNTS)
-    assert eqx.tree_equal(
-        jax.device_get(traced.covariance), ju.iterative_bayes(response, COUNTS).covariance, rtol=1e-9
-    )
+    assert eqx.tree_equal(jax.device_get(traced.covariance), ju.iterative_bayes(response, COUNTS).covariance, rtol=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,7 @@ def test_the_hessian_free_path_equals_the_dense_one(regularizer):
     counts = np.random.default_rng(0).binomial(counts, 0.01)
     rate = [ju.Systematic.rate("rate", 0.1)]
     dense, free = (
-        ju.fit(ju.Model(response, regularizer, systematics=rate, hessian_free=k), counts)
-        for k in (False, True)
+        ju.fit(ju.Model(response, regularizer, systematics=rate, hessian_free=k), counts) for k in (False, True)
     )
     assert free.converged and free.covariance is None and dense.at_zero.any()
     np.testing.assert_allclose((free.values - dense.values) / dense.errors, 0, atol=1e-4)

@@ -27,9 +27,7 @@ def test_quantiles_agree_with_funfolding(stored, method):
         np.vstack([posterior.median, *posterior.interval()]),
         np.vstack([peer["median"], peer["interval"]]),
     )
-    assert np.abs((found - expected) / posterior.errors).max() < 4 * 1.5 * np.sqrt(
-        1 / 4000 + 1 / peer["ess"].min()
-    )
+    assert np.abs((found - expected) / posterior.errors).max() < 4 * 1.5 * np.sqrt(1 / 4000 + 1 / peer["ess"].min())
 
 
 def test_the_prior_is_flat_in_f_up_to_the_bound_and_in_a_uniform_nuisance():
@@ -38,12 +36,8 @@ def test_the_prior_is_flat_in_f_up_to_the_bound_and_in_a_uniform_nuisance():
     posterior = ju.sample(model, [0, 2, 10], upper=20, draws=2000)
     for j, count in enumerate([0, 2, 10]):
         gamma = stats.gamma(count + 1, scale=2)
-        assert_quantiles(
-            posterior.draws[..., j], lambda f, gamma=gamma: gamma.cdf(f) / gamma.cdf(20), posterior.ess[j]
-        )
-    assert_quantiles(
-        posterior.nuisance_draws["idle"], stats.uniform(-0.1, 0.1).cdf, posterior.nuisance_ess[0]
-    )
+        assert_quantiles(posterior.draws[..., j], lambda f, gamma=gamma: gamma.cdf(f) / gamma.cdf(20), posterior.ess[j])
+    assert_quantiles(posterior.nuisance_draws["idle"], stats.uniform(-0.1, 0.1).cdf, posterior.nuisance_ess[0])
     assert posterior.draws.max() < 20
 
     data = posterior.to_arviz()
@@ -57,9 +51,7 @@ def test_the_prior_is_flat_in_f_up_to_the_bound_and_in_a_uniform_nuisance():
 
 
 def test_a_nuisance_that_the_data_cannot_constrain_keeps_its_prior():
-    model = ju.Model(
-        ju.Response(MATRIX), ju.LogTikhonov(0.01, 0.1), systematics=[ju.Systematic.rate("rate", 0.15)]
-    )
+    model = ju.Model(ju.Response(MATRIX), ju.LogTikhonov(0.01, 0.1), systematics=[ju.Systematic.rate("rate", 0.15)])
     posterior = ju.sample(model, COUNTS)
     assert_quantiles(posterior.nuisance_draws["rate"], stats.norm.cdf, posterior.nuisance_ess[0])
 

@@ -14,9 +14,7 @@ CURVATURE = np.diff(np.eye(6), 2, axis=0)
 
 @pytest.fixture(scope="module")
 def linear():
-    return ju.scan(
-        ju.Model(ju.Response(MATRIX), ju.Tikhonov(1), likelihood=ju.Gaussian(VARIANCE)), COUNTS, tau=TAUS
-    )
+    return ju.scan(ju.Model(ju.Response(MATRIX), ju.Tikhonov(1), likelihood=ju.Gaussian(VARIANCE)), COUNTS, tau=TAUS)
 
 
 def closed_form(tau, kept=slice(None)):
@@ -69,9 +67,7 @@ def test_global_correlation(linear):
     def mean(covariance):
         return np.sqrt(1 - 1 / (np.diag(covariance) * np.diag(np.linalg.inv(covariance)))).mean()
 
-    np.testing.assert_allclose(
-        linear.criterion("global_correlation"), [mean(closed_form(t)[1]) for t in TAUS]
-    )
+    np.testing.assert_allclose(linear.criterion("global_correlation"), [mean(closed_form(t)[1]) for t in TAUS])
 
 
 def test_chi2_to_the_truth_over_toys(linear):
@@ -79,9 +75,7 @@ def test_chi2_to_the_truth_over_toys(linear):
     covariance = closed_form(TAUS[4])[1]
     gain = covariance @ MATRIX.T / VARIANCE
     bias = gain @ VARIANCE - TRUTH
-    assert study.chi2[4] == pytest.approx(
-        np.sum((bias**2 + gain**2 @ VARIANCE) / np.diag(covariance)), rel=0.05
-    )
+    assert study.chi2[4] == pytest.approx(np.sum((bias**2 + gain**2 @ VARIANCE) / np.diag(covariance)), rel=0.05)
     np.testing.assert_allclose(study.bias[4], bias, atol=4)
     np.testing.assert_allclose(study.coverage[-1], 0.683, atol=0.04)
     assert not study.failures.any()
@@ -96,9 +90,7 @@ def test_l_curve_curvature_matches_differences(linear):
     (dx, dy), (ddx, ddy) = (after - before) / 2e-3, (after - 2 * at + before) / 1e-6
     curve = linear.l_curve()
     np.testing.assert_allclose([curve.x[5], curve.y[5]], at)
-    assert curve.curvature[5] == pytest.approx(
-        (dx * ddy - dy * ddx) * np.sign(dx) / np.hypot(dx, dy) ** 3, rel=1e-4
-    )
+    assert curve.curvature[5] == pytest.approx((dx * ddy - dy * ddx) * np.sign(dx) / np.hypot(dx, dy) ** 3, rel=1e-4)
 
 
 def test_a_best_point_at_the_edge_or_a_missing_corner_warns(linear):
@@ -139,6 +131,4 @@ def test_bad_grids_are_named(linear, fields, cause):
 
 def test_a_grid_past_the_limit_is_refused_at_once():
     with pytest.raises(ju.InputError, match="limit"):
-        ju.scan(
-            ju.Model(ju.Response(MATRIX), ju.LogTikhonov(1, 1)), COUNTS, tau=np.ones(10**5), d=np.ones(10**5)
-        )
+        ju.scan(ju.Model(ju.Response(MATRIX), ju.LogTikhonov(1, 1)), COUNTS, tau=np.ones(10**5), d=np.ones(10**5))

@@ -69,9 +69,7 @@ def test_errors_allow_for_wide_bins_when_only_a_matrix_is_known():
 def test_the_result_does_not_depend_on_the_units():
     expected = ju.unfold(RESPONSE, PROMPT.toys[0])
     for unit in (1e-20, 1e12):
-        response = ju.Response.with_units(
-            PROMPT.matrix * unit, 7 * PROMPT.true_edges, simulated=PROMPT.simulated
-        )
+        response = ju.Response.with_units(PROMPT.matrix * unit, 7 * PROMPT.true_edges, simulated=PROMPT.simulated)
         result = ju.unfold(response, PROMPT.toys[0])
         np.testing.assert_allclose(result.values * unit, expected.values, rtol=1e-3)
         np.testing.assert_allclose(result.errors * unit, expected.errors, rtol=1e-2)

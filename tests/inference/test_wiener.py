@@ -24,9 +24,7 @@ def test_it_is_a_filtered_least_squares_solution(order, c):
     result = ju.wiener_svd(RESPONSE, COUNTS, COVARIANCE, order=order)
     np.testing.assert_allclose(result.smearing, smearing, atol=1e-6)
     np.testing.assert_allclose(result.values, smearing @ plain, rtol=1e-5)
-    np.testing.assert_allclose(
-        result.covariance, smearing @ np.linalg.solve(information, smearing.T), atol=1e-2
-    )
+    np.testing.assert_allclose(result.covariance, smearing @ np.linalg.solve(information, smearing.T), atol=1e-2)
     np.testing.assert_allclose(ju.wiener_svd(RESPONSE, COUNTS, COVARIANCE, order=c).values, result.values)
 
 

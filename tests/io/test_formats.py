@@ -138,9 +138,7 @@ def test_chunks_give_the_response_and_counts_of_the_whole(folder, events):
         events["true"], events["reco"], weights=events["weight"], detected=events["seen"], **EDGES
     )
     path = folder / "events.csv"
-    response = io.response_from_events(
-        path, "true", "reco", weights="weight", detected="seen", rows=77, **EDGES
-    )
+    response = io.response_from_events(path, "true", "reco", weights="weight", detected="seen", rows=77, **EDGES)
     np.testing.assert_allclose(response.matrix, whole.matrix)
     np.testing.assert_allclose(response.variance, whole.variance)
     measured = io.count_events(path, "reco", response, weights="weight", rows=77)

@@ -12,9 +12,7 @@ RMF = np.array([[0.5, 0.25, 0, 0.25, 0], [0, 0.5, 0.5, 0, 0], [0.125, 0, 0, 0.5,
 
 
 def table(name, header=(), **columns):
-    hdu = fits.BinTableHDU.from_columns(
-        [fits.Column(k, v[0], array=v[1]) for k, v in columns.items()], name=name
-    )
+    hdu = fits.BinTableHDU.from_columns([fits.Column(k, v[0], array=v[1]) for k, v in columns.items()], name=name)
     hdu.header.update(header)
     return hdu
 
@@ -44,9 +42,7 @@ def write(folder, first_channel=1, packed=True, **on_header):
         "r.rmf": [matrix, table("EBOUNDS", E_MIN=("E", CHANNELS[:-1]), E_MAX=("E", CHANNELS[1:]))],
         "a.arf": [table("SPECRESP", **energies, SPECRESP=("E", AREA))],
         "on.pha": [
-            table(
-                "SPECTRUM", header | on_header, COUNTS=("J", [9, 8, 7, 6, 5]), QUALITY=("I", [5, 0, 0, 0, 0])
-            )
+            table("SPECTRUM", header | on_header, COUNTS=("J", [9, 8, 7, 6, 5]), QUALITY=("I", [5, 0, 0, 0, 0]))
         ],
         "off.pha": [table("SPECTRUM", {"EXPOSURE": 200, "BACKSCAL": 2}, COUNTS=("J", [1, 2, 3, 4, 5]))],
     }

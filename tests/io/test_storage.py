@@ -16,9 +16,7 @@ from jaxunfold.model.regularizers import Regularizer
 TRUE_EDGES, RECO_EDGES = np.linspace(1, 5, 5), np.linspace(1, 5, 9)
 FORMAT = {
     name: fields
-    for name, *fields in map(
-        str.split, Path(__file__).with_name("stored_fields.txt").read_text().splitlines()
-    )
+    for name, *fields in map(str.split, Path(__file__).with_name("stored_fields.txt").read_text().splitlines())
 }
 
 
@@ -31,9 +29,7 @@ def events():
 
 @functools.cache
 def response():
-    return ju.Response.from_events(
-        *events(), true_bins=ju.Grid(TRUE_EDGES, labels=["E"]), reco_bins=RECO_EDGES
-    )
+    return ju.Response.from_events(*events(), true_bins=ju.Grid(TRUE_EDGES, labels=["E"]), reco_bins=RECO_EDGES)
 
 
 def counts():
@@ -47,9 +43,7 @@ def model():
 def round_trip(obj, folder, **options):
     ju.save(obj, folder / "saved")
     assert [path.name for path in folder.iterdir()] == ["saved"]
-    classes = re.findall(
-        r'"class": "(\w+)"', np.load(folder / "saved")["jaxunfold_description"].item().decode()
-    )
+    classes = re.findall(r'"class": "(\w+)"', np.load(folder / "saved")["jaxunfold_description"].item().decode())
     assert set(classes) <= set(FORMAT), "list these in stored_fields.txt"
     return ju.load(folder / "saved", **options)
 

@@ -24,9 +24,7 @@ def test_poisson_keeps_its_digits_at_huge_counts():
 def test_gaussian_matches_scipy():
     covariance = np.array([[2.0, 0.5], [0.5, 1]])
     normal = stats.multivariate_normal([1, 2], covariance)
-    assert gaussian_nll([1, 2], [0, -1], covariance) == pytest.approx(
-        normal.logpdf([1, 2]) - normal.logpdf([0, -1])
-    )
+    assert gaussian_nll([1, 2], [0, -1], covariance) == pytest.approx(normal.logpdf([1, 2]) - normal.logpdf([0, -1]))
 
 
 @pytest.mark.parametrize(
@@ -78,9 +76,7 @@ def test_an_off_region_equals_a_fit_of_every_background_bin():
     def objective(x):
         return half_deviance(MATRIX @ (x[:6] ** 2) + alpha * x[6:] ** 2, on) + half_deviance(x[6:] ** 2, off)
 
-    full = optimize.minimize(
-        objective, np.sqrt(np.append(fit.values + 5, off + 1)), method="BFGS", jac="3-point"
-    )
+    full = optimize.minimize(objective, np.sqrt(np.append(fit.values + 5, off + 1)), method="BFGS", jac="3-point")
     assert fit.objective == pytest.approx(full.fun, abs=1e-6)
     np.testing.assert_allclose(fit.values, full.x[:6] ** 2, rtol=1e-4)
 

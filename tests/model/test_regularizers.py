@@ -16,18 +16,14 @@ FLAT = np.vstack([[-1, 1, 0, 0, 0, 0], FREE, [0, 0, 0, 0, 1, -1]])
 
 
 def penalty(regularizer, edges, f, simulated=None):
-    return ju.Model(ju.Response(np.eye(len(f)), edges, simulated=simulated), regularizer).regularizer.penalty(
-        f
-    )
+    return ju.Model(ju.Response(np.eye(len(f)), edges, simulated=simulated), regularizer).regularizer.penalty(f)
 
 
 @pytest.mark.parametrize(("ends", "matrix"), [("free", FREE), ("flat", FLAT)])
 def test_penalties_follow_their_formulas(ends, matrix):
     assert tikhonov_penalty(F, 3, ends) == pytest.approx(np.sum((matrix @ F) ** 2) / 6)
     logarithms = np.log10((F + 2) / REFERENCE)
-    assert log_tikhonov_penalty(F, 3, 2, REFERENCE, ends) == pytest.approx(
-        np.sum((matrix @ logarithms) ** 2) / 6
-    )
+    assert log_tikhonov_penalty(F, 3, 2, REFERENCE, ends) == pytest.approx(np.sum((matrix @ logarithms) ** 2) / 6)
 
 
 @pytest.mark.parametrize("order", [0, 1, 3])
@@ -57,9 +53,7 @@ def test_widths_are_divided_out_once_whatever_the_reference():
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
-@given(
-    st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(0, 3), st.sampled_from(["free", "flat"])
-)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(0, 3), st.sampled_from(["free", "flat"]))
 def test_gram_matrix_and_rank_on_any_grid(shape, order, ends):
     grid = ju.Grid(*(np.cumsum(np.random.default_rng(n).uniform(0.5, 2, n + 1)) - 3 for n in shape))
     differences = Differences.over(grid, order, ends)

@@ -48,9 +48,7 @@ def test_tails_at_both_ends_join_with_two_continuous_derivatives():
 def test_two_species_seen_in_two_observables():
     light, heavy = (np.kron(MATRIX[::3] * 3, np.array([[share], [1 - share]])) / 1.3 for share in (0.9, 0.2))
     reco = [np.arange(11), np.arange(3)]
-    response = ju.Response.join_species(
-        {"p": ju.Response(light, EDGES, reco), "d": ju.Response(heavy, EDGES, reco)}
-    )
+    response = ju.Response.join_species({"p": ju.Response(light, EDGES, reco), "d": ju.Response(heavy, EDGES, reco)})
     spectrum = ju.ShapedSplines(ju.shapes.PowerLaw(), [1e3, 2], [1, 5, 20, 50], log_x=True)
     counts = light @ power_law(5000, 2.2) + heavy @ power_law(800, 1.6)
     fit = ju.fit(ju.Model(response, ju.MaxEnt(10), {"d": spectrum, "p": spectrum}), counts.reshape(10, 2))

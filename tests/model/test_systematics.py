@@ -42,64 +42,45 @@ def test_every_kind_together_matches_scipy_on_a_numpy_objective():
         Systematic.background("noise", 0.3),
         Systematic.from_responses("model", up, down),
     ]
-    model = ju.Model(
-        ju.Response(MATRIX), ju.LogTikhonov(0.1, 1), background=background, systematics=systematics
-    )
+    model = ju.Model(ju.Response(MATRIX), ju.LogTikhonov(0.1, 1), background=background, systematics=systematics)
     counts = np.round(COUNTS * np.exp(-0.1 * wave) + 25)
 
     def objective(x):
         f, (tilt, a, b, noise, t) = x[:6], x[6:]
         matrix = MATRIX + t * (up - down) / 2 + t**2 * ((up + down) / 2 - MATRIX)
-        expected = (1 + TILT * (tilt - 1)) * np.exp(a * wave + a * b) * (matrix @ f) + background * (
-            1 + 0.3 * noise
-        )
+        expected = (1 + TILT * (tilt - 1)) * np.exp(a * wave + a * b) * (matrix @ f) + background * (1 + 0.3 * noise)
         priors = ((tilt - 1.2) / 0.5) ** 2 + (b / 0.3) ** 2 + noise**2 + t**2
         return half_deviance(expected, counts) + np.sum(np.diff(np.log10(f + 1), 2) ** 2) / 0.2 + priors / 2
 
     scale = np.append(np.sqrt(TRUTH), [0.3, 0.02, 0.3, 1, 1])
     start = np.append(TRUTH, [1, 0, 0, 0, 0])
-    best = (
-        start
-        + scale * optimize.minimize(lambda y: objective(start + scale * y), np.zeros(11), jac="3-point").x
-    )
+    best = start + scale * optimize.minimize(lambda y: objective(start + scale * y), np.zeros(11), jac="3-point").x
     fit = ju.fit(model, counts)
-    np.testing.assert_allclose(
-        (np.append(fit.values, list(fit.nuisances.values())) - best) / scale, 0, atol=1e-3
-    )
+    np.testing.assert_allclose((np.append(fit.values, list(fit.nuisances.values())) - best) / scale, 0, atol=1e-3)
     covariance = np.linalg.inv(numerical_hessian(objective, best, 1e-2 * scale))
     np.testing.assert_allclose(fit.covariance, covariance[:6, :6], rtol=2e-3)
-    np.testing.assert_allclose(
-        list(fit.nuisance_errors.values()), np.sqrt(np.diag(covariance))[6:], rtol=1e-3
-    )
+    np.testing.assert_allclose(list(fit.nuisance_errors.values()), np.sqrt(np.diag(covariance))[6:], rtol=1e-3)
     np.testing.assert_allclose(model.fold(fit.values, fit.nuisances), fit.expected)
 
 
 def test_sets_are_fitted_with_their_errors_and_are_safe_in_empty_bins():
     points = np.array([0.8, 0.9, 1.05, 1.2])
     histograms = np.array([[810.0, 0, 0, 50], [905, 0, 0, 41], [1100, 0, 0, 30], [1150, 0, 4, 33]])
-    systematic = Systematic.from_sets(
-        "gain", points, histograms, nominal=1, prior=ju.Normal(1, 0.1), degree=2
-    )
+    systematic = Systematic.from_sets("gain", points, histograms, nominal=1, prior=ju.Normal(1, 0.1), degree=2)
     np.testing.assert_allclose(systematic.weights(1.0), 1)
     for column, weight in zip(histograms.T, systematic.weights(1.13), strict=True):
-        polynomial = (
-            np.poly1d(np.polyfit(points, column, 2, w=column**-0.5)) if column.all() else np.poly1d(1)
-        )
+        polynomial = np.poly1d(np.polyfit(points, column, 2, w=column**-0.5)) if column.all() else np.poly1d(1)
         assert weight == pytest.approx(polynomial(1.13) / polynomial(1))
 
 
 def test_a_plane_through_sets_of_two_parameters():
     points = np.array([[0, 0], [1, 0], [0, 1], [-1, -1.0]])
     histograms = 1000 * (1 + points @ np.array([[0.1, -0.2], [0.05, 0.0]]))
-    np.testing.assert_allclose(
-        Systematic.from_sets(["a", "b"], points, histograms).weights([2, 1]), [1.25, 0.6]
-    )
+    np.testing.assert_allclose(Systematic.from_sets(["a", "b"], points, histograms).weights([2, 1]), [1.25, 0.6])
 
 
 def test_a_polynomial_that_turns_negative_stays_positive():
-    weights = np.array(
-        [Systematic.from_slopes("steep", [2.0]).weights(xi)[0] for xi in np.linspace(-5, 0, 200)]
-    )
+    weights = np.array([Systematic.from_slopes("steep", [2.0]).weights(xi)[0] for xi in np.linspace(-5, 0, 200)])
     assert weights.min() > 0 and (np.diff(weights) > 0).all()
 
 

@@ -79,9 +79,7 @@ def test_species_and_several_dimensions():
     cells = np.arange(1.0, 101)
     mesh = estimate(ju.Grid(np.arange(11), np.arange(11)), cells).plot().collections[0]
     np.testing.assert_allclose(mesh.get_array(), cells.reshape(10, 10).T)
-    assert (
-        estimate(ju.Grid(np.arange(6), np.arange(6), np.arange(5)), cells).plot().get_xlabel() == "true bin"
-    )
+    assert estimate(ju.Grid(np.arange(6), np.arange(6), np.arange(5)), cells).plot().get_xlabel() == "true bin"
 
 
 def test_a_curve_has_its_band():
@@ -128,9 +126,7 @@ def test_trace_and_corner():
 
 def test_responses_and_binnings():
     np.testing.assert_allclose(plot.response(RESPONSE).collections[0].get_array().filled(0), RESPONSE.matrix)
-    assert (
-        plot.response(ju.Response(scipy.sparse.eye(40_000, 10_000))).collections[0].get_array().size <= 500**2
-    )
+    assert plot.response(ju.Response(scipy.sparse.eye(40_000, 10_000))).collections[0].get_array().size <= 500**2
     features = np.random.default_rng(0).uniform(size=(2000, 2))
     grid = ju.Grid([0, 0.2, 1], [0, 0.5, 0.6, 1], labels=[AWKWARD, "y"])
     cells = plot.binning(grid, features).collections[0].get_array()

@@ -18,9 +18,7 @@ def invert(counts):
 def test_an_unbiased_fit_covers_as_it_says():
     study = ju.toys(MODEL, TRUTH, 4000, levels=[0.95])
     errors = np.sqrt(np.diag(invert(MATRIX @ TRUTH)[1]))
-    np.testing.assert_allclose(
-        [study.coverage, study.coverage_at(0.95)], [[0.683] * 2, [0.95] * 2], atol=0.025
-    )
+    np.testing.assert_allclose([study.coverage, study.coverage_at(0.95)], [[0.683] * 2, [0.95] * 2], atol=0.025)
     np.testing.assert_allclose([study.pull_mean, study.bias / errors, study.pull_width - 1], 0, atol=0.05)
     # For a normal estimate the score is 4 phi(1) / (1 - 0.6827) standard deviations.
     np.testing.assert_allclose([study.spread, study.score / 3.050], [errors] * 2, rtol=0.05)
@@ -77,22 +75,18 @@ def test_off_counts_are_drawn_anew():
 
 def test_gaussian_toys_follow_the_covariance():
     covariance = np.array([[400.0, -300], [-300, 900]])
-    counts, _ = PseudoData(
-        ju.Model(RESPONSE, likelihood=ju.Gaussian(covariance)), TRUTH, TRUTH, 0, False, False
-    ).draw(20_000)
+    counts, _ = PseudoData(ju.Model(RESPONSE, likelihood=ju.Gaussian(covariance)), TRUTH, TRUTH, 0, False, False).draw(
+        20_000
+    )
     np.testing.assert_allclose(np.cov(counts.T), covariance, rtol=0.05)
 
 
 @pytest.mark.parametrize("subset", [False, True])
 def test_a_fluctuating_simulation_adds_its_covariance(subset):
-    response = ju.Response(
-        MATRIX, variance=MATRIX / 400, generated_variance=[1 / 400] * 2 if subset else None
-    )
+    response = ju.Response(MATRIX, variance=MATRIX / 400, generated_variance=[1 / 400] * 2 if subset else None)
     counts, _ = PseudoData(ju.Model(response), TRUTH, MATRIX @ TRUTH, 0, False, True).draw(40_000)
     simulation = np.diag(MATRIX @ TRUTH**2) - subset * MATRIX * TRUTH**2 @ MATRIX.T
-    np.testing.assert_allclose(
-        np.cov(counts.T), np.diag(MATRIX @ TRUTH) + simulation / 400, rtol=0.04, atol=300
-    )
+    np.testing.assert_allclose(np.cov(counts.T), np.diag(MATRIX @ TRUTH) + simulation / 400, rtol=0.04, atol=300)
 
 
 def test_the_strength_is_chosen_in_each_toy(stored):

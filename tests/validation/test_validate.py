@@ -28,12 +28,9 @@ def test_a_sound_fit_passes_and_an_over_regularised_one_fails(stored):
     data = stored("sparse")
     response = ju.Response(data["response"], simulated=data["simulated"])
     sound, stiff = (
-        ju.validate(ju.Model(response, ju.LogTikhonov(tau, 1.0)), data["toys"][0], n=128)
-        for tau in (0.1, 1e-6)
+        ju.validate(ju.Model(response, ju.LogTikhonov(tau, 1.0)), data["toys"][0], n=128) for tau in (0.1, 1e-6)
     )
-    assert (
-        sound.passed and statuses(sound)["bottom line"] == "pass" and statuses(sound)["closure"] == "not run"
-    )
+    assert sound.passed and statuses(sound)["bottom line"] == "pass" and statuses(sound)["closure"] == "not run"
     assert not stiff.passed and statuses(stiff)["stress: bump"] == "FAIL" and "smooth less" in str(stiff)
     assert (response.matrix @ sound.studies["nominal"].truth).sum() == pytest.approx(data["toys"][0].sum())
 
@@ -41,9 +38,7 @@ def test_a_sound_fit_passes_and_an_over_regularised_one_fails(stored):
 def test_closure_sees_a_simulation_that_differs():
     response = simulate(0)
     found = [
-        statuses(ju.validate(response, truth=response.simulated / 20, independent=other, **UNBIASED))[
-            "closure"
-        ]
+        statuses(ju.validate(response, truth=response.simulated / 20, independent=other, **UNBIASED))["closure"]
         for other in (simulate(1), simulate(1, shift=0.15))
     ]
     assert found == ["pass", "FAIL"]
@@ -51,9 +46,7 @@ def test_closure_sees_a_simulation_that_differs():
 
 def test_stresses_change_the_shape_inside_wide_bins():
     response, steeper = simulate(0, events=2_000_000), simulate(1, slope=0.75, events=2_000_000)
-    cases = stressed(
-        ju.Model(response), response.simulated, {"own": lambda x: np.exp(-x / 1.5), "flat": [2] * 4}
-    )
+    cases = stressed(ju.Model(response), response.simulated, {"own": lambda x: np.exp(-x / 1.5), "flat": [2] * 4})
     truth, expected = cases["own"]
     wanted = steeper.matrix @ steeper.simulated * truth.sum() / steeper.simulated.sum()
     assert abs(expected / wanted - 1).max() < 0.02 < 0.08 < abs(response.matrix @ truth / wanted - 1).max()
