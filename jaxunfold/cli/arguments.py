@@ -1,7 +1,7 @@
 """The command's options and help."""
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jaxunfold import __version__
 
