@@ -5,14 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxunfold.arrays import is_traced
 
 
 def is_staging(*arguments: Any) -> bool:
     """Whether a call is part of a caller's transformation, as under `jit` it is even with concrete arguments."""
-    return is_traced(arguments) or is_traced(jax.device_put(np.int8(0)))
+    # The cheapest operation there is: it does nothing, yet a trace records it.
+    return is_traced(arguments) or is_traced(checkpoint_name(0.0, "probe"))
 
 
 def _options() -> dict[str, Any]:

@@ -137,23 +137,32 @@ def _placed(tree: Any, mesh: Mesh | None, spec: PartitionSpec) -> Any:
 
 
 @functools.cache
-def _threads(workers: int) -> tuple[ThreadPoolExecutor, Any]:
+def _threads(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, "jaxunfold")
+
+
+@functools.cache
+def _blas() -> Any:
     import scipy.linalg  # noqa: F401  JAX takes LAPACK from it, and the controller sees only what is loaded.
     from threadpoolctl import ThreadpoolController
 
-    return ThreadPoolExecutor(workers, "jaxunfold"), ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")
+
+
+def one_blas_thread() -> Any:
+    """A context without BLAS's own threads, which spin between calls on cores that XLA needs."""
+    return _blas().limit(limits=1)
 
 
 def _in_order(compute: Callable[[int], Any], starts: range, workers: int) -> Iterator[Any]:
     if workers == 1 or len(starts) == 1:
         yield from map(compute, starts)
         return
-    pool, libraries = _threads(workers)
     pending: deque = deque()
-    with libraries.limit(limits=1, user_api="blas"):
+    with one_blas_thread():
         try:
             for start in starts:
-                pending.append(pool.submit(compute, start))
+                pending.append(_threads(workers).submit(compute, start))
                 if len(pending) > 2 * workers:
                     yield pending.popleft().result()
             while pending:

@@ -1,11 +1,12 @@
 """Fitting a model to counts."""
 
+import contextlib
 from typing import Any
 
 from jaxunfold.arrays import ArrayLike, is_traced, name_bins, replace, require_x64, to_host
 from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError, warn
-from jaxunfold.inference.batching import map_batched
+from jaxunfold.inference.batching import map_batched, one_blas_thread
 from jaxunfold.inference.fit_result import Fit
 from jaxunfold.inference.goodness import warn_if_poor
 from jaxunfold.inference.newton import ADVICE, Status
@@ -14,6 +15,9 @@ from jaxunfold.inference.outcome import Outcome, outcome
 from jaxunfold.inference.trials import Trial, lanes_of
 from jaxunfold.model.model import Model
 from jaxunfold.model.spectra import Bins
+
+# From this many parameters on, a Cholesky factorisation gains from several threads.
+SHARED_FACTORISATION = 1000
 
 
 def fit(model: Model, counts: Any, *, covariance: str = "hessian") -> Fit:
@@ -30,7 +34,8 @@ def fit(model: Model, counts: Any, *, covariance: str = "hessian") -> Fit:
     if covariance not in ("hessian", "propagated"):
         raise InputError(f'covariance must be "hessian" or "propagated", not {covariance!r}')
     trial = Trial.single(model, counts)
-    result = Fit.of(model, trial, to_host(_fit(model.bare(), trial)))
+    with one_blas_thread() if model.spectrum.size < SHARED_FACTORISATION else contextlib.nullcontext():
+        result = Fit.of(model, trial, to_host(_fit(model.bare(), trial)))
     if covariance == "propagated":
         result = replace(result, covariance=result.propagated(), covariance_kind="propagated (no bias term)")
     return checked(result)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from jaxunfold.arrays import Array
 from jaxunfold.inference import barrier
@@ -21,6 +22,8 @@ TOLERANCE = 1e-10
 # What is added to the diagonal of the Hessian's stand-in, relative to it, at each level of caution.
 RIDGES = np.array([0, 1e-12, 1e-8, 1e-4, 1e-2, 1, 1e2, 1e5])
 LARGEST_RIDGE_TO_CONVERGE = 1e-12
+# A kept Hessian serves from this decrement down, for as long as each step shrinks the decrement this much.
+KEEP_BELOW, KEPT_SHRINKAGE = 1.0, 1e-3
 
 
 class Status(enum.IntEnum):
@@ -58,6 +61,14 @@ class Minimum(NamedTuple):
     iterations: Array
 
 
+class _Kept(NamedTuple):
+    """The last Hessian, the decrement that it gave, and whether it will do for the next step."""
+
+    hessian: Array
+    decrement: Array
+    serves: Array
+
+
 class _State(NamedTuple):
     """The best point so far, and the share `length` of `step` to try from it."""
 
@@ -68,6 +79,7 @@ class _State(NamedTuple):
     exact: Array
     caution: Array
     barrier: Barrier | None
+    kept: _Kept | None
     status: Array
     iterations: Array
 
@@ -78,18 +90,19 @@ def minimize(
     hint: Array | None = None,
     warm: Array = False,
     tolerance: float = TOLERANCE,
+    keep_hessian: bool = False,
 ) -> Minimum:
     """The nearest minimum, to a Newton decrement below `tolerance`. Not differentiable: see `implicit`.
 
     The search begins at `start + hint`, or as near to it as the objective is finite. A `warm` start is
     close enough for the exact Hessian. Each pass of the one loop evaluates one point, so that lanes of
-    a `vmap` that backtrack do not hold up the others.
+    a `vmap` that backtrack do not hold up the others. With `keep_hessian`, the last steps share a Hessian.
     """
     bounds, walls, longest = objective.bounds, objective.walls, objective.longest_step
 
     def iterate(state: _State) -> _State:
         trial = jnp.clip(state.x + state.length * state.step, *bounds)
-        value, gradient, hessian = objective.expand(trial, state.exact)
+        value, gradient, hessian = expansion = _expand(objective, trial, state)
         ceiling, moved = state.value + 1e-10 * (10 + jnp.abs(state.value)), None
         if walls is not None and state.barrier is not None:
             ceiling -= state.barrier.rise(walls, state.x, trial)
@@ -116,7 +129,11 @@ def minimize(
         caution = jnp.where(state.exact, state.caution, jnp.maximum(state.caution + 1 - 2 * usable, 0))
         status = jnp.where(caution >= len(RIDGES), Status.STALLED, _RUNNING)
         status = jnp.where(converged, Status.CONVERGED, status)
-        forward = _State(trial, value, step, length, exact, caution, moved, status, state.iterations + 1)
+        kept = state.kept
+        if kept is not None:
+            near = decrement < jnp.where(kept.serves, KEPT_SHRINKAGE * kept.decrement, KEEP_BELOW)
+            kept = _Kept(expansion.hessian, decrement, accepted & usable & state.exact & near)
+        forward = _State(trial, value, step, length, exact, caution, moved, None, status, state.iterations + 1)
 
         # A step that fails even when short came from a poor Hessian: stay, and take a more cautious one.
         hopeless = state.length < 1e-6
@@ -124,11 +141,12 @@ def minimize(
         back = state._replace(
             length=jnp.where(hopeless, 0.0, 0.3 * state.length),
             exact=state.exact & ~hopeless,
+            kept=None,
             caution=jnp.where(hopeless, jnp.minimum(state.caution + 3, len(RIDGES) - 1), state.caution),
             status=jnp.where(state.length == 0, stuck, _RUNNING),
             iterations=state.iterations + 1,
         )
-        return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), forward, back)
+        return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), forward, back)._replace(kept=kept)
 
     hint = jnp.zeros_like(start) if hint is None else hint
     first = _State(
@@ -139,6 +157,7 @@ def minimize(
         jnp.asarray(warm, bool),
         jnp.asarray(0, int),
         walls and Barrier.at(walls, start),
+        _Kept(jnp.zeros((len(start),) * 2), jnp.zeros(()), jnp.asarray(False)) if keep_hessian else None,
         jnp.asarray(_RUNNING, int),
         jnp.asarray(0, int),
     )
@@ -147,3 +166,28 @@ def minimize(
     polish = jnp.where(last.status == Status.CONVERGED, last.length, 0.0)
     status = jnp.where(last.status == _RUNNING, Status.OUT_OF_ITERATIONS, last.status)
     return Minimum(jnp.clip(last.x + polish * last.step, *bounds), status, last.iterations)
+
+
+def _expand(objective: Objective, trial: Array, state: _State) -> Expansion:
+    if (kept := state.kept) is None:
+        return objective.expand(trial, state.exact)
+    # Jitted so that it is traced once; the compiler drops the Hessian from the branch that ignores it.
+    expand = jax.jit(lambda: objective.expand(trial, state.exact))
+
+    def anew() -> Expansion:
+        value, gradient, hessian = expand()
+        return Expansion(value, gradient, jnp.where(kept.serves, kept.hessian, hessian))
+
+    needed = _in_any_lane(~kept.serves & (state.status == _RUNNING))
+    return lax.cond(needed, anew, lambda: expand()._replace(hessian=kept.hessian))
+
+
+@custom_vmap
+def _in_any_lane(flag: Array) -> Array:
+    """One answer for all lanes of a `vmap`, so that a branch on it stays a branch."""
+    return flag
+
+
+@_in_any_lane.def_vmap
+def _over_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _in_any_lane(flags.any()), False

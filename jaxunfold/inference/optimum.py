@@ -29,7 +29,7 @@ def optimum(problem: Problem) -> Minimum:
     return found._replace(x=implicit(problem, found.x))
 
 
-def follow(problem: Problem, path: dict[str, Array], tolerance: float = TOLERANCE) -> Minimum:
+def follow(problem: Problem, path: dict[str, Array], tolerance: float = TOLERANCE, keep_hessian: bool = False) -> Minimum:
     """The minima for a sequence of values of regularizer fields, each extrapolated from the last two.
 
     Not differentiable: pass each minimum through `implicit`.
@@ -49,7 +49,7 @@ def follow(problem: Problem, path: dict[str, Array], tolerance: float = TOLERANC
     def visit(carry: tuple, point: tuple) -> tuple[tuple, Minimum]:
         (last, stride, warm), (fields, ahead) = carry, point
         here = problem.with_regularizer(**fields)
-        found = minimize(here, jnp.where(warm, last, here.start()), ahead * stride, warm, tolerance)
+        found = minimize(here, jnp.where(warm, last, here.start()), ahead * stride, warm, tolerance, keep_hessian)
         good = found.status == Status.CONVERGED
         return (
             jnp.where(good, found.x, last),

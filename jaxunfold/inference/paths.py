@@ -76,7 +76,7 @@ def _path_length(paths: int, steps: int, lanes: int) -> int:
 def _fit_path(shared: tuple[Model, Trial], row: tuple) -> Points:
     (model, trial), (toy, fixed, path) = shared, row
     problem = trial.pick(toy).problem(model).with_regularizer(**fixed)
-    minima = follow(problem, path, SCAN_TOLERANCE)
+    minima = follow(problem, path, SCAN_TOLERANCE, keep_hessian=problem.has_costly_hessian)
 
     def point(fields: dict[str, Array], x: Array, status: Array) -> Points:
         here = problem.with_regularizer(**fields)

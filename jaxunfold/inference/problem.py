@@ -21,6 +21,8 @@ ROUGH_STEPS = 4
 LONGEST_LOG_STEP = 3.0
 # The precision of a flat prior: just enough to centre a nuisance that the data say nothing about.
 FLAT_PRECISION = 1e-7
+# A Hessian that takes no more multiplications than this is cheap, and its terms fit in a CPU's cache.
+CHEAP_HESSIAN = 2**15
 
 
 class Operator(NamedTuple):
@@ -40,12 +42,14 @@ class Problem(eqx.Module):
     """What `newton.minimize` minimises. Build it inside compiled code, with `Problem.of`.
 
     `rough` is a first estimate of the spectrum. `information` is A'WA, where that never changes.
+    `pairs[reco, true * true]` are the products of a small matrix's columns, which turn W into A'WA.
     """
 
     model: Model
     misfit: Misfit
     rough: Array
     information: Array | None
+    pairs: Array | None
 
     @classmethod
     def of(cls, model: Model, measured: Measured) -> "Problem":
@@ -56,10 +60,13 @@ class Problem(eqx.Module):
         off = model.background if isinstance(model.background, OffRegion) else None
         rough = _rough_spectrum(model, measured.counts, centres, 0.0 if off is None else off.mean)
         misfit = model.likelihood.given(measured, off, model.smear(rough, centres), model.prediction_variance(rough))
-        information = None
+        information = pairs = None
         if isinstance(misfit, GaussianMisfit) and binned and not (model.priors or model.hessian_free):
             information = model.response.matrix.T @ weigh(misfit.precision, model.response.matrix)
-        return cls(model, misfit, rough, information)
+        elif binned and not model.hessian_free and model.has_fixed_matrix and _hessian_cost(model) <= CHEAP_HESSIAN:
+            matrix = model.response.matrix
+            pairs = (matrix[:, :, None] * matrix[:, None]).reshape(len(matrix), -1)
+        return cls(model, misfit, rough, information, pairs)
 
     def with_regularizer(self, **fields: Array) -> "Problem":
         return replace(self, model=self.model.with_regularizer(**fields))
@@ -72,6 +79,11 @@ class Problem(eqx.Module):
     def walls(self) -> Walls | None:
         walls = self.model.spectrum.walls
         return walls and Walls(jnp.pad(walls.matrix, ((0, 0), (0, len(self.model.priors)))), walls.offset)
+
+    @property
+    def has_costly_hessian(self) -> bool:
+        formed = self.information is None and not self.model.hessian_free
+        return formed and _hessian_cost(self.model) > CHEAP_HESSIAN
 
     @property
     def logarithmic(self) -> bool:
@@ -133,6 +145,8 @@ class Problem(eqx.Module):
                 return self.information
             if directions is None:
                 columns, scale = model.matrix_at(xi), model.signal_weights(xi)
+                if weights.ndim == 1 and self.pairs is not None:
+                    return ((weights * scale**2) @ self.pairs).reshape(size, size)
                 # With the weights on the left, XLA's CPU backend uses its faster matrix product.
                 if weights.ndim == 1:
                     return (columns.T * (weights * scale**2)) @ columns
@@ -178,6 +192,11 @@ class Problem(eqx.Module):
         data = (model.response.matrix**2).T @ reco_weights * spectrum.stretch(own, model.penalizer) ** 2
         own_diagonal = data + jnp.abs(bend) + model.penalizer.diagonal_at(own)
         return Operator(product, jnp.append(own_diagonal, jnp.diagonal(rows[:, size:])))
+
+
+def _hessian_cost(model: Model) -> int:
+    reco, true = model.response.shape
+    return reco * true * model.spectrum.size
 
 
 def _rough_spectrum(model: Model, counts: Array, centres: Array, measured_background: Array) -> Array:

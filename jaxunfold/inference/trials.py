@@ -63,5 +63,5 @@ def lanes_of(model: Model) -> int:
     if model.hessian_free:
         return 1
     (reco, true), parameters = model.response.shape, len(model.bounds[0])
-    rows = reco if isinstance(model.spectrum, Bins) else max(reco, true)
+    rows = reco if isinstance(model.spectrum, Bins) else reco + 2 * true
     return lanes_for(max(rows, parameters) * parameters)

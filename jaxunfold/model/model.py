@@ -219,6 +219,11 @@ class Model(Displayed, eqx.Module):
         """w(xi): the product of the systematics' weights, per reco bin."""
         return _product(effect.signal_weights(own) for effect, own in self._effects(xi))
 
+    @property
+    def has_fixed_matrix(self) -> bool:
+        """Whether `matrix_at` is the response's own matrix, whatever the nuisances."""
+        return self.response.outside is None and not self._mixture(jnp.zeros(len(self.priors)))
+
     def matrix_at(self, xi: Array) -> Array:
         """A(xi), dense, and before the weights."""
         nominal = dense(self.response.matrix)

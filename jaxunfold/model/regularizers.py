@@ -335,15 +335,25 @@ class MaxEnt(Regularizer):
         return jnp.split(f + LEAST_OFFSET, np.cumsum([len(share) for share in self.shares])[:-1])
 
     def penalty(self, f: Array) -> Array:
-        divergence = 0.0
-        for part, share in zip(self._by_species(f), self.shares, strict=True):
-            ratio = part / (part.sum() * share)
-            # Terms that vanish with their slope at ratio = 1 keep the digits of a tiny divergence.
-            divergence += share @ (ratio * jnp.log(ratio) - (ratio - 1))
-        return self.alpha * divergence
+        return self.alpha * sum(map(_divergence, self._by_species(f), self.shares))
 
     def diagonal_at(self, x: Array) -> Array:
         return self.alpha * jnp.concatenate([part / part.sum() for part in self._by_species(self.spectrum_at(x))])
+
+
+@jax.custom_jvp
+def _divergence(f: Array, shares: Array) -> Array:
+    ratio = f / (f.sum() * shares)
+    # Terms that vanish with their slope at ratio = 1 keep the digits of a tiny divergence.
+    return shares @ (ratio * jnp.log(ratio) - (ratio - 1))
+
+
+@_divergence.defjvp
+def _divergence_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The closed form, whose own derivative is far shorter than autodiff's."""
+    (f, shares), divergence = primals, _divergence(*primals)
+    ratio = f / (f.sum() * shares)
+    return divergence, (jnp.log(ratio) - divergence) / f.sum() @ tangents[0] + (1 - ratio) @ tangents[1]
 
 
 @functools.partial(jax.jit, static_argnames=("ends", "order"))
