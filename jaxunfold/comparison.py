@@ -8,12 +8,13 @@ from jaxunfold.derived import Derived, propagated, times
 from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError, warn
 from jaxunfold.estimate import Estimate, add_variance, finite_part, variances
+from jaxunfold.pytree import Pytree
 
 # Eigenvalues of the correlation matrix below this share of the largest are taken for rounding.
 _RANK_TOLERANCE = 1e-9
 
 
-class Comparison(Displayed, eqx.Module):
+class Comparison(Displayed, Pytree):
     """`expected` is what the values were compared with: the theory, `smeared` if that was possible."""
 
     chi2: Array

@@ -16,10 +16,11 @@ from jaxunfold.estimate import (
     transform_covariance,
     variances,
 )
+from jaxunfold.pytree import Pytree
 from jaxunfold.sparse import Sparse, dense
 
 
-class Step(eqx.Module):
+class Step(Pytree):
     """The map x -> `matrix @ x`, divided by `total_weights @ x` where those are given.
 
     Each bin of x feeds at most one row; `merges` says whether a row draws on several.

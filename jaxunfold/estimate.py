@@ -10,6 +10,7 @@ import numpy as np
 from jaxunfold.arrays import Array, ArrayLike, namespace
 from jaxunfold.display import Displayed, Rows, per_bin_table, rounded
 from jaxunfold.errors import InputError
+from jaxunfold.pytree import Pytree
 from jaxunfold.sparse import Sparse
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def transform_covariance(matrix: Array | Sparse, covariance: Array) -> Array:
     return add_variance(along_last_axis(matrix, half.swapaxes(-1, -2)), xp.where(unmeasured, np.inf, 0.0))
 
 
-class Estimate(Displayed, eqx.Module):
+class Estimate(Displayed, Pytree):
     """True events per bin, corrected for efficiency, with their covariance.
 
     An unmeasured bin has an infinite variance. The operations return new estimates, and carry along the

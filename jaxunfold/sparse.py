@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from jaxunfold.arrays import Array, namespace
+from jaxunfold.pytree import Pytree
 
 
-class Sparse(eqx.Module):
+class Sparse(Pytree):
     """Entries `data` at (`rows`, `columns`), with the parts of an array's interface that models use."""
 
     data: Array

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats, namespace
 from jaxunfold.detector.binning import Binning, Numbered, as_binning
 from jaxunfold.detector.events import ResponseBuilder
 from jaxunfold.errors import InputError
+from jaxunfold.pytree import Pytree
 
 
-class EffectiveArea(eqx.Module):
+class EffectiveArea(Pytree):
     """The area per true bin, with its uncertainty from the simulation's finite size."""
 
     values: Array

@@ -15,6 +15,7 @@ from jaxunfold.detector.columns import as_column, as_columns
 from jaxunfold.detector.lookup import position
 from jaxunfold.detector.matrices import add_at
 from jaxunfold.errors import InputError
+from jaxunfold.pytree import Pytree
 
 MAX_BINS = 10_000_000
 # True bins are not subdivided past these sizes, at which fits become slow.
@@ -32,7 +33,7 @@ class Counts(np.ndarray):
         return array[()] if return_scalar else np.asarray(array)
 
 
-class Binning(eqx.Module):
+class Binning(Pytree):
     """Sorts events into the bins 0 to `size` - 1."""
 
     @property

@@ -8,10 +8,10 @@ response, it is that of events which the tree never saw.
 
 from collections.abc import Sequence
 
-import equinox as eqx
 import numpy as np
 
 from jaxunfold.arrays import Array, is_traced
+from jaxunfold.pytree import Pytree
 
 OTHER, GROWN, STAND_IN = range(3)
 ROLES = 3
@@ -20,7 +20,7 @@ MAX_GROWN_EVENTS = 200_000
 _LOTS = 2**52
 
 
-class Holdout(eqx.Module):
+class Holdout(Pytree):
     """The sorted `lots` of the grown events, which lie below `threshold`, and of their stand-ins."""
 
     lots: Array

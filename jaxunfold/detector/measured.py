@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats, namespace
 from jaxunfold.detector.binning import Binning, Counts, Grid, Stacked
 from jaxunfold.detector.histograms import check_axes, is_histogram, read_histogram
 from jaxunfold.errors import InputError
+from jaxunfold.pytree import Pytree
 
 
-class Measured(eqx.Module):
+class Measured(Pytree):
     """Counts per reco bin.
 
     `variance` is the sum of squared weights, or None for unweighted events.

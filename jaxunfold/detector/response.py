@@ -14,12 +14,13 @@ from jaxunfold.detector.matrices import as_matrix, entries, ratio
 from jaxunfold.detector.measured import Measured, as_measured
 from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError
+from jaxunfold.pytree import Pytree
 from jaxunfold.sparse import Sparse
 
 OUTSIDE_UNCERTAINTY = 0.5
 
 
-class Outside(eqx.Module):
+class Outside(Pytree):
     """Events from outside the true range that land in the reco range, a row for each side.
 
     Side k adds `exp(uncertainty * xi_k) * columns[k] * (anchors[k] @ f)` to the expected counts,
@@ -33,7 +34,7 @@ class Outside(eqx.Module):
     names: tuple[str, ...] = eqx.field(static=True)
 
 
-class Response(Displayed, eqx.Module):
+class Response(Displayed, Pytree):
     """`matrix[i, j]` is the probability that an event of true bin j is measured in reco bin i.
 
     Args:

@@ -17,13 +17,14 @@ from jaxunfold.detector.matrices import add_at, ratio
 from jaxunfold.detector.merged import merge_sparse
 from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError
+from jaxunfold.pytree import Pytree
 
 MAX_LEAVES = 100_000
 MAX_CLASSES = 1_000
 _SLICES = 20
 
 
-class Nodes(eqx.Module):
+class Nodes(Pytree):
     """Node k sends an event to `children[k, x[feature[k]] > threshold[k]]`; a leaf sends it to itself."""
 
     feature: Array

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +21,7 @@ from jaxunfold.linalg import inverse_and_logdet
 from jaxunfold.model.likelihoods import PoissonMisfit
 from jaxunfold.model.model import Model
 from jaxunfold.model.spectra import Bins
+from jaxunfold.pytree import Pytree
 
 
 def _unsoftplus(x: Array) -> Array:
@@ -60,7 +60,7 @@ class BinMap(NamedTuple):
         return self.softness * _unsoftplus(f / self.softness)
 
 
-class LogDensity(eqx.Module):
+class LogDensity(Pytree):
     """The log posterior, up to a constant, as a function of an unbounded vector y.
 
     The prior is exp(-penalty), flat in the bins' contents or the splines' parameters. `start` lies near

@@ -1,6 +1,5 @@
 """The posterior with the regularisation's strength as one more parameter."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +9,10 @@ from jaxunfold.arrays import Array
 from jaxunfold.compiling import compiled
 from jaxunfold.inference.density import LogDensity
 from jaxunfold.inference.problem import Problem
+from jaxunfold.pytree import Pytree
 
 
-class Hierarchical(eqx.Module):
+class Hierarchical(Pytree):
     """A log density whose last coordinate sets the strength, with a prior flat in its logarithm.
 
     The posterior narrows as the penalty grows, which makes a funnel that samplers cannot enter. The other

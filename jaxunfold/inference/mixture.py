@@ -3,10 +3,10 @@
 import math
 from statistics import NormalDist
 
-import equinox as eqx
 import numpy as np
 
 from jaxunfold.arrays import Array
+from jaxunfold.pytree import Pytree
 
 # A quantile this far below the lowest mode, in its logarithm, is zero.
 DEPTH = 40.0
@@ -22,7 +22,7 @@ def _normal_cdf(score: Array) -> Array:
     return np.where(score < 0, tail, 1 - tail)
 
 
-class Mixture(eqx.Module):
+class Mixture(Pytree):
     """In component k, ((f / mode)^power - 1) / power is normal about zero, with the deviation `width`.
 
     A power near 0 makes f log-normal, 1/3 follows a Poisson likelihood, and 1 is normal. What would lie

@@ -29,7 +29,9 @@ def optimum(problem: Problem) -> Minimum:
     return found._replace(x=implicit(problem, found.x))
 
 
-def follow(problem: Problem, path: dict[str, Array], tolerance: float = TOLERANCE, keep_hessian: bool = False) -> Minimum:
+def follow(
+    problem: Problem, path: dict[str, Array], tolerance: float = TOLERANCE, keep_hessian: bool = False
+) -> Minimum:
     """The minima for a sequence of values of regularizer fields, each extrapolated from the last two.
 
     Not differentiable: pass each minimum through `implicit`.

@@ -56,11 +56,13 @@ def fit_grid(
         checkpoint=checkpoint,
     )
     rank, axis = xp.argsort(order), len(lead) + list(grid).index(along)
+    # A grid that already runs from strong to weak needs no copy.
+    given = slice(steps) if xp is np and (np.diff(rank) == 1).all() else rank
 
     def arranged(leaf: Array) -> Array:
         ops = namespace(leaf, rank)
         by_path = ops.asarray(leaf).reshape(*shape, pieces * length, *leaf.shape[2:])
-        return ops.take(ops.moveaxis(by_path, len(shape), axis), rank, axis)
+        return ops.moveaxis(by_path[(*[slice(None)] * len(shape), given)], len(shape), axis)
 
     return jax.tree.map(arranged, found)
 

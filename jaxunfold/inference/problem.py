@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +14,7 @@ from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.likelihoods import NEXT_TO_NOTHING, GaussianMisfit, Misfit, weigh
 from jaxunfold.model.model import Model
 from jaxunfold.model.spectra import Bins, Walls
+from jaxunfold.pytree import Pytree
 from jaxunfold.sparse import Sparse, dense, diagonal
 
 ROUGH_STEPS = 4
@@ -38,7 +38,7 @@ class Expansion(NamedTuple):
     hessian: Array | Operator
 
 
-class Problem(eqx.Module):
+class Problem(Pytree):
     """What `newton.minimize` minimises. Build it inside compiled code, with `Problem.of`.
 
     `rough` is a first estimate of the spectrum. `information` is A'WA, where that never changes.

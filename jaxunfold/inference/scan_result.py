@@ -27,6 +27,7 @@ from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.model import Model
 from jaxunfold.model.regularizers import MaxEnt
 from jaxunfold.model.smooth import SmoothSpectrum
+from jaxunfold.pytree import Pytree
 
 CRITERIA = (*criteria.SCORES, "knee", "chi2")
 KNEE_MARGIN = 5.0
@@ -52,7 +53,7 @@ class TruthStudy(NamedTuple):
     failures: Array
 
 
-class Scan(Displayed, eqx.Module):
+class Scan(Displayed, Pytree):
     """Fits on a grid. `values`, `objective`, `deviance`, `penalty` and `converged` have an axis per field."""
 
     model: Model

@@ -1,14 +1,14 @@
 """Backgrounds that are measured themselves."""
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats, name_bins, namespace
 from jaxunfold.errors import InputError
+from jaxunfold.pytree import Pytree
 
 
-class OffRegion(eqx.Module):
+class OffRegion(Pytree):
     """Poisson `counts` from a region without signal; `alpha` times their mean is the background.
 
     The mean of each bin is profiled in closed form. A bin with no counts and an `alpha` of zero has

@@ -8,12 +8,13 @@ import numpy as np
 
 from jaxunfold.arrays import Array, namespace
 from jaxunfold.detector.binning import Binning, Grid, Stacked, is_logarithmic
+from jaxunfold.pytree import Pytree
 from jaxunfold.sparse import Sparse, dense
 
 LARGEST_DENSE = 256
 
 
-class Differences(eqx.Module):
+class Differences(Pytree):
     """The matrix C of a smoothness penalty, and C'C. `rank` counts the directions that C sees."""
 
     matrix: Array | Sparse

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 
 from jaxunfold.arrays import Array
 from jaxunfold.model.weights import keep_positive, polynomial_weights
+from jaxunfold.pytree import Pytree
 from jaxunfold.sparse import Sparse
 
 
-class Effect(eqx.Module):
+class Effect(Pytree):
     """Acts through the vector `xi` of its own parameters. Each method's default is no effect."""
 
     def signal_weights(self, xi: Array) -> Array:

@@ -12,6 +12,7 @@ from jaxunfold.detector.measured import Measured
 from jaxunfold.errors import InputError
 from jaxunfold.linalg import inverse_and_logdet
 from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.pytree import Pytree
 
 # Keeps counts / expected and three of its derivatives finite in bins that nothing fills.
 NEXT_TO_NOTHING = 1e-70
@@ -46,7 +47,7 @@ def _inverted(covariance: Array) -> Array:
     return 1 / covariance if covariance.ndim == 1 else inverse_and_logdet(covariance)[0]
 
 
-class Misfit(eqx.Module):
+class Misfit(Pytree):
     """A likelihood that has its data: a function of the expected counts."""
 
     counts: eqx.AbstractVar[Array]
@@ -138,7 +139,7 @@ class GaussianMisfit(Misfit):
         return self.spread
 
 
-class Likelihood(eqx.Module):
+class Likelihood(Pytree):
     """The distribution of the counts about their expectation."""
 
     @abc.abstractmethod

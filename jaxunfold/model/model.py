@@ -22,6 +22,7 @@ from jaxunfold.model.regularizers import Cells, Regularizer, Unregularized
 from jaxunfold.model.smooth import Species
 from jaxunfold.model.spectra import Bins, Spectrum
 from jaxunfold.model.systematics import STANDARD, Systematic
+from jaxunfold.pytree import Pytree
 from jaxunfold.sparse import dense
 
 # Past either of these a binned fit forms no Hessian.
@@ -31,7 +32,7 @@ MOST_NUISANCES = 1_000
 BINS, POISSON = Bins(), Poisson()
 
 
-class Model(Displayed, eqx.Module):
+class Model(Displayed, Pytree):
     """Expected counts `w(xi) * (A @ f) + b`, and what is minimised to find f.
 
     Args:

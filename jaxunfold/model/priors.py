@@ -5,14 +5,14 @@ Solvers work in the standard coordinate z, where the parameter is `centre + widt
 
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced
 from jaxunfold.errors import InputError
+from jaxunfold.pytree import Pytree
 
 
-class Normal(eqx.Module):
+class Normal(Pytree):
     """A normal prior."""
 
     mean: Array
@@ -39,7 +39,7 @@ class Normal(eqx.Module):
         return points, weights / weights.sum()
 
 
-class Uniform(eqx.Module):
+class Uniform(Pytree):
     """A flat prior between `low` and `high`."""
 
     low: Array

@@ -16,6 +16,7 @@ from jaxunfold.detector.binning import Binning, Numbered
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.differences import Differences, relative_widths, species, unseen_directions
+from jaxunfold.pytree import Pytree
 from jaxunfold.sparse import dense, diagonal
 
 # Stands in for an offset of zero, so that a bin at zero keeps a finite logarithm.
@@ -23,7 +24,7 @@ LEAST_OFFSET = 1e-30
 LN10 = np.log(10.0)
 
 
-class Cells(eqx.Module):
+class Cells(Pytree):
     """What a penalty acts on: the `bins` with the numbers `index` among the response's true bins."""
 
     bins: Binning
@@ -41,7 +42,7 @@ class Cells(eqx.Module):
         return (per_true_bin * np.ones(size))[self.index]
 
 
-class Regularizer(eqx.Module):
+class Regularizer(Pytree):
     """A penalty on the spectrum. A new one needs only its fields and `penalty`.
 
     Binned fits move in the coordinates x = f or, if `offset` is set, x = ln(1 + f / offset). The methods

@@ -16,6 +16,7 @@ from jaxunfold.model.regularizers import Regularizer
 from jaxunfold.model.smooth import Quadrature, SmoothSpectrum
 from jaxunfold.model.spectra import Walls
 from jaxunfold.model.spline_basis import Basis, cells_of, edges_of
+from jaxunfold.pytree import Pytree
 
 
 class ShapedSplines(SmoothSpectrum):
@@ -171,7 +172,7 @@ class ShapedSplines(SmoothSpectrum):
         return jnp.pad(self.initial, (0, self.size - len(self.initial)))
 
 
-class PlainShape(eqx.Module):
+class PlainShape(Pytree):
     """Holds a user's function where JAX expects arrays."""
 
     function: Callable = eqx.field(static=True)

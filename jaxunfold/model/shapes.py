@@ -1,12 +1,12 @@
 """Parametric densities for `ShapedSplines`. Any JAX function `shape(x, params)` will also do."""
 
-import equinox as eqx
 import jax.numpy as jnp
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats
+from jaxunfold.pytree import Pytree
 
 
-class Exponential(eqx.Module):
+class Exponential(Pytree):
     """N exp(-slope (x - pivot)), with the parameters (N, slope)."""
 
     pivot: Array
@@ -19,7 +19,7 @@ class Exponential(eqx.Module):
         return norm * jnp.exp(-slope * (x - self.pivot))
 
 
-class PowerLaw(eqx.Module):
+class PowerLaw(Pytree):
     """N (x / pivot)^-index, with the parameters (N, index)."""
 
     pivot: Array
@@ -32,7 +32,7 @@ class PowerLaw(eqx.Module):
         return norm * jnp.exp(-index * jnp.log(x / self.pivot))
 
 
-class LogParabola(eqx.Module):
+class LogParabola(Pytree):
     """N (x / pivot)^(-a - b log10(x / pivot)), with the parameters (N, a, b)."""
 
     pivot: Array

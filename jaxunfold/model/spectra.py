@@ -13,6 +13,7 @@ from jaxunfold.arrays import Array, replace
 from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers import Regularizer
+from jaxunfold.pytree import Pytree
 
 
 class Walls(NamedTuple):
@@ -25,7 +26,7 @@ class Walls(NamedTuple):
         return self.matrix @ x + self.offset
 
 
-class Spectrum(eqx.Module):
+class Spectrum(Pytree):
     """True events per bin as a function of parameters x, whose meaning may depend on the regularizer."""
 
     # Whether a fit must walk down from strong regularisation.

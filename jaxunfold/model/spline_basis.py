@@ -7,11 +7,12 @@ from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, namespace
 from jaxunfold.detector.binning import Binning, Grid
 from jaxunfold.errors import InputError
 from jaxunfold.model.bsplines import clamped_knots, evaluate_basis
+from jaxunfold.pytree import Pytree
 
 MOST_BREAKS = 500
 
 
-class Basis(eqx.Module):
+class Basis(Pytree):
     """The B-splines between `breaks`, without the first `dropped[0]` and the last `dropped[1]`."""
 
     breaks: Array

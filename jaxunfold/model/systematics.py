@@ -18,6 +18,7 @@ from jaxunfold.errors import InputError
 from jaxunfold.model.effects import BackgroundScale, Effect, Morph, Polynomial, WeightFunction
 from jaxunfold.model.priors import Normal, Prior, Uniform
 from jaxunfold.model.weights import fit_events, fit_sets, monomials
+from jaxunfold.pytree import Pytree
 
 STANDARD = Normal(0.0, 1.0)
 
@@ -25,7 +26,7 @@ Names = str | Sequence[str]
 Priors = Prior | Sequence[Prior]
 
 
-class Systematic(eqx.Module):
+class Systematic(Pytree):
     """Named nuisance parameters, their priors and their effect. Build one with a `from_...` constructor.
 
     The weights of all systematics multiply the expected signal of each reco bin. They are not

@@ -9,9 +9,10 @@ from jaxunfold.arrays import Array
 from jaxunfold.display import Displayed, Rows, per_bin_table
 from jaxunfold.errors import InputError
 from jaxunfold.estimate import ONE_SIGMA
+from jaxunfold.pytree import Pytree
 
 
-class Study(Displayed, eqx.Module):
+class Study(Displayed, Pytree):
     """The `values[toy, bin]` and `errors` of each toy, and its `intervals[level, end, toy, bin]`.
 
     The figures per bin are taken over the toys that `converged`; `failures` counts the others.
