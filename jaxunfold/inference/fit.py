@@ -48,7 +48,7 @@ def fit_each(model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = 
     """
     require_x64()
     trials = Trial.stacked(model, counts, off_counts)
-    found = map_batched(_fit, model.bare(), trials, lanes=lanes_of(model), rounds=4, progress="fits")
+    found = map_batched(_fit, model.bare(), trials, lanes=lanes_of(model), rounds=16, progress="fits")
     return Fit.of(model, trials, found)
 
 
