@@ -27,16 +27,16 @@ from .model import shapes as shapes
 from .model.backgrounds import OffRegion as OffRegion
 from .model.likelihoods import Gaussian as Gaussian
 from .model.likelihoods import Poisson as Poisson
+from .model.maxent import MaxEnt as MaxEnt
 from .model.model import Model as Model
 from .model.priors import Normal as Normal
 from .model.priors import Uniform as Uniform
-from .model.regularizers import LogTikhonov as LogTikhonov
-from .model.regularizers import MaxEnt as MaxEnt
-from .model.regularizers import Tikhonov as Tikhonov
 from .model.shaped_splines import ShapedSplines as ShapedSplines
 from .model.spectra import Bins as Bins
 from .model.splines import Splines as Splines
 from .model.systematics import Systematic as Systematic
+from .model.tikhonov import LogTikhonov as LogTikhonov
+from .model.tikhonov import Tikhonov as Tikhonov
 from .validation.toys import toys as toys
 from .validation.validate import validate as validate
 

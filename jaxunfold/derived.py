@@ -82,6 +82,10 @@ class Derived(Estimate):
     divided_by_width: bool = eqx.field(static=True)
 
     @property
+    def title(self) -> str:
+        return self.name[:1].upper() + self.name[1:]
+
+    @property
     def quantity(self) -> str:
         return self.name
 
@@ -228,7 +232,7 @@ class Derived(Estimate):
         return covariance if area is None else covariance + transform_covariance(seen @ lift, finite_part(area))
 
     def summary(self) -> dict[str, str]:
-        return {"quantity": self.quantity, "from": type(self.origin).__name__} | self.origin.summary()
+        return {"from": type(self.origin).__name__} | self.origin.summary()
 
     def _transform(self, covariance: Array) -> Array:
         return self.step.transform(self.parent.values, covariance)

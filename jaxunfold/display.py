@@ -105,7 +105,7 @@ def _edge_range(low: float, high: float) -> str:
 
 
 def _contents(obj: Any) -> tuple[str, dict[str, str], Rows]:
-    title = type(obj).__name__
+    title = getattr(obj, "title", type(obj).__name__)
     if is_traced(obj):
         return f"{title} (traced: it holds no numbers yet)", {}, []
     try:

@@ -14,7 +14,6 @@ from jaxunfold.inference.uncertainty import FLAT_PRIOR_PRECISION
 from jaxunfold.inference.wide_bins import Borders
 from jaxunfold.model.likelihoods import weigh
 from jaxunfold.model.model import Model
-from jaxunfold.sparse import dense
 
 # No prior of the family is the truth, so the evidence is trusted a little less than fully.
 EVIDENCE_POWER = 0.9
@@ -90,7 +89,7 @@ class Averager(NamedTuple):
         shifts, simulation = mean(each.coupling[..., size:] * cut) @ whiten, None
         if model.has_prediction_variance:
             held = gain - shifts @ whiten @ mean(fits.covariance[:, size:] @ fits.weighted.mT)
-            simulation = self._simulation_part(fitted, held)
+            simulation = self.model.simulation_covariance(fitted, held)
         moves = gain @ mean(fits.jacobian[..., size:]) / np.where(model.flat, FLAT_PRIOR_PRECISION, 1) ** 0.5
         smearing, unreported = self._smearing(gain @ common.matrix, fitted)
         expected = mean(fits.expected)
@@ -154,17 +153,7 @@ class Averager(NamedTuple):
         from_counts = gain @ weigh(noise, gain.T)
         if not self.model.has_prediction_variance:
             return from_counts
-        return from_counts + self._simulation_part(values, gain)
-
-    def _simulation_part(self, values: Array, gain: Array) -> Array:
-        response = self.model.response
-        covariance = gain * self.model.prediction_variance(values) @ gain.T
-        if response.variance is None or response.generated_variance is None:
-            return covariance
-        folded = gain @ dense(response.matrix)
-        scaled = folded * values**2
-        shared = gain @ dense(response.variance) @ scaled.T
-        return covariance + scaled * response.generated_variance @ folded.T - shared - shared.T
+        return from_counts + self.model.simulation_covariance(values, gain)
 
     def _fitted_dof(self, leverages: Array) -> Array:
         """A nuisance with a normal prior brings its own measurement, so it takes nothing."""

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxunfold.arrays import Array, namespace
 from jaxunfold.inference.optimum import exact_hessian
@@ -10,7 +11,7 @@ from jaxunfold.inference.steps import hessian_diagonal, solve_free
 from jaxunfold.inference.uncertainty import laplace, values_covariance
 from jaxunfold.linalg import inverse_and_logdet
 from jaxunfold.model.likelihoods import weigh
-from jaxunfold.model.regularizers import MaxEnt
+from jaxunfold.model.maxent import MaxEnt
 
 
 def multiplier(problem: Problem) -> Array:
@@ -80,6 +81,22 @@ def l_curve_curvature(points: Array) -> Array:
 
 def l_curve_score(problem: Problem, x: Array) -> Array:
     return -l_curve_curvature(l_curve(problem, x))
+
+
+def peak(strengths: Array, heights: Array) -> Array:
+    """The top of a parabola in ln(strength) through the highest point and its neighbours; else NaN."""
+    xp = namespace(strengths, heights)
+    if len(strengths) < 3:
+        return xp.full(heights.shape[:-1], np.nan)
+    order = xp.argsort(strengths)
+    logs, heights = xp.log(xp.asarray(strengths)[order]), xp.asarray(heights)[..., order]
+    top = xp.where(xp.isnan(heights), -np.inf, heights).argmax(axis=-1)
+    around = xp.clip(top, 1, len(logs) - 2)[..., None] + np.arange(-1, 2)
+    t, h = logs[around], xp.take_along_axis(heights, around, axis=-1)
+    with np.errstate(all="ignore"):
+        left, right = xp.moveaxis(xp.diff(h) / xp.diff(t), -1, 0)
+        peak = (t[..., 0] + t[..., 1]) / 2 + left / (left - right) * (t[..., 2] - t[..., 0]) / 2
+        return xp.where((top == around[..., 1]) & (h[..., 1] > 0), xp.exp(peak), np.nan)
 
 
 def knee(misfit: Array, roughness: Array, parameters: int, axis: int) -> Array:

@@ -24,8 +24,8 @@ from jaxunfold.inference.outcome import Outcome, outcome
 from jaxunfold.inference.paths import fit_grid
 from jaxunfold.inference.trials import Trial, lanes_of
 from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.model.maxent import MaxEnt
 from jaxunfold.model.model import Model
-from jaxunfold.model.regularizers import MaxEnt
 from jaxunfold.model.smooth import SmoothSpectrum
 from jaxunfold.pytree import Pytree
 
@@ -195,7 +195,7 @@ class Scan(Displayed, Pytree):
         xp = namespace(points)
         points = xp.where(self.converged[..., None], points, np.nan)
         curvature = criteria.l_curve_curvature(points)
-        corner = _peak(self.axes[0], curvature)
+        corner = criteria.peak(self.axes[0], curvature)
         return LCurve(points[..., 0], points[..., 1], curvature, self.axes[0], corner)
 
     def best(self, criterion: str | None = None, **options: Any) -> Fit:
@@ -214,7 +214,7 @@ class Scan(Displayed, Pytree):
         if single:
             self._check_choice(name, scores, place)
         if name == "l_curve" and self.names == (self.model.penalizer.strength,):
-            corner = _peak(self.axes[0], -scores)
+            corner = criteria.peak(self.axes[0], -scores)
             fields = {self.names[0]: xp.where(xp.isnan(corner), fields[self.names[0]], corner)}
         params = xp.asarray(self.params).reshape(*lead, math.prod(self.shape), -1)
         start = xp.take_along_axis(params, index[..., None, None], axis=-2)[..., 0, :]
@@ -282,19 +282,3 @@ def _sums(scan: Scan, truth: Array) -> tuple[Array, ...]:
     deviation, pulls, covered = (np.where(good[..., None], each, 0) for each in (deviation, pulls, abs(pulls) <= 1))
     toys = tuple(range(scan.status.ndim - len(scan.axes)))
     return tuple(each.sum(axis=toys) for each in ((pulls**2).sum(axis=-1), deviation, covered, good))
-
-
-def _peak(strengths: Array, heights: Array) -> Array:
-    """The top of a parabola in ln(strength) through the highest point and its neighbours; else NaN."""
-    xp = namespace(strengths, heights)
-    if len(strengths) < 3:
-        return xp.full(heights.shape[:-1], np.nan)
-    order = xp.argsort(strengths)
-    logs, heights = xp.log(xp.asarray(strengths)[order]), xp.asarray(heights)[..., order]
-    top = xp.where(xp.isnan(heights), -np.inf, heights).argmax(axis=-1)
-    around = xp.clip(top, 1, len(logs) - 2)[..., None] + np.arange(-1, 2)
-    t, h = logs[around], xp.take_along_axis(heights, around, axis=-1)
-    with np.errstate(all="ignore"):
-        left, right = xp.moveaxis(xp.diff(h) / xp.diff(t), -1, 0)
-        peak = (t[..., 0] + t[..., 1]) / 2 + left / (left - right) * (t[..., 2] - t[..., 0]) / 2
-        return xp.where((top == around[..., 1]) & (h[..., 1] > 0), xp.exp(peak), np.nan)

@@ -14,7 +14,6 @@ from jaxunfold.inference.steps import add_diagonal, hessian_diagonal, restrict, 
 from jaxunfold.linalg import inverse_and_logdet
 from jaxunfold.model.likelihoods import weigh
 from jaxunfold.model.spectra import Bins
-from jaxunfold.sparse import dense
 
 # A variance this many times that with all else fixed has no correct digit left.
 SINGULAR_INFLATION = 1e13
@@ -84,7 +83,7 @@ def values_covariance(problem: Problem, x: Array, normal: Laplace) -> Array:
         gain = covariance @ weigh(problem.misfit.information(expected), jacobian).T
         spread = jacobian @ covariance
         assumed = spread.T @ weigh(problem.misfit.curvature(expected), spread)
-        covariance += _data_part(problem, x, gain) + simulation_part(problem, x, gain) - assumed
+        covariance += _scatter(problem, x, gain) - assumed
     covariance = to_values(problem, x, to_values(problem, x, covariance).T)
     if isinstance(problem.model.spectrum, Bins):
         covariance = add_diagonal(covariance, jnp.where(normal.blind[: len(covariance)], jnp.inf, 0.0))
@@ -131,23 +130,11 @@ def gain_of(problem: Problem, x: Array, covariance: Array) -> Array:
     return to_values(problem, x, covariance @ weighted.T)
 
 
-def _data_part(problem: Problem, x: Array, gain: Array) -> Array:
-    return gain @ weigh(problem.misfit.covariance(problem.model.expected(x)), gain.T)
-
-
-def simulation_part(problem: Problem, x: Array, gain: Array) -> Array:
-    """The covariance that the simulation's finite size gives to `gain @ counts`."""
-    model, values = problem.model, problem.model.values(x)
-    response, variance = model.response, model.prediction_variance(values)
-    if variance is None:
-        return jnp.zeros((len(gain), len(gain)))
-    covariance = gain * variance @ gain.T
-    if response.generated_variance is not None and response.variance is not None:
-        # A column's cells share their generated events: what one gains, the others lose.
-        folded = gain @ dense(response.matrix)
-        shared = (gain @ dense(response.variance) * values**2) @ folded.T
-        covariance += folded * (values**2 * response.generated_variance) @ folded.T - shared - shared.T
-    return covariance
+def _scatter(problem: Problem, x: Array, gain: Array) -> Array:
+    """The covariance that the data and the simulation give to `gain @ counts`."""
+    model = problem.model
+    from_data = gain @ weigh(problem.misfit.covariance(model.expected(x)), gain.T)
+    return from_data + model.simulation_covariance(model.values(x), gain)
 
 
 def linearize(problem: Problem, x: Array) -> Linearization:
@@ -160,7 +147,7 @@ def linearize(problem: Problem, x: Array) -> Linearization:
     # Each normal prior stands for a measurement, which would come out differently in another experiment.
     pulled = to_values(problem, x, inverse)
     prior_variance = np.append(np.zeros(model.spectrum.size), np.where(model.flat, 0.0, 1.0))
-    propagated = _data_part(problem, x, gain) + simulation_part(problem, x, gain) + pulled * prior_variance @ pulled.T
+    propagated = _scatter(problem, x, gain) + pulled * prior_variance @ pulled.T
     return Linearization(smearing, values - gain @ (problem.misfit.counts - background), propagated)
 
 
@@ -171,4 +158,4 @@ def sources(problem: Problem, x: Array, covariance: Array) -> tuple[Array, Array
     strengths, directions = jnp.linalg.eigh(covariance[size:, size:])
     shifts = covariance[:, size:] @ (directions / jnp.sqrt(strengths)) @ directions.T
     gain = gain_of(problem, x, covariance - shifts @ shifts.T)
-    return to_values(problem, x, shifts).T, simulation_part(problem, x, gain)
+    return to_values(problem, x, shifts).T, problem.model.simulation_covariance(problem.model.values(x), gain)

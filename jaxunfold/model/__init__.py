@@ -3,7 +3,9 @@
 from jaxunfold.model import shapes
 from jaxunfold.model.bsplines import bspline_basis, bspline_integrals, clamped_knots
 from jaxunfold.model.likelihoods import gaussian_nll, poisson_nll
-from jaxunfold.model.regularizers import Regularizer, log_tikhonov_penalty, maxent_penalty, tikhonov_penalty
+from jaxunfold.model.maxent import maxent_penalty
+from jaxunfold.model.regularizers import Regularizer
+from jaxunfold.model.tikhonov import log_tikhonov_penalty, tikhonov_penalty
 from jaxunfold.model.weights import keep_positive, polynomial_weights
 
 __all__ = [

@@ -250,6 +250,20 @@ class Model(Displayed, Pytree):
             terms.append(self.background_variance)
         return sum(terms) if terms else None
 
+    def simulation_covariance(self, values: Array, gain: Array) -> Array:
+        """The covariance that the simulation's finite size gives to `gain @ counts`."""
+        response, variance = self.response, self.prediction_variance(values)
+        if variance is None:
+            return np.zeros((len(gain), len(gain)))
+        covariance = gain * variance @ gain.T
+        if response.variance is None or response.generated_variance is None:
+            return covariance
+        # A column's cells share their generated events: what one gains, the others lose.
+        folded = gain @ dense(response.matrix)
+        scaled = folded * values**2
+        shared = gain @ dense(response.variance) @ scaled.T
+        return covariance + scaled * response.generated_variance @ folded.T - shared - shared.T
+
     def _effects(self, xi: Array) -> Iterator[tuple[Effect, Array]]:
         start = 0
         for systematic in self.systematics:

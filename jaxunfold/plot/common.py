@@ -88,11 +88,16 @@ class BinAxis(NamedTuple):
         return np.sqrt(low) * np.sqrt(high) if self.scale == "log" else (low + high) / 2
 
     def apply(self, ax: Axes, side: str = "x") -> None:
-        from matplotlib.ticker import MaxNLocator
+        from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
         limits = (self.edges[0], self.edges[-1])
         ax.set(**{f"{side}scale": self.scale, f"{side}lim": limits, f"{side}label": self.label})
         axis, divide = (ax.xaxis, ax.axvline) if side == "x" else (ax.yaxis, ax.axhline)
+        if self.scale == "log" and limits[1] < 40 * limits[0]:
+            # Within about a decade matplotlib labels the minor ticks too, and they collide.
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(NullFormatter())
         if self.numbered:
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if self.parts:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxunfold.errors import InputError
+from jaxunfold.model.maxent import MaxEnt
 from jaxunfold.plot.common import Axes, colour_map, given_or_new, legend, literal, scale_for
 
 _BEST: dict[str, Any] = {"marker": "*", "markersize": 14, "color": "tab:red", "markeredgecolor": "white"}
@@ -61,8 +62,8 @@ def scan(scan: Any, criterion: str | None = None, *, ax: Axes | None = None, **o
 
 
 def l_curve(scan: Any, *, ax: Axes | None = None) -> Axes:
-    """The L-curve of a scan (or an `LCurve` itself), with its corner and some strengths marked."""
-    curve = scan.l_curve() if hasattr(scan, "l_curve") else scan
+    """The L-curve of a scan, with its corner and some strengths marked."""
+    curve = scan.l_curve()
     x, y, strengths = (np.asarray(each) for each in (curve.x, curve.y, curve.strengths))
     ax = given_or_new(ax, (5.6, 4.6))
     ax.plot(x, y, ".-", markersize=3, linewidth=1)
@@ -79,7 +80,8 @@ def l_curve(scan: Any, *, ax: Axes | None = None) -> Axes:
     else:
         ax.set_title("no corner inside the scan", fontsize="medium")
     ax.margins(0.1)
-    ax.set(xlabel="ln(misfit)", ylabel="ln(penalty)")
+    entropy = isinstance(scan.model.regularizer, MaxEnt)
+    ax.set(xlabel="ln(misfit)", ylabel="-ln(entropy)" if entropy else "ln(roughness)")
     legend(ax)
     return ax
 
