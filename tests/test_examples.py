@@ -20,7 +20,7 @@ def code_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(code_blocks, PAGES))
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)])
 def test_a_page_runs_without_a_warning(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(code_blocks(page)), page, "exec"), {"__name__": "__main__"})
@@ -48,6 +48,6 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("module", [ju, ju.model, ju.io, ju.plot])
 def test_the_reference_lists_every_public_name(module):
-    words = set(re.findall(r"`(?:\w+\.)*(\w+)", PAGES["api"].read_text("utf-8")))
+    words = re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", PAGES["api"].read_text("utf-8"))))
     for name in module.__all__:
         assert getattr(module, name) is not None and name in words
