@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
+from jaxunfold.compiling import compiled
 from tests.problems import COUNTS, EDGES, MATRIX, slope
 
 INPUTS = {
@@ -77,7 +78,7 @@ def assert_matches_finite_differences(function, jacobian, inputs):
 @pytest.mark.parametrize("kind", MODELS)
 def test_gradients_of_values_and_errors(kind):
     function = outputs(MODELS[kind])
-    both = jax.jit(lambda p: jax.jacrev(lambda p: (function(p),) * 2, has_aux=True)(p))
+    both = compiled(lambda p: jax.jacrev(lambda p: (function(p),) * 2, has_aux=True)(p))
     for inputs in [INPUTS, TAIL_AT_ZERO] if kind == "log" else [INPUTS]:
         assert_matches_finite_differences(lambda p: both(p)[1], both(inputs)[0], inputs)
 
@@ -107,5 +108,5 @@ def test_gradients_through_a_scan_and_its_criterion():
         scan = ju.scan(MODELS["log"](p), p["counts"], tau=p["strength"] * np.array([1e-2, 1e-4, 1e-3]))
         return jnp.stack([jnp.log(scan.values).sum(), scan.criterion("marginal_likelihood").sum()])
 
-    both = jax.jit(jax.jacrev(lambda p: (function(p),) * 2, has_aux=True))
+    both = compiled(jax.jacrev(lambda p: (function(p),) * 2, has_aux=True))
     assert_matches_finite_differences(lambda p: both(p)[1], both(INPUTS)[0], INPUTS)
