@@ -10,9 +10,12 @@ from jax.scipy.special import ndtr, ndtri
 
 from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, require_x64, to_host
 from jaxunfold.compiling import compiled
-from jaxunfold.errors import InputError
+from jaxunfold.errors import InputError, warn
+from jaxunfold.inference.fit_result import Fit
+from jaxunfold.inference.goodness import warn_if_poor
 from jaxunfold.inference.newton import ADVICE, Status
 from jaxunfold.inference.optimum import optimum
+from jaxunfold.inference.outcome import Outcome, outcome
 from jaxunfold.inference.problem import Problem
 from jaxunfold.inference.steps import add_diagonal, hessian_diagonal
 from jaxunfold.inference.trials import Trial
@@ -133,15 +136,22 @@ def log_density(model: Model, counts: Any, *, upper: ArrayLike | None = None) ->
     elif binned and model.regularizer is None and not is_traced(model) and not model.response.efficiency.all():
         unmeasured = name_bins(model.response.efficiency == 0)
         raise InputError(f"true {unmeasured} unmeasured, so a posterior needs upper= or a regularizer")
-    density, status = to_host(_build(model.bare(), trial, upper))
-    if not is_traced(density) and not np.isfinite(density.covariance).all():
-        advice = ADVICE[Status(int(status) or Status.SINGULAR)]
+    density, found = to_host(_build(model.bare(), trial, upper))
+    if is_traced(density):
+        return density
+    mode = Fit.of(model, trial, found)
+    if not np.isfinite(density.covariance).all():
+        advice = ADVICE[Status(int(mode.status) or Status.SINGULAR)]
         raise InputError(f"the posterior cannot be sampled, since its fit failed: {advice}")
+    if mode.status == Status.SINGULAR:
+        warn(f"the posterior rests on the flat prior, since {ADVICE[Status.SINGULAR]}")
+    elif mode.converged:
+        warn_if_poor(mode.p_value, mode.deviance, mode.ndof)
     return density
 
 
 @compiled
-def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity, Array]:
+def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity, Outcome]:
     problem, size = trial.problem(model), model.spectrum.size
     # The coordinates are a matter of convenience, and take no part in derivatives.
     frozen = jax.lax.stop_gradient(problem)
@@ -166,7 +176,7 @@ def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity,
         # Where the data say nothing, the Jacobian alone sets a width.
         hessian = add_diagonal(hessian, jnp.pad(0.01 / (bin_map.softness**2 + own**2), (0, len(z))))
     covariance = jnp.where(status == Status.NOT_FINITE, jnp.nan, inverse_and_logdet(hessian)[0])
-    return LogDensity(problem, bin_map, powers, start, covariance), status
+    return LogDensity(problem, bin_map, powers, start, covariance), outcome(frozen, x, status, normal)
 
 
 def _bin_map(problem: Problem, x: Array, normal: Laplace, upper: Array | None) -> tuple[BinMap, Array]:

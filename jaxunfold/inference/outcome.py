@@ -8,7 +8,7 @@ from jax import lax
 from jaxunfold.arrays import Array
 from jaxunfold.inference.newton import Status
 from jaxunfold.inference.problem import Problem
-from jaxunfold.inference.uncertainty import fitted_dof, laplace, probed_dof, values_covariance
+from jaxunfold.inference.uncertainty import Laplace, fitted_dof, laplace, probed_dof, values_covariance
 from jaxunfold.model.likelihoods import PoissonMisfit
 
 
@@ -27,12 +27,12 @@ class Outcome(NamedTuple):
     effective_counts: Array
 
 
-def outcome(problem: Problem, x: Array, status: Array) -> Outcome:
+def outcome(problem: Problem, x: Array, status: Array, normal: Laplace | None = None) -> Outcome:
     model, misfit = problem.model, problem.misfit
     if model.hessian_free:
         covariance, parameter_covariance, dof = None, None, probed_dof(*lax.stop_gradient((problem, x)))
     else:
-        normal = laplace(problem, x)
+        normal = normal or laplace(problem, x)
         covariance, parameter_covariance = values_covariance(problem, x, normal), normal.covariance
         dof = fitted_dof(problem, x, normal)
         status = jnp.where((status == Status.CONVERGED) & normal.singular, Status.SINGULAR, status)

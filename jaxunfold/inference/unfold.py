@@ -1,5 +1,6 @@
 """The default unfolding, which has nothing to tune."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +59,8 @@ def unfold(
         warn(
             f"true {name_bins(result.unmeasured)} unmeasured: the response's column is zero, so only the priors fill it"
         )
+    if plan.bins is None and (alike := _alike(response)).any():
+        warn(f"the data cannot tell true {name_bins(alike)} apart, so only the priors do: merge them")
     if result.converged:
         warn_if_poor(result.p_value, result.deviance, result.ndof)
     else:
@@ -99,6 +102,15 @@ def unfold_each(
                 events.append(common.events)
             progress.at(len(averages))
     return plan.result(trials, jax.tree.map(lambda *leaves: np.stack(leaves), *averages), np.mean(events))
+
+
+def _alike(response: Response) -> Array:
+    """The true bins whose column of the response is a multiple of another's."""
+    seen = response.efficiency > 0
+    shapes = np.round(dense(response.matrix).T / np.where(seen, response.efficiency, 1.0)[:, None], 12)
+    keys = [shape.tobytes() for shape in shapes]
+    copies = collections.Counter(keys)
+    return seen & np.array([copies[key] > 1 for key in keys])
 
 
 @memoized

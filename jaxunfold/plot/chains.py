@@ -1,5 +1,6 @@
 """Posterior draws."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ def trace(posterior: Any, which: Sequence[int | str] | None = None, *, ax: Any =
 
 def corner(posterior: Any, which: Sequence[int | str] | None = None, *, ax: Any = None) -> np.ndarray:
     """Histograms of `which` (as for `trace`), and for each pair the regions of 68% and 95% of the draws."""
-    chosen = _chosen(posterior, which)
+    chosen = [(textwrap.fill(name, 20), draws) for name, draws in _chosen(posterior, which)]
     n = len(chosen)
     if ax is None:
         ax = new_axes(n, n, size=(1.0 + 1.45 * n,) * 2)
@@ -78,7 +79,10 @@ def _chosen(posterior: Any, which: Sequence[int | str] | None) -> list[tuple[str
     chosen = []
     for each in which:
         if each in nuisances:
-            chosen.append((literal(each), np.asarray(nuisances[each])))
+            # A sampled strength spans decades.
+            strength = each not in getattr(posterior, "nuisances", nuisances)
+            name, values = (f"log10 {each}", np.log10(nuisances[each])) if strength else (each, nuisances[each])
+            chosen.append((literal(name), np.asarray(values)))
         elif not isinstance(each, str) and each in range(-size, size):
             chosen.append((literal(f"bin {bin_label(posterior.bins, each % size)}"), draws[..., each]))
         else:

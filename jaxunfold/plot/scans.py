@@ -57,7 +57,7 @@ def scan(scan: Any, criterion: str | None = None, *, ax: Axes | None = None, **o
         values = ", ".join(f"{field} = {value:.3g}" for field, value in zip(fields, at, strict=True))
         label = f"least, but on the edge: {values}" if on_edge else f"best: {values}"
         ax.plot(*[*at, scores[best]][:2], linestyle="", label=literal(label), clip_on=False, **_BEST)
-    legend(ax, frameon=True)
+    legend(ax, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.3)
     return ax
 
 

@@ -106,7 +106,9 @@ def spectrum(
     if not np.all(getattr(result, "converged", True)):
         ax.set_title("NOT CONVERGED: do not use these values", color="tab:red")
     if len(ax.get_legend_handles_labels()[0]) > 1 or label != "unfolded":
-        legend(ax)
+        # matplotlib's own choice does not see error bars.
+        rising = len(series) == 1 and len(shown) > 0 and shown.argmax() > len(shown) / 2
+        legend(ax, loc="upper left" if rising else "best")
     return ax
 
 

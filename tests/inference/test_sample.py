@@ -106,3 +106,12 @@ def test_the_exported_density_is_the_objective_with_its_jacobian():
 def test_bad_options_are_named(options, cause):
     with pytest.raises(ju.InputError, match=cause):
         ju.sample(ju.Model(ju.Response(MATRIX)), COUNTS, **options)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "counts", "fault"),
+    [([[0.9, 0.3], [0.1, 0.7]], [5, 500], "poor goodness of fit"), (np.full((2, 2), 0.5), [150, 150], "cannot tell")],
+)
+def test_a_posterior_warns_as_its_fit_would(matrix, counts, fault):
+    with pytest.warns(ju.UnfoldingWarning, match=fault):
+        ju.sample(ju.Model(ju.Response(matrix)), counts)

@@ -237,3 +237,8 @@ def test_eight_neutron_readings_unfold_into_many_more_bins(public_data):
     result = ju.unfold(ju.Response.with_units(matrix), np.random.default_rng(0).poisson(matrix @ truth))
     assert coverage.coverage(np.array(result.interval(0.95))[:, None], truth).mean() > 0.85
     assert abs(result.values.sum() - truth.sum()) < 3 * np.sqrt(result.covariance.sum()) < 0.5 * truth.sum()
+
+
+def test_bins_that_the_data_cannot_tell_apart_are_named():
+    with pytest.warns(ju.UnfoldingWarning, match="cannot tell true bins 0, 1 apart"):
+        ju.unfold(ju.Response([[0.5, 0.25], [0.3, 0.15]]), [150, 90])
