@@ -2,8 +2,8 @@
 
 import json
 import os
-import resource
-import sys
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -42,7 +42,8 @@ def events():
 
 
 def peak_gib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    """From Linux's own count: `getrusage` would report the parent's peak, where that is higher."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
 
 
 def _in_new_process(call, prelude="", **environment):
