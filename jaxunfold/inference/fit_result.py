@@ -15,6 +15,7 @@ from jaxunfold.inference import goodness, profile, uncertainty
 from jaxunfold.inference.batching import map_batched
 from jaxunfold.inference.newton import ADVICE, Status
 from jaxunfold.inference.outcome import Outcome
+from jaxunfold.inference.pulls import Pulls
 from jaxunfold.inference.trials import Trial
 from jaxunfold.model.model import Model
 from jaxunfold.model.smooth import SmoothSpectrum
@@ -26,7 +27,7 @@ DEGENERATE_INFLATION = 30.0
 MOST_PROJECTIONS = 5_000
 
 
-class Fit(Estimate):
+class Fit(Pulls, Estimate):
     """The minimum of a model's objective.
 
     `deviance` is twice the objective without the penalty. `expected` are the refolded counts. `params`
@@ -168,14 +169,6 @@ class Fit(Estimate):
         standard = variances(self._held(self.parameter_covariance))[..., self.model.spectrum.size :] ** 0.5
         errors = zip(self._by_nuisance(standard).items(), self.model.priors, strict=True)
         return {name: error * prior.width for (name, error), prior in errors}
-
-    @property
-    def pulls(self) -> dict[str, Array]:
-        return self.model.pulls(self.nuisances)
-
-    @property
-    def constraints(self) -> dict[str, Array]:
-        return self.model.constraints(self.nuisance_errors)
 
     @property
     def _shape_indices(self) -> np.ndarray:

@@ -10,12 +10,13 @@ from jaxunfold.arrays import Array
 from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError
 from jaxunfold.estimate import ONE_SIGMA, Estimate, sigmas
+from jaxunfold.inference.pulls import Pulls
 from jaxunfold.model.model import Model
 
 MOST_R_HAT, LEAST_ESS = 1.05, 100
 
 
-class Posterior(Estimate):
+class Posterior(Pulls, Estimate):
     """Draws from a model's posterior. `values` is their mean, and `interval` gives their quantiles.
 
     `r_hat` and `ess` have an entry for each bin, and `nuisance_r_hat` and `nuisance_ess` one for each
@@ -51,14 +52,6 @@ class Posterior(Estimate):
     @property
     def nuisance_errors(self) -> dict[str, Array]:
         return {name: self.nuisance_draws[name].std() for name in self.model.nuisance_names}
-
-    @property
-    def pulls(self) -> dict[str, Array]:
-        return self.model.pulls(self.nuisances)
-
-    @property
-    def constraints(self) -> dict[str, Array]:
-        return self.model.constraints(self.nuisance_errors)
 
     @property
     def expected(self) -> Array:

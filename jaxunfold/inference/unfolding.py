@@ -9,12 +9,13 @@ from jaxunfold.detector.response import Response
 from jaxunfold.estimate import ONE_SIGMA, Estimate, sigmas, variances
 from jaxunfold.inference import goodness
 from jaxunfold.inference.averaging import Average
+from jaxunfold.inference.pulls import Pulls
 from jaxunfold.model.likelihoods import Poisson
 from jaxunfold.model.model import Model
 from jaxunfold.model.priors import Prior
 
 
-class Unfolding(Estimate):
+class Unfolding(Pulls, Estimate):
     """The posterior of a spectrum, averaged over smoothness priors.
 
     `values` are medians, and `interval` gives quantiles, which are lopsided where events are few.
@@ -121,14 +122,6 @@ class Unfolding(Estimate):
     def nuisance_errors(self) -> dict[str, Array]:
         errors = self._per_nuisance(variances(self.average.nuisance_covariance) ** 0.5)
         return {name: error for name, _, error in errors}
-
-    @property
-    def pulls(self) -> dict[str, Array]:
-        return self.model.pulls(self.nuisances)
-
-    @property
-    def constraints(self) -> dict[str, Array]:
-        return self.model.constraints(self.nuisance_errors)
 
     def breakdown(self) -> dict[str, Array]:
         """Covariances that add up to `covariance`.

@@ -172,16 +172,6 @@ class Model(Displayed, Pytree):
         centres, widths = (xp.array([getattr(p, name) for p in self.priors]) for name in ("centre", "width"))
         return centres + widths * x[..., self.spectrum.size :]
 
-    def pulls(self, nuisances: Mapping[str, Array]) -> dict[str, Array]:
-        """Each nuisance's distance from its prior's centre, in the prior's standard deviations."""
-        named = zip(self.nuisance_names, self.priors, strict=True)
-        return {name: (nuisances[name] - prior.centre) / prior.sigma for name, prior in named}
-
-    def constraints(self, errors: Mapping[str, Array]) -> dict[str, Array]:
-        """Each nuisance's error over its prior's standard deviation: below 1 where the data constrain it."""
-        named = zip(self.nuisance_names, self.priors, strict=True)
-        return {name: errors[name] / prior.sigma for name, prior in named}
-
     def penalty(self, x: Array) -> Array:
         return self.spectrum.penalty(x[: self.spectrum.size], self.penalizer)
 
