@@ -64,7 +64,7 @@ class Problem(Pytree):
         if isinstance(misfit, GaussianMisfit) and binned and not (model.priors or model.hessian_free):
             information = model.response.matrix.T @ weigh(misfit.precision, model.response.matrix)
         elif binned and not model.hessian_free and model.has_fixed_matrix and _hessian_cost(model) <= CHEAP_HESSIAN:
-            matrix = model.response.matrix
+            matrix = dense(model.response.matrix)
             pairs = (matrix[:, :, None] * matrix[:, None]).reshape(len(matrix), -1)
         return cls(model, misfit, rough, information, pairs)
 
