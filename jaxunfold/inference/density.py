@@ -12,7 +12,6 @@ from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, 
 from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError, warn
 from jaxunfold.inference.fit_result import Fit
-from jaxunfold.inference.goodness import warn_if_poor
 from jaxunfold.inference.newton import ADVICE, Status
 from jaxunfold.inference.optimum import optimum
 from jaxunfold.inference.outcome import Outcome, outcome
@@ -146,7 +145,7 @@ def log_density(model: Model, counts: Any, *, upper: ArrayLike | None = None) ->
     if mode.status == Status.SINGULAR:
         warn(f"the posterior rests on the flat prior, since {ADVICE[Status.SINGULAR]}")
     elif mode.converged:
-        warn_if_poor(mode.p_value, mode.deviance, mode.ndof)
+        mode.goodness.warn_if_poor()
     return density
 
 

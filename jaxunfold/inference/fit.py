@@ -8,7 +8,6 @@ from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError, warn
 from jaxunfold.inference.batching import map_batched, one_blas_thread
 from jaxunfold.inference.fit_result import Fit
-from jaxunfold.inference.goodness import warn_if_poor
 from jaxunfold.inference.newton import ADVICE, Status
 from jaxunfold.inference.optimum import optimum
 from jaxunfold.inference.outcome import Outcome, outcome
@@ -69,5 +68,5 @@ def checked(result: Fit) -> Fit:
     if not result.converged:
         warn(f"the fit failed: {ADVICE[Status(int(result.status))]}")
     else:
-        warn_if_poor(result.p_value, result.deviance, result.ndof)
+        result.goodness.warn_if_poor()
     return result

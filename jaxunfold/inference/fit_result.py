@@ -11,8 +11,9 @@ from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, memoized, n
 from jaxunfold.compiling import compiled
 from jaxunfold.errors import InputError, warn
 from jaxunfold.estimate import ONE_SIGMA, Estimate, add_variance, along_last_axis, sigmas, variances
-from jaxunfold.inference import goodness, profile, uncertainty
+from jaxunfold.inference import profile, uncertainty
 from jaxunfold.inference.batching import map_batched
+from jaxunfold.inference.goodness import Goodness
 from jaxunfold.inference.newton import ADVICE, Status
 from jaxunfold.inference.outcome import Outcome
 from jaxunfold.inference.pulls import Pulls
@@ -61,14 +62,18 @@ class Fit(Pulls, Estimate):
         return self.trial.measured.counts
 
     @property
+    def goodness(self) -> Goodness:
+        return Goodness(self.deviance, self.fitted_dof, self.effective_counts)
+
+    @property
     def ndof(self) -> Array:
         """The reco bins in which anything is expected, less the degrees of freedom that were fitted."""
-        return (self.effective_counts > 0).sum(axis=-1) - self.fitted_dof
+        return self.goodness.ndof
 
     @property
     def p_value(self) -> Array:
         """The goodness of fit: the chance of a larger deviance if the model is right."""
-        return goodness.p_value(self.deviance, self.fitted_dof, self.effective_counts)
+        return self.goodness.p_value
 
     @property
     def unmeasured(self) -> Array:
@@ -267,7 +272,7 @@ class Fit(Pulls, Estimate):
         facts = {
             "status": status,
             "regularizer": self.model.summary()["regularizer"],
-            "goodness of fit": f"deviance {self.deviance:.4g} for {self.ndof:.1f} dof, p = {self.p_value:.2g}",
+            "goodness of fit": str(self.goodness),
             **super().summary(),
         }
         if self.trial.measured.left_out:

@@ -79,10 +79,10 @@ def values_covariance(problem: Problem, x: Array, normal: Laplace) -> Array:
     covariance = normal.covariance
     if problem.model.response.generated_variance is not None:
         # The likelihood takes the simulation's errors as independent between reco bins, and they are not.
-        jacobian, expected = jax.jacfwd(problem.model.expected)(x), problem.model.expected(x)
-        gain = covariance @ weigh(problem.misfit.information(expected), jacobian).T
-        spread = jacobian @ covariance
-        assumed = spread.T @ weigh(problem.misfit.curvature(expected), spread)
+        expected, change = jax.linearize(problem.model.expected, x)
+        spread = jax.vmap(change, 1, 1)(covariance)
+        gain = weigh(problem.misfit.information(expected), spread).T
+        assumed = weigh(problem.misfit.curvature(expected), spread).T @ spread
         covariance += _scatter(problem, x, gain) - assumed
     covariance = to_values(problem, x, to_values(problem, x, covariance).T)
     if isinstance(problem.model.spectrum, Bins):

@@ -16,7 +16,6 @@ from jaxunfold.inference import smoothness
 from jaxunfold.inference.averaging import Average, Averager
 from jaxunfold.inference.batching import Progress, cores, map_batched
 from jaxunfold.inference.components import Common, Components, fit_components
-from jaxunfold.inference.goodness import warn_if_poor
 from jaxunfold.inference.trials import Trial
 from jaxunfold.inference.unfolding import Unfolding
 from jaxunfold.inference.wide_bins import Borders, subdivided
@@ -62,7 +61,7 @@ def unfold(
     if plan.bins is None and (alike := _alike(response)).any():
         warn(f"the data cannot tell true {name_bins(alike)} apart, so only the priors do: merge them")
     if result.converged:
-        warn_if_poor(result.p_value, result.deviance, result.ndof)
+        result.goodness.warn_if_poor()
     else:
         warn(
             f"the unfolding failed: the fit found no minimum under {result.failures} of "

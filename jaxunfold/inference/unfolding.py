@@ -7,8 +7,8 @@ from jaxunfold.arrays import Array, name_bins
 from jaxunfold.detector.measured import Measured
 from jaxunfold.detector.response import Response
 from jaxunfold.estimate import ONE_SIGMA, Estimate, sigmas, variances
-from jaxunfold.inference import goodness
 from jaxunfold.inference.averaging import Average
+from jaxunfold.inference.goodness import Goodness
 from jaxunfold.inference.pulls import Pulls
 from jaxunfold.model.likelihoods import Poisson
 from jaxunfold.model.model import Model
@@ -80,14 +80,18 @@ class Unfolding(Pulls, Estimate):
         return self.average.deviance
 
     @property
+    def goodness(self) -> Goodness:
+        return Goodness(self.deviance, self.average.fitted_dof, self.average.effective_counts)
+
+    @property
     def ndof(self) -> Array:
         """The reco bins in which anything is expected, less the degrees of freedom that were fitted."""
-        return (self.average.effective_counts > 0).sum(axis=-1) - self.average.fitted_dof
+        return self.goodness.ndof
 
     @property
     def p_value(self) -> Array:
         """The goodness of fit: the chance of a larger deviance if the response is right."""
-        return goodness.p_value(self.deviance, self.average.fitted_dof, self.average.effective_counts)
+        return self.goodness.p_value
 
     @property
     def smearing(self) -> Array:
@@ -146,7 +150,7 @@ class Unfolding(Pulls, Estimate):
         priors, failures = len(self.weights), int(self.failures)
         status = "converged" if self.converged else "FAILED"
         chosen = getattr(self.model.regularizer, "description", "")
-        fit = f"deviance {self.deviance:.4g} for {self.ndof:.1f} dof, p = {self.p_value:.2g}"
+        fit = str(self.goodness)
         facts = {
             "status": status + f"; {failures} of {priors} fits failed and were left out" * (failures > 0),
             "priors": f"{priors}, of which about {1 / np.sum(self.weights**2):.0f} share the weight",
