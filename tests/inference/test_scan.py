@@ -132,3 +132,17 @@ def test_bad_grids_are_named(linear, fields, cause):
 def test_a_grid_past_the_limit_is_refused_at_once():
     with pytest.raises(ju.InputError, match="limit"):
         ju.scan(ju.Model(ju.Response(MATRIX), ju.LogTikhonov(1, 1)), COUNTS, tau=np.ones(10**5), d=np.ones(10**5))
+
+
+@pytest.mark.parametrize("events", [30, 3000])
+def test_steps_that_share_a_hessian_end_where_a_fit_does(stored, events):
+    problem, taus = stored("medium"), np.geomspace(1e-8, 1e3, 23)
+    counts = np.random.default_rng(0).poisson(problem["counts"] * events / problem["counts"].sum())
+    model = ju.Model(ju.Response(problem["response"]), ju.LogTikhonov(1, 0.01))
+    scan = ju.scan(model, counts, tau=taus)
+    fits = [ju.fit(model.with_regularizer(tau=np.array(tau)), counts) for tau in taus[8::2]]
+    assert scan.converged.all()
+    np.testing.assert_allclose(scan.objective[8::2], [fit.objective for fit in fits], atol=1e-7)
+    assert (
+        max((abs(row - fit.values) / fit.errors).max() for row, fit in zip(scan.values[8::2], fits, strict=True)) < 1e-3
+    )
