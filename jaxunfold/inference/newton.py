@@ -18,6 +18,9 @@ from jaxunfold.model.spectra import Walls
 
 MOST_ITERATIONS = 500
 TOLERANCE = 1e-10
+# The data make valleys that are straight in f, and in ln f a fit would creep along them. After this many
+# iterations its steps are therefore straight in f, and take at most this share of a bin.
+PATIENCE, DEEPEST_FALL = 3, 0.95
 
 # What is added to the diagonal of the Hessian's stand-in, relative to it, at each level of caution.
 RIDGES = np.array([0, 1e-12, 1e-8, 1e-4, 1e-2, 1, 1e2, 1e5])
@@ -52,6 +55,8 @@ class Objective(Protocol):
     def walls(self) -> Walls | None: ...
     @property
     def longest_step(self) -> np.ndarray: ...
+    @property
+    def logarithms(self) -> np.ndarray: ...
     def expand(self, x: Array, exact: Array) -> Expansion: ...
 
 
@@ -99,9 +104,14 @@ def minimize(
     a `vmap` that backtrack do not hold up the others. With `keep_hessian`, the last steps share a Hessian.
     """
     bounds, walls, longest = objective.bounds, objective.walls, objective.longest_step
+    logarithms = objective.logarithms
 
     def iterate(state: _State) -> _State:
-        trial = jnp.clip(state.x + state.length * state.step, *bounds)
+        move = state.length * state.step
+        if logarithms.any():
+            straight = logarithms & (state.iterations > PATIENCE)
+            move = jnp.where(straight, jnp.log1p(jnp.maximum(move, -DEEPEST_FALL)), move)
+        trial = jnp.clip(state.x + move, *bounds)
         value, gradient, hessian = expansion = _expand(objective, trial, state)
         ceiling, moved = state.value + 1e-10 * (10 + jnp.abs(state.value)), None
         if walls is not None and state.barrier is not None:

@@ -91,6 +91,11 @@ class Problem(Pytree):
         return isinstance(self.model.spectrum, Bins) and self.model.penalizer.offset is not None
 
     @property
+    def logarithms(self) -> np.ndarray:
+        """Which parameters are the logarithms of bins."""
+        return (np.arange(len(self.bounds[0])) < self.model.spectrum.size) & self.logarithmic
+
+    @property
     def longest_step(self) -> np.ndarray:
         own = np.full(self.model.spectrum.size, LONGEST_LOG_STEP if self.logarithmic else np.inf)
         return np.append(own, np.full(len(self.model.priors), LONGEST_LOG_STEP))

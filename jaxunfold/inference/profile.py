@@ -42,6 +42,10 @@ class Tethered(NamedTuple):
         return self.problem.walls
 
     @property
+    def logarithms(self) -> np.ndarray:
+        return self.problem.logarithms
+
+    @property
     def longest_step(self) -> np.ndarray:
         return self.problem.longest_step
 

@@ -99,15 +99,21 @@ def held_by_penalty(problem: Problem, x: Array, normal: Laplace) -> Array:
 def fitted_dof(problem: Problem, x: Array, normal: Laplace) -> Array:
     """How many degrees of freedom the fit has taken from the data and the normal priors."""
     model, size = problem.model, problem.model.spectrum.size
-    held = held_by_penalty(problem, x, normal)
-    return jnp.sum(normal.free[:size] * (1 - held)) + jnp.sum(normal.free[size:] & model.flat)
+    held = held_by_penalty(problem, x, normal) + (hessian_diagonal(normal.covariance) * _bend(problem, x))[:size]
+    own = jnp.clip(jnp.sum(normal.free[:size] * (1 - held)), 0, size)
+    return own + jnp.sum(normal.free[size:] & model.flat)
+
+
+def _bend(problem: Problem, x: Array) -> Array:
+    """The part of the misfit's curvature that comes from taking logarithms, and so says nothing of the data."""
+    return jnp.where(problem.logarithms, jax.grad(lambda x: problem.misfit(problem.model.expected(x)))(x), 0.0)
 
 
 def probed_dof(problem: Problem, x: Array) -> Array:
     """`fitted_dof` without a Hessian: the trace is estimated with one vector of random signs."""
     hessian, free = exact_hessian(problem, x)
     signs = np.random.default_rng(0).choice([-1.0, 1.0], len(x)) * free
-    penalised = jax.jvp(jax.grad(problem.model.penalty), (x,), (signs,))[1]
+    penalised = jax.jvp(jax.grad(problem.model.penalty), (x,), (signs,))[1] + _bend(problem, x) * signs
     size = problem.model.spectrum.size
     held = solve_free(hessian, signs, free, 1e-3) @ penalised
     return jnp.clip(free[:size].sum() - held, 0, size) + jnp.sum(free[size:] & problem.model.flat)

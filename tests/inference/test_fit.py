@@ -213,3 +213,14 @@ def test_new_numbers_compile_nothing(caplog):
     with jax.log_compiles():
         run(1)
     assert not caplog.records
+
+
+@pytest.mark.parametrize("regularizer", [ju.LogTikhonov(1e3, 1), ju.MaxEnt(0.01)])
+@pytest.mark.parametrize("scale", [1, 1e4])
+def test_a_barely_regularised_fit_converges_and_counts_its_degrees_of_freedom(stored, regularizer, scale):
+    problem = stored("medium")
+    counts = np.random.default_rng(1).poisson(problem["response"] @ problem["truth"] * scale)
+    fit = ju.fit(ju.Model(ju.Response(problem["response"]), regularizer), counts)
+    converged, fitted, traced = fit.converged, fit.fitted_dof, fit.effective_dof
+    # One rests on the observed information and the other on the expected, so they differ a little.
+    assert converged and fitted == pytest.approx(traced, abs=1.5)
