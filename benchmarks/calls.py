@@ -19,7 +19,7 @@ TAUS = np.geomspace(1e-7, 1, 100)
 
 
 class Inputs:
-    """Each part is made on first use, so that a call finds nothing compiled that it does not need."""
+    """The fit is made on first use, so that a call finds nothing compiled that it does not need."""
 
     def __init__(self, true_bins, reco_bins, events, folder):
         random, self.folder = np.random.default_rng(1), Path(folder)
@@ -36,18 +36,13 @@ class Inputs:
     def fit(self):
         return ju.fit(self.model, self.counts)
 
-    def command(self, *arguments):
-        arguments = [*arguments, "--output", str(self.folder / "result.npz")]
-        return lambda: new_process(
-            f"import sys; from jaxunfold.cli import main; sys.argv[1:] = {arguments}; sys.exit(main())",
-            XDG_CACHE_HOME=str(self.folder),
-        )
-
     def unfold_command(self):
         for name, table in {"matrix": self.response.matrix, "counts": self.counts.counts}.items():
             np.savetxt(self.folder / f"{name}.csv", table, delimiter=",")
         files = ["--response", f"{self.folder}/matrix.csv", "--counts", f"{self.folder}/counts.csv"]
-        return self.command("unfold", *files, "--true-axis", "columns")
+        arguments = ["unfold", *files, "--true-axis", "columns", "--output", f"{self.folder}/result.npz"]
+        code = f"import sys; from jaxunfold.cli import main; sys.argv[1:] = {arguments}; sys.exit(main())"
+        return lambda: new_process(code, XDG_CACHE_HOME=str(self.folder))
 
 
 call = functools.partial

@@ -151,8 +151,6 @@ class Averager(NamedTuple):
     def _scatter(self, values: Array, gain: Array, noise: Array) -> Array:
         """The covariance of `gain @ counts`, from the counts and the simulation."""
         from_counts = gain @ weigh(noise, gain.T)
-        if not self.model.has_prediction_variance:
-            return from_counts
         return from_counts + self.model.simulation_covariance(values, gain)
 
     def _fitted_dof(self, leverages: Array) -> Array:

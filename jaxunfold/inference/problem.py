@@ -150,12 +150,13 @@ class Problem(Pytree):
                 return self.information
             if directions is None:
                 columns, scale = model.matrix_at(xi), model.signal_weights(xi)
-                if weights.ndim == 1 and self.pairs is not None:
-                    return ((weights * scale**2) @ self.pairs).reshape(size, size)
+                if weights.ndim == 2:
+                    return columns.T @ (weights * jnp.outer(scale, scale)) @ columns
+                scaled = weights * scale**2
+                if self.pairs is not None:
+                    return (scaled @ self.pairs).reshape(size, size)
                 # With the weights on the left, XLA's CPU backend uses its faster matrix product.
-                if weights.ndim == 1:
-                    return (columns.T * (weights * scale**2)) @ columns
-                return columns.T @ (weights * jnp.outer(scale, scale)) @ columns
+                return (columns.T * scaled) @ columns
             change = lambda v: jax.jvp(lambda f: model.smear(f, xi), (values,), (v,))[1]  # noqa: E731
             rows = jax.vmap(change, in_axes=1)(directions)
             return (rows * weights if weights.ndim == 1 else rows @ weights) @ rows.T
