@@ -10,9 +10,9 @@ import numpy as np
 
 import jaxunfold as ju
 from benchmarks import scenarios
-from jaxunfold.estimate import ONE_SIGMA
-from jaxunfold.inference.iterative_bayes import iterative_bayes_each
-from jaxunfold.inference.unfold import unfold_each
+from jaxunfold.methods.classic.iterative_bayes import iterative_bayes_each
+from jaxunfold.methods.unfold.unfold import unfold_each
+from jaxunfold.results.estimate import ONE_SIGMA
 
 
 class Row(NamedTuple):

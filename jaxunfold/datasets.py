@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
 from jaxunfold.detector.binning import Binning, as_binning
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.model.priors import Normal, Prior, Uniform
-from jaxunfold.model.systematics import Systematic
+from jaxunfold.model.systematics.priors import Normal, Prior, Uniform
+from jaxunfold.model.systematics.systematic import Systematic
 
 MAX_EVENTS = 50_000_000
 

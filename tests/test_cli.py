@@ -10,7 +10,7 @@ import uproot
 
 import jaxunfold as ju
 from jaxunfold.cli import main
-from jaxunfold.inference.newton import Status
+from jaxunfold.solver.newton import Status
 
 BASE = "unfold --response matrix.csv --true-axis columns --counts counts.csv"
 PLAIN = f"{BASE} --tau inf"

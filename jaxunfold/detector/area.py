@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning, Numbered, as_binning
 from jaxunfold.detector.events import ResponseBuilder
 from jaxunfold.errors import InputError
-from jaxunfold.pytree import Pytree
 
 
 class EffectiveArea(Pytree):

@@ -10,12 +10,12 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.columns import as_column, as_columns
 from jaxunfold.detector.lookup import position
 from jaxunfold.detector.matrices import add_at
 from jaxunfold.errors import InputError
-from jaxunfold.pytree import Pytree
 
 MAX_BINS = 10_000_000
 # True bins are not subdivided past these sizes, at which fits become slow.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced, namespace
 from jaxunfold.errors import InputError
 
 

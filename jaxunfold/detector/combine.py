@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunfold.arrays import Array, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import Array, as_floats, is_traced, namespace
 from jaxunfold.detector.binning import Binning, Grid, Stacked, as_binning
 from jaxunfold.detector.matrices import scale_columns, stack
 from jaxunfold.detector.migrations import Tally, normalise

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced, namespace
+from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.binning import Binning, Grid, as_binning, fine_ways, subdivide
 from jaxunfold.detector.columns import as_column, as_mask
 from jaxunfold.detector.holdout import GROWN, ROLES, STAND_IN
@@ -14,7 +15,6 @@ from jaxunfold.detector.migrations import Tally, generated_totals, normalise
 from jaxunfold.detector.response import OUTSIDE_UNCERTAINTY, Response
 from jaxunfold.detector.sides import bin_or_side, side_names
 from jaxunfold.errors import InputError
-from jaxunfold.sparse import Sparse
 
 # A true bin is subdivided only as far as every part keeps so many effective measured events.
 LEAST_FINE_EVENTS = 10

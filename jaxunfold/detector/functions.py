@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.arrays import Array, as_floats, is_traced, name_bins, namespace
 from jaxunfold.detector.binning import Grid, as_binning, fine_ways, subdivide
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, ratio
 from jaxunfold.detector.response import Response

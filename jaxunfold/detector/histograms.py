@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxunfold.arrays import as_floats, is_traced, name_bins
+from jaxunfold._core.arrays import as_floats, is_traced, name_bins
 from jaxunfold.detector.binning import Binning, Grid
 from jaxunfold.errors import InputError, warn
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxunfold.arrays import Array, is_traced
-from jaxunfold.pytree import Pytree
+from jaxunfold._core.arrays import Array, is_traced
+from jaxunfold._core.pytree import Pytree
 
 OTHER, GROWN, STAND_IN = range(3)
 ROLES = 3

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold.arrays import Array, is_traced
+from jaxunfold._core.arrays import Array, is_traced
 
 # Events handled at a time: the temporaries of so many stay in the processor's cache.
 CHUNK = 1 << 16

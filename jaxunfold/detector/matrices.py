@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import Array, as_floats, is_traced, namespace
+from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.errors import InputError
-from jaxunfold.sparse import Sparse, dense
 
 # A matrix that the library builds is sparse when it has more cells than this.
 MAX_DENSE_CELLS = 10_000_000

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning, Counts, Grid, Stacked
 from jaxunfold.detector.histograms import check_axes, is_histogram, read_histogram
 from jaxunfold.errors import InputError
-from jaxunfold.pytree import Pytree
 
 
 class Measured(Pytree):

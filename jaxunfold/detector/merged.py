@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
 from jaxunfold.detector.binning import Binning, Grid, as_binning
 from jaxunfold.errors import InputError
 

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxunfold.arrays import Array, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.arrays import Array, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.detector.binning import Binning, Grid, Numbered
 from jaxunfold.detector.histograms import read_histogram
 from jaxunfold.detector.matrices import as_matrix, entries, merge_columns, ratio, scale_columns
@@ -12,7 +13,6 @@ from jaxunfold.detector.measured import as_measured
 from jaxunfold.detector.response import OUTSIDE_UNCERTAINTY, Outside, Response, above_one, bins_of
 from jaxunfold.detector.sides import from_positions, outermost, side_names
 from jaxunfold.errors import InputError, warn
-from jaxunfold.sparse import Sparse, dense
 
 
 class Tally(NamedTuple):

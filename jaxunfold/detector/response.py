@@ -7,15 +7,15 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, is_traced, name_bins
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced, name_bins
+from jaxunfold._core.display import Displayed
+from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.binning import Binning, Numbered, as_binning
 from jaxunfold.detector.histograms import is_histogram
 from jaxunfold.detector.matrices import as_matrix, entries, ratio
 from jaxunfold.detector.measured import Measured, as_measured
-from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError
-from jaxunfold.pytree import Pytree
-from jaxunfold.sparse import Sparse
 
 OUTSIDE_UNCERTAINTY = 0.5
 

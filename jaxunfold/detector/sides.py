@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxunfold.arrays import Array, namespace
+from jaxunfold._core.arrays import Array, namespace
 from jaxunfold.detector.binning import Binning, Grid
 from jaxunfold.detector.lookup import position
 

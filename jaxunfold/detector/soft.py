@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
 from jaxunfold.detector.binning import Binning, Grid, as_binning
 from jaxunfold.detector.columns import as_column
 from jaxunfold.detector.migrations import Tally, normalise

@@ -8,16 +8,16 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced
+from jaxunfold._core.display import Displayed
+from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning
 from jaxunfold.detector.columns import as_column, as_columns, as_mask, column_names
 from jaxunfold.detector.holdout import Holdout
 from jaxunfold.detector.lookup import CHUNK
 from jaxunfold.detector.matrices import add_at, ratio
 from jaxunfold.detector.merged import merge_sparse
-from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError
-from jaxunfold.pytree import Pytree
 
 MAX_LEAVES = 100_000
 MAX_CLASSES = 1_000

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.display import bin_labels
+from jaxunfold._core.display import bin_labels
 from jaxunfold.errors import InputError, warn
-from jaxunfold.estimate import Estimate
 from jaxunfold.io.files import FilePath, replacing, require
+from jaxunfold.results.estimate import Estimate
 
 
 def check_single(result: Estimate) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.display import bin_labels
+from jaxunfold._core.display import bin_labels
 from jaxunfold.errors import InputError
-from jaxunfold.estimate import Estimate, variances
 from jaxunfold.io import export
 from jaxunfold.io.files import FilePath, require
+from jaxunfold.results.estimate import Estimate, variances
 
 MAX_MATRIX_BINS = 250  # beyond it a matrix passes HEPData's limit of 10 MB a file
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxunfold.errors import InputError
-from jaxunfold.estimate import ONE_SIGMA, Estimate
+from jaxunfold.results.estimate import ONE_SIGMA, Estimate
 
 # A result computes these from its model on request, so they are recorded where the model needs missing code.
 _LEVELS = (ONE_SIGMA, 0.68, 0.9, 0.95, 0.9545, 0.99)

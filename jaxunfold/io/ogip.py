@@ -8,9 +8,9 @@ import numpy as np
 from jaxunfold.detector.binning import Grid
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.estimate import Estimate
 from jaxunfold.io.files import FilePath, check_size, locate, reading, require
 from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.results.estimate import Estimate
 
 _MOST_DENSE_CELLS = 25_000_000
 _ROUNDING = 1e-5  # energies are often stored in single precision

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import ArrayLike
+from jaxunfold._core.arrays import ArrayLike
 from jaxunfold.detector.events import ResponseBuilder
 from jaxunfold.detector.measured import Measured
 from jaxunfold.detector.response import Response, above_one

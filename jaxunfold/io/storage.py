@@ -17,13 +17,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunfold.arrays import is_traced
+from jaxunfold._core.arrays import is_traced
 from jaxunfold.detector.binning import Counts
 from jaxunfold.detector.measured import Measured
 from jaxunfold.errors import InputError
-from jaxunfold.estimate import Estimate
 from jaxunfold.io.files import FilePath, reading, replacing
 from jaxunfold.io.missing import Missing, original_class, record, with_answers
+from jaxunfold.results.estimate import Estimate
 
 VERSION = 1
 MAX_BYTES = 32 * 2**30

@@ -1,12 +1,12 @@
 """The statistical model and its parts. The functions here are pure and jitted."""
 
 from jaxunfold.model import shapes
-from jaxunfold.model.bsplines import bspline_basis, bspline_integrals, clamped_knots
 from jaxunfold.model.likelihoods import gaussian_nll, poisson_nll
-from jaxunfold.model.maxent import maxent_penalty
-from jaxunfold.model.regularizers import Regularizer
-from jaxunfold.model.tikhonov import log_tikhonov_penalty, tikhonov_penalty
-from jaxunfold.model.weights import keep_positive, polynomial_weights
+from jaxunfold.model.regularizers.base import Regularizer
+from jaxunfold.model.regularizers.maxent import maxent_penalty
+from jaxunfold.model.regularizers.tikhonov import log_tikhonov_penalty, tikhonov_penalty
+from jaxunfold.model.spectra.bsplines import bspline_basis, bspline_integrals, clamped_knots
+from jaxunfold.model.systematics.weights import keep_positive, polynomial_weights
 
 __all__ = [
     "Regularizer",

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, name_bins, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, name_bins, namespace
+from jaxunfold._core.pytree import Pytree
 from jaxunfold.errors import InputError
-from jaxunfold.pytree import Pytree
 
 
 class OffRegion(Pytree):

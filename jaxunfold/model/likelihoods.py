@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
+from jaxunfold._core.linalg import inverse_and_logdet
+from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.measured import Measured
 from jaxunfold.errors import InputError
-from jaxunfold.linalg import inverse_and_logdet
 from jaxunfold.model.backgrounds import OffRegion
-from jaxunfold.pytree import Pytree
 
 # Keeps counts / expected and three of its derivatives finite in bins that nothing fills.
 NEXT_TO_NOTHING = 1e-70

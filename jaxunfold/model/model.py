@@ -7,23 +7,23 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, replace, to_host
-from jaxunfold.compiling import compiled
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, replace, to_host
+from jaxunfold._core.compiling import compiled
+from jaxunfold._core.display import Displayed
+from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Numbered
 from jaxunfold.detector.measured import Measured, as_measured
 from jaxunfold.detector.response import Response
-from jaxunfold.display import Displayed
 from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import OffRegion
-from jaxunfold.model.effects import BackgroundScale, Effect
 from jaxunfold.model.likelihoods import Gaussian, Likelihood, Poisson
-from jaxunfold.model.priors import Prior, Uniform
-from jaxunfold.model.regularizers import Cells, Regularizer, Unregularized
-from jaxunfold.model.smooth import Species
-from jaxunfold.model.spectra import Bins, Spectrum
-from jaxunfold.model.systematics import STANDARD, Systematic
-from jaxunfold.pytree import Pytree
-from jaxunfold.sparse import dense
+from jaxunfold.model.regularizers.base import Cells, Regularizer, Unregularized
+from jaxunfold.model.spectra.base import Bins, Spectrum
+from jaxunfold.model.spectra.smooth import Species
+from jaxunfold.model.systematics.effects import BackgroundScale, Effect
+from jaxunfold.model.systematics.priors import Prior, Uniform
+from jaxunfold.model.systematics.systematic import STANDARD, Systematic
 
 # Past either of these a binned fit forms no Hessian.
 MOST_DENSE_BINS, MOST_DENSE_CELLS = 2_000, 20_000_000

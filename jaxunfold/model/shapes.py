@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats
-from jaxunfold.pytree import Pytree
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats
+from jaxunfold._core.pytree import Pytree
 
 
 class Exponential(Pytree):

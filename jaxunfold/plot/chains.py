@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.display import bin_label
+from jaxunfold._core.display import bin_label
 from jaxunfold.errors import InputError
 from jaxunfold.plot.common import literal, new_axes
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxunfold.arrays import is_traced
+from jaxunfold._core.arrays import is_traced
 from jaxunfold.detector.binning import Grid, Stacked, is_logarithmic
 from jaxunfold.errors import InputError
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import ArrayLike, as_floats
+from jaxunfold._core.arrays import ArrayLike, as_floats
 from jaxunfold.detector.binning import Grid
 from jaxunfold.detector.matrices import entries
 from jaxunfold.detector.response import Response

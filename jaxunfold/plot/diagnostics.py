@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jaxunfold.errors import InputError
-from jaxunfold.estimate import ONE_SIGMA, Estimate, variances
 from jaxunfold.plot.common import (
     GUIDE,
     Axes,
@@ -17,7 +16,8 @@ from jaxunfold.plot.common import (
     require_single,
     scale_for,
 )
-from jaxunfold.refolding import count_covariance
+from jaxunfold.results.estimate import ONE_SIGMA, Estimate, variances
+from jaxunfold.results.refolding import count_covariance
 
 _DOTS: dict[str, Any] = {"marker": "o", "markersize": 3.5, "linewidth": 0.8}
 

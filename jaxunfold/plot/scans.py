@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxunfold.errors import InputError
-from jaxunfold.model.maxent import MaxEnt
+from jaxunfold.model.regularizers.maxent import MaxEnt
 from jaxunfold.plot.common import Axes, colour_map, given_or_new, legend, literal, scale_for
 
 _BEST: dict[str, Any] = {"marker": "*", "markersize": 14, "color": "tab:red", "markeredgecolor": "white"}

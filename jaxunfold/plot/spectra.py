@@ -4,12 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxunfold.arrays import ArrayLike, as_floats
+from jaxunfold._core.arrays import ArrayLike, as_floats
+from jaxunfold._core.display import bin_label
 from jaxunfold.detector.binning import Grid, Stacked
-from jaxunfold.display import bin_label
 from jaxunfold.errors import InputError
-from jaxunfold.estimate import ONE_SIGMA, Estimate, sigmas
-from jaxunfold.operations import per_bin, widths
 from jaxunfold.plot.common import (
     GUIDE,
     Axes,
@@ -22,6 +20,8 @@ from jaxunfold.plot.common import (
     require_single,
     scale_for,
 )
+from jaxunfold.results.estimate import ONE_SIGMA, Estimate, sigmas
+from jaxunfold.results.operations import per_bin, widths
 
 _MOST_SERIES = 6
 _MOST_MARKERS = 80

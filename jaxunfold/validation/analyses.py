@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, replace
+from jaxunfold._core.arrays import Array, ArrayLike, replace
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, UnfoldingWarning
-from jaxunfold.estimate import Estimate
-from jaxunfold.inference.fit import fit, fit_each
-from jaxunfold.inference.iterative_bayes import iterative_bayes, iterative_bayes_each
-from jaxunfold.inference.scan import scan, scan_each
-from jaxunfold.inference.unfold import unfold, unfold_each
-from jaxunfold.inference.wiener import wiener_svd
+from jaxunfold.methods.classic.iterative_bayes import iterative_bayes, iterative_bayes_each
+from jaxunfold.methods.classic.wiener import wiener_svd
+from jaxunfold.methods.fit import fit, fit_each
+from jaxunfold.methods.scan.scan import scan, scan_each
+from jaxunfold.methods.unfold.unfold import unfold, unfold_each
 from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.likelihoods import Gaussian
 from jaxunfold.model.model import Model
+from jaxunfold.results.estimate import Estimate
 
 Levels = tuple[float, ...]
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, name_bins
-from jaxunfold.comparison import chi_squared, p_value
+from jaxunfold._core.arrays import Array, name_bins
 from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.measured import Measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.likelihoods import Gaussian
-from jaxunfold.refolding import count_covariance
+from jaxunfold.results.comparison import chi_squared, p_value
+from jaxunfold.results.refolding import count_covariance
 from jaxunfold.validation.analyses import Analysis
 from jaxunfold.validation.quality import Quality
 from jaxunfold.validation.report import Check, Status

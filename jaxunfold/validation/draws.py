@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunfold.arrays import Array
-from jaxunfold.compiling import compiled
+from jaxunfold._core.arrays import Array
+from jaxunfold._core.compiling import compiled
+from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.matrices import entries, ratio
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.estimate import along_last_axis
 from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.likelihoods import Poisson
-from jaxunfold.sparse import Sparse
+from jaxunfold.results.estimate import along_last_axis
 
 _LARGEST_MEAN = 1e18
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxunfold.display import html_table
+from jaxunfold._core.display import html_table
 from jaxunfold.validation.quality import Quality
 from jaxunfold.validation.study import Study
 

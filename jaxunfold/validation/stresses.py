@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, as_floats
+from jaxunfold._core.arrays import Array, as_floats
 from jaxunfold.detector.binning import Binning, Grid, Stacked, is_logarithmic
 from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.response import Response

@@ -5,11 +5,11 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from jaxunfold.arrays import Array
-from jaxunfold.display import Displayed, Rows, per_bin_table
+from jaxunfold._core.arrays import Array
+from jaxunfold._core.display import Displayed, Rows, per_bin_table
+from jaxunfold._core.pytree import Pytree
 from jaxunfold.errors import InputError
-from jaxunfold.estimate import ONE_SIGMA
-from jaxunfold.pytree import Pytree
+from jaxunfold.results.estimate import ONE_SIGMA
 
 
 class Study(Displayed, Pytree):

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats, is_traced
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced
 from jaxunfold.detector.binning import Numbered
 from jaxunfold.detector.measured import as_measured
 from jaxunfold.errors import InputError, warn
-from jaxunfold.estimate import ONE_SIGMA, sigmas
+from jaxunfold.results.estimate import ONE_SIGMA, sigmas
 from jaxunfold.validation.analyses import Analysis, as_analysis
 from jaxunfold.validation.draws import PseudoData
 from jaxunfold.validation.study import Study

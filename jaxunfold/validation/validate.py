@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.arrays import Array, ArrayLike, as_floats
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats
 from jaxunfold.detector.measured import as_measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError

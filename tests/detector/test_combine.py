@@ -4,8 +4,8 @@ import pytest
 import scipy.sparse
 
 import jaxunfold as ju
+from jaxunfold._core.sparse import dense
 from jaxunfold.detector.measured import as_measured
-from jaxunfold.sparse import dense
 
 EDGES = np.arange(7.0)
 

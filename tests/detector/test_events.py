@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
+from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.events import ResponseBuilder
-from jaxunfold.sparse import Sparse
 
 TRUE_EDGES, RECO_EDGES = np.geomspace(0.3, 5, 7), np.linspace(0, 6, 11)
 

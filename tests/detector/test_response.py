@@ -6,8 +6,8 @@ import scipy.sparse
 from matplotlib.figure import Figure
 
 import jaxunfold as ju
+from jaxunfold._core.sparse import dense
 from jaxunfold.detector.measured import as_measured
-from jaxunfold.sparse import dense
 
 BASE = np.array([[0.9, 0.3], [0.1, 0.7]])
 

@@ -11,7 +11,7 @@ import scipy.sparse
 
 import jaxunfold as ju
 from jaxunfold.io import storage
-from jaxunfold.model.regularizers import Regularizer
+from jaxunfold.model.regularizers.base import Regularizer
 
 TRUE_EDGES, RECO_EDGES = np.linspace(1, 5, 5), np.linspace(1, 5, 9)
 FORMAT = {

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy.stats import entropy
 
 import jaxunfold as ju
+from jaxunfold._core.sparse import dense
 from jaxunfold.model import log_tikhonov_penalty, maxent_penalty, tikhonov_penalty
-from jaxunfold.model.differences import Differences
-from jaxunfold.sparse import dense
+from jaxunfold.model.regularizers.differences import Differences
 
 F = np.array([900.0, 410, 260, 75, 31, 0])
 REFERENCE = np.linspace(0.2, 0.9, 6)

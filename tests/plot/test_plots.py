@@ -8,7 +8,7 @@ import scipy.sparse
 
 import jaxunfold as ju
 from jaxunfold import plot
-from jaxunfold.arrays import replace
+from jaxunfold._core.arrays import replace
 from jaxunfold.detector.binning import Stacked
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
-from jaxunfold.inference.unfold import unfold_each
+from jaxunfold.methods.unfold.unfold import unfold_each
 from jaxunfold.validation import toys as module
 from jaxunfold.validation.draws import PseudoData
 

@@ -1,0 +1,1 @@
+"""Arrays, pytrees, linear algebra and tables for display. Nothing here knows any physics."""

@@ -1,0 +1,113 @@
+"""Checked conversion of inputs.
+
+Concrete inputs stay in NumPy, since every eager JAX operation costs a compilation.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+from jaxunfold.errors import InputError
+
+# Concrete numbers are NumPy's, and traced ones JAX's.
+Array: TypeAlias = jax.Array | np.ndarray
+ArrayLike: TypeAlias = npt.ArrayLike
+Scalar: TypeAlias = Array | float
+Module = TypeVar("Module")
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> ModuleType:
+    """`jax.numpy` for traced inputs, `numpy` otherwise."""
+    return jnp if is_traced(trees) else np
+
+
+def require_x64() -> None:
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise InputError("jaxunfold needs JAX's 64-bit mode: jax.config.update('jax_enable_x64', True)")
+
+
+def name_bins(mask: Array, most: int = 6) -> str:
+    """'bin 3' or 'bins 3, 4 and 2 more', for the true entries of a mask."""
+    places = [str(p[0]) if len(p) == 1 else str(tuple(p)) for p in np.argwhere(mask)[:most].tolist()]
+    more = np.count_nonzero(mask) - len(places)
+    return f"bin{'s' * (len(places) > 1)} {', '.join(places)}" + (f" and {more} more" if more else "")
+
+
+def as_floats(
+    name: str,
+    value: ArrayLike,
+    shape: tuple[int | None, ...] | None = None,
+    *,
+    nonnegative: bool = False,
+    positive: bool = False,
+) -> Array:
+    """A finite float64 copy of `value`, or an `InputError` that names the argument and the bin.
+
+    `None` in `shape` allows any length. Of a traced value only the shape can be checked.
+    """
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InputError(f"{name} is masked in {name_bins(np.ma.getmaskarray(value))}: fill or drop these")
+    xp = namespace(value)
+    try:
+        array = xp.array(value, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from None
+    if shape is not None and (
+        array.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, array.shape, strict=True))
+    ):
+        wanted = f"have shape {shape}".replace("None", "any") if shape else "be a single number"
+        raise InputError(f"{name} must {wanted}, but has shape {array.shape}")
+    if xp is np:
+        _refuse(name, array, ~np.isfinite(array), "finite")
+        if positive:
+            _refuse(name, array, array <= 0, "positive")
+        if nonnegative:
+            _refuse(name, array, array < 0, "zero or more")
+    return array
+
+
+def _refuse(name: str, array: Array, bad: Array, wanted: str) -> None:
+    if bad.any():
+        place = f" in {name_bins(bad)}" if array.ndim else ""
+        raise InputError(f"{name} must be {wanted}, but is {array[bad].flat[0]:g}{place}")
+
+
+def replace(module: Module, **changes: Any) -> Module:
+    """A copy of a frozen module with some fields changed. It skips the constructor and its checks."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **changes)
+    return copy
+
+
+def to_host(tree: Any) -> Any:
+    """`tree` with NumPy leaves, unless it is traced."""
+    return tree if is_traced(tree) else jax.tree.map(np.array, tree)
+
+
+def memoized(method: Callable[[Any], Any]) -> Any:
+    """A property of a frozen module that is computed once, unless it is traced."""
+    known: dict[int, Any] = {}
+
+    @functools.wraps(method)
+    def getter(self: Any) -> Any:
+        if id(self) in known:
+            return known[id(self)]
+        value = method(self)
+        if not is_traced(value):
+            known[id(self)] = value
+            weakref.finalize(self, known.pop, id(self), None)
+        return value
+
+    return property(getter)

@@ -1,0 +1,127 @@
+"""Results as text and as notebook HTML."""
+
+import math
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from jaxunfold._core.arrays import is_traced
+
+MOST_ROWS = 60
+
+Rows = list[list[str]]
+
+
+class Displayed:
+    """Prints an object from its `summary()` and, where it has one, its `table()`.
+
+    `table()` returns rows of text, the header first. List this class before `equinox.Module`.
+    """
+
+    def __repr__(self) -> str:
+        return text(self)
+
+    def __str__(self) -> str:
+        return text(self)
+
+    def _repr_html_(self) -> str:
+        return html(self)
+
+
+def text(obj: Any) -> str:
+    """The summary and table of `obj`, aligned for a terminal."""
+    title, summary, rows = _contents(obj)
+    width = max(map(len, summary), default=0)
+    lines = [title, *(f"  {label:<{width}}  {value}" for label, value in summary.items())]
+    return "\n".join([*lines, "", text_table(rows)] if rows else lines)
+
+
+def html(obj: Any) -> str:
+    """The summary and table of `obj` as an HTML fragment, with all text escaped."""
+    title, summary, rows = _contents(obj)
+    facts = "".join(
+        f"<tr>{_cell('th', label, 'left')}{_cell('td', value, 'left')}</tr>" for label, value in summary.items()
+    )
+    return f"<div><strong>{escape(title)}</strong><table>{facts}</table>{html_table(rows)}</div>"
+
+
+def text_table(rows: Rows) -> str:
+    """Columns of text: the first and last flush left, the numbers between them flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pad = {"left": str.ljust, "right": str.rjust}
+    return "\n".join(
+        "  ".join(["", *(pad[_side(i, row)](cell, widths[i]) for i, cell in enumerate(row))]).rstrip() for row in rows
+    )
+
+
+def html_table(rows: Rows) -> str:
+    lines = [
+        "".join(_cell("td" if number else "th", cell, _side(i, row)) for i, cell in enumerate(row))
+        for number, row in enumerate(rows)
+    ]
+    return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>" if rows else ""
+
+
+def per_bin_table(header: list[str], bins: Any, size: int, cells: Any) -> Rows:
+    """One row of `cells(bin)` for each bin, with the middle of a long table left out."""
+    half = MOST_ROWS // 4
+    shown = range(size) if size <= MOST_ROWS else [*range(half), *range(size - half, size)]
+    rows = [[bin_label(bins, i), *cells(i)] for i in shown]
+    if size > MOST_ROWS:
+        rows.insert(half, [f"... {size - 2 * half} more", *[""] * len(header)])
+    return [["bin", *header], *rows]
+
+
+def bin_label(bins: Any, index: int) -> str:
+    """A bin's range on each axis, after the name of its species if it has one."""
+    if hasattr(bins, "slices"):
+        name, span = next((name, span) for name, span in bins.slices.items() if index < span.stop)
+        return f"{name} {bin_label(bins.parts[name], index - span.start)}"
+    if hasattr(bins, "axes"):
+        cell = np.unravel_index(index, bins.shape)
+        return " x ".join(_edge_range(*edges[i : i + 2]) for edges, i in zip(bins.axes, cell, strict=True))
+    return str(index)
+
+
+def bin_labels(bins: Any) -> list[str]:
+    return [bin_label(bins, i) for i in range(bins.size)]
+
+
+def rounded(value: float, error: float) -> str:
+    """`value` down to the third digit of `error`."""
+    if not (math.isfinite(value) and 0 < error < math.inf):
+        return f"{value:.6g}"
+    last, size = math.floor(math.log10(error)) - 2, max(abs(value), error)
+    if last >= -6 and size < 1e9:
+        return f"{value:z.{max(-last, 0)}f}"
+    first = math.floor(math.log10(abs(value))) if value else last
+    return f"{value:.{min(max(first - last, 0), 15)}e}" if value else "0"
+
+
+def _edge_range(low: float, high: float) -> str:
+    digits = next((n for n in range(4, 17) if f"{low:.{n - 1}g}" != f"{high:.{n - 1}g}"), 17)
+    return f"[{low:.{digits}g}, {high:.{digits}g})"
+
+
+def _contents(obj: Any) -> tuple[str, dict[str, str], Rows]:
+    title = getattr(obj, "title", type(obj).__name__)
+    if is_traced(obj):
+        return f"{title} (traced: it holds no numbers yet)", {}, []
+    try:
+        summary = {str(label): str(value) for label, value in obj.summary().items()}
+        return title, summary, obj.table() if hasattr(obj, "table") else []
+    except (TypeError, ValueError, IndexError, AttributeError):
+        # JAX builds copies whose leaves are gradients, shapes or stacks, and prints them in its own errors.
+        shape = getattr(getattr(obj, "values", None), "shape", None)
+        return title + ("" if shape is None else f" with values of shape {shape}"), {}, []
+
+
+def _side(column: int, row: list[str]) -> str:
+    return "left" if column in (0, len(row) - 1) else "right"
+
+
+def _cell(tag: str, content: str, side: str) -> str:
+    # The span keeps a notebook's MathJax from pairing dollar signs.
+    safe = escape(content).replace("$", "<span>$</span>")
+    return f'<{tag} style="text-align:{side}">{safe}</{tag}>'

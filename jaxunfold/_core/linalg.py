@@ -1,0 +1,91 @@
+"""Positive definite systems, made safe and fast under `vmap`.
+
+On a CPU, LAPACK calls that JAX batches wait on XLA's own thread pool, and deadlock when there is one for
+each thread. Batches of small matrices are therefore eliminated here, all lanes at once, and larger ones
+go to LAPACK one at a time. Every result is NaN unless the matrix is positive definite.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.scipy.linalg import cho_solve
+
+from jaxunfold._core.arrays import Array
+
+LARGEST_IN_LANES = 26
+
+
+def solve(matrix: Array, vector: Array) -> Array:
+    """The solution of `matrix @ x = vector`. Not differentiable: wrap it in `lax.custom_linear_solve`."""
+    return _solve_stack(matrix[None], vector[None])[0]
+
+
+@jax.custom_jvp
+def inverse_and_logdet(matrix: Array) -> tuple[Array, Array]:
+    inverse, logdet = _invert_stack(matrix[None])
+    return inverse[0], logdet[0]
+
+
+@inverse_and_logdet.defjvp
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    (change,), (inverse, logdet) = tangents, inverse_and_logdet(*primals)
+    return (inverse, logdet), (-inverse @ change @ inverse, jnp.sum(inverse * change))
+
+
+def _on_stacks(lapack: Callable, in_lanes: Callable) -> Callable:
+    """A function of stacked matrices, whose stack absorbs the axes that `vmap` adds."""
+
+    @custom_vmap
+    def function(*stacks: Array) -> Any:
+        count, size = stacks[0].shape[:2]
+        if count > 1 and size <= LARGEST_IN_LANES:
+            return in_lanes(*stacks)
+        if count > 1 and jax.default_backend() == "cpu":
+            return lax.map(lambda one: lapack(*one), stacks)
+        return jax.vmap(lapack)(*stacks)
+
+    @function.def_vmap
+    def flatten(size: int, batched: list[bool], *stacks: Array) -> Any:
+        full = [x if b else jnp.broadcast_to(x, (size, *x.shape)) for x, b in zip(stacks, batched, strict=True)]
+        flat = function(*(x.reshape(-1, *x.shape[2:]) for x in full))
+        return jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), flat), jax.tree.map(lambda _: True, flat)
+
+    return function
+
+
+def _eliminate(table: Array, k: Array) -> tuple[Array, Array]:
+    """One Gauss-Jordan step on [row, column, lane], leaving the inverse's column in place of column k."""
+    pivot = jnp.where(table[k, k] > 0, table[k, k], jnp.nan)
+    in_row, in_column = (jnp.arange(size) == k for size in table.shape[:2])
+    row = jnp.where(in_column[:, None], 1.0, table[k]) / pivot
+    others = jnp.where(in_column[:, None], 0.0, table) - table[:, k, None] * row
+    return jnp.where(in_row[:, None, None], row, others), pivot
+
+
+def _solve_in_lanes(matrices: Array, vectors: Array) -> Array:
+    table = jnp.concatenate([matrices, vectors[:, :, None]], axis=2).transpose(1, 2, 0)
+    table, _ = lax.scan(lambda t, k: (_eliminate(t, k)[0], None), table, jnp.arange(len(table), dtype="uint32"))
+    return table[:, -1].T
+
+
+def _invert_in_lanes(matrices: Array) -> tuple[Array, Array]:
+    steps = jnp.arange(matrices.shape[1], dtype="uint32")
+    table, pivots = lax.scan(_eliminate, matrices.transpose(1, 2, 0), steps)
+    return table.transpose(2, 0, 1), jnp.log(pivots).sum(axis=0)
+
+
+def _solve_one(matrix: Array, vector: Array) -> Array:
+    return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), vector)
+
+
+def _invert_one(matrix: Array) -> tuple[Array, Array]:
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return cho_solve((factor, True), jnp.eye(len(matrix))), 2 * jnp.log(jnp.diagonal(factor)).sum()
+
+
+_solve_stack = _on_stacks(_solve_one, _solve_in_lanes)
+_invert_stack = _on_stacks(_invert_one, _invert_in_lanes)

@@ -1,1 +1,0 @@
-"""Fits, scans and posteriors of a model."""

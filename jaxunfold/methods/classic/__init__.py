@@ -1,0 +1,1 @@
+"""Iterative Bayes and Wiener-SVD, for cross-checks."""

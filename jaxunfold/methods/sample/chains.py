@@ -1,0 +1,164 @@
+"""Running blackjax's NUTS or HMC in whitened coordinates, in compiled chunks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxunfold._core.arrays import Array
+from jaxunfold._core.compiling import compiled
+from jaxunfold.methods.sample.density import LogDensity
+from jaxunfold.methods.sample.reflection import bouncing_leapfrog
+from jaxunfold.model.spectra.base import Walls
+from jaxunfold.solver.batching import Progress, map_batched
+
+CHUNK = 500
+FIRST_WINDOW, WINDOW, MOST_WINDOWS = 60, 150, 8
+TARGET_ACCEPTANCE = 0.8
+# A metric is good enough when the draws would rescale no direction by more than this factor.
+SETTLED = 1.35
+MOST_HMC_STEPS = 1000
+START_CANDIDATES = 32
+
+
+class Stretch(NamedTuple):
+    """Steps of all chains, as [chain, step, ...]. `position` and `gradient` are in the whitened coordinates."""
+
+    position: Array
+    gradient: Array
+    values: Array
+    nuisances: Array
+    diverged: Array
+
+
+class Chains:
+    """Chains at `position` p, where the density's own coordinates are `centre + p @ scale`."""
+
+    def __init__(self, density: Any, method: str, count: int, seed: int, progress: Progress):
+        self.density, self.method, self.progress = density, method, progress
+        self.random = np.random.default_rng(seed)
+        self.centre, self.scale = np.asarray(density.start), np.linalg.cholesky(density.covariance).T
+        self.step_size = len(self.centre) ** -0.25 * 1.4
+        self.position = self._scattered(count)
+
+    def _scattered(self, count: int) -> np.ndarray:
+        """For each chain, the widest of some shrinking random starts at which the density is reasonable."""
+        size = len(self.centre)
+        widths = np.append(np.geomspace(1, 1e-3, START_CANDIDATES - 1), 0)
+        candidates = self.random.standard_normal((count, START_CANDIDATES, size)) * widths[:, None]
+        heights = np.asarray(_heights(self.density, self.centre + candidates @ self.scale))
+        return candidates[np.arange(count), np.argmax(heights >= heights[:, -1:] - 10 - 2 * size, axis=1)]
+
+    def advance(self, steps: int, target: float = 0.0, give_up: bool = False) -> Stretch:
+        """Take steps. With a `target` acceptance, tune their size; with `give_up`, stop at a divergence."""
+        parts, count = [], len(self.position)
+        lanes = 1 if jax.default_backend() == "cpu" else count
+        for done in range(0, steps, CHUNK):
+            now = min(CHUNK, steps - done)
+            shared = (self.density, self.centre, self.scale, float(self.step_size), float(target), now)
+            rows = (self.position, self.random.integers(2**62, size=count))
+            stretch, tuned = map_batched(_chunk(self.method), shared, rows, lanes=lanes)
+            parts.append(jax.tree.map(lambda leaf, now=now: leaf[:, :now], stretch))
+            self.position = parts[-1].position[:, -1]
+            self.step_size = np.exp(np.log(tuned).mean())
+            self.progress.at(0 if target else done + now)
+            if give_up and parts[-1].diverged.any():
+                break
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=1), *parts)
+
+    def warm_up(self, least: int) -> int:
+        """Tune the step size and, until it fits, the metric. Returns the number of steps taken."""
+        taken, steps = 0, FIRST_WINDOW
+        while True:
+            stretch, taken = self.advance(steps, TARGET_ACCEPTANCE), taken + steps
+            rescaling, steps = _rescaling(stretch), WINDOW
+            settled = np.abs(np.log(np.linalg.eigvalsh(rescaling))).max() < np.log(SETTLED)
+            if taken >= least and (settled or taken > MOST_WINDOWS * WINDOW):
+                return taken
+            self.position, self.scale = np.linalg.solve(rescaling, self.position.T).T, rescaling @ self.scale
+
+
+def _rescaling(stretch: Stretch) -> np.ndarray:
+    """The symmetric map after which positions and gradients have the same covariance.
+
+    For a normal density that is exact with few draws, since their noise is common to both.
+    """
+    size = stretch.position.shape[-1]
+
+    def spread(x: np.ndarray) -> np.ndarray:
+        x = x[:, x.shape[1] // 5 :].reshape(-1, size)
+        x = x - x.mean(axis=0)
+        return (x.T @ x + 5 * np.eye(size)) / (len(x) + 5)
+
+    def power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+        strengths, directions = np.linalg.eigh(matrix)
+        return directions * np.maximum(strengths, 1e-12 * strengths[-1]) ** exponent @ directions.T
+
+    root, inverse_root = (power(spread(stretch.gradient), exponent) for exponent in (0.5, -0.5))
+    return power(inverse_root @ power(root @ spread(stretch.position) @ root, 0.5) @ inverse_root, 0.5)
+
+
+@compiled
+def _heights(density: Any, points: Array) -> Array:
+    return jax.vmap(jax.vmap(density))(points)
+
+
+@functools.cache
+def _chunk(method: str) -> Callable:
+    import blackjax
+    from blackjax.adaptation.step_size import dual_averaging_adaptation
+
+    def transition(key: Array, state: Any, height: Callable, step_size: Array, integrator: Callable) -> tuple:
+        metric = jnp.ones_like(state.position)
+        if method == "nuts":
+            state, info = blackjax.nuts.build_kernel(integrator)(key, state, height, step_size, metric)
+            ends = [info.trajectory_leftmost_state, info.trajectory_rightmost_state]
+        else:
+            # About half an oscillation of a unit normal, varied so that no chain falls into step with one.
+            key, jitter = jax.random.split(key)
+            duration = jax.random.uniform(jitter, minval=1.0, maxval=3.0)
+            steps = jnp.minimum(jnp.ceil(duration / step_size), MOST_HMC_STEPS).astype(int)
+            state, info = blackjax.hmc.build_kernel(integrator)(
+                key, state, height, jnp.minimum(step_size, duration / steps), metric, steps
+            )
+            ends = [info.proposal]
+        # To run into a spline's wall is an ordinary rejection.
+        at_wall = jnp.stack([end.logdensity == -jnp.inf for end in ends]).any()
+        return state, info.acceptance_rate, (info.is_divergent, at_wall)
+
+    def chunk(shared: tuple, row: tuple) -> tuple[Stretch, Array]:
+        (density, centre, scale, step_size, target, steps), (position, seed) = shared, row
+        begin, tune, tuned = dual_averaging_adaptation(target, gamma=0.2)
+        keys = jax.random.split(jax.random.key(seed), CHUNK)
+        walls, integrator = density.problem.walls, blackjax.mcmc.integrators.velocity_verlet
+        # With the strength as a parameter the walls are curved, and a chain turns back from them instead.
+        if walls is not None and isinstance(density, LogDensity):
+            integrator = bouncing_leapfrog(Walls(walls.matrix @ scale.T, walls.clearance(centre)))
+
+        def height(p: Array) -> Array:
+            return density(centre + p @ scale)
+
+        def step(k: Array, carry: tuple) -> tuple:
+            state, tuning, records = carry
+            size = jnp.where(target > 0, jnp.exp(tuning.log_step_size), step_size)
+            state, acceptance, (diverged, at_wall) = transition(keys[k], state, height, size, integrator)
+            record = (state.position, state.logdensity_grad, diverged & ~(at_wall & (walls is not None)))
+            records = jax.tree.map(lambda column, entry: column.at[k].set(entry), records, record)
+            return state, tune(tuning, acceptance), records
+
+        # Whitening makes the first step size a good guess, so the tuning is drawn to it, not past it.
+        tuning = begin(step_size)._replace(mu=jnp.log(step_size))
+        empty = jnp.zeros((CHUNK, len(position)))
+        first = (blackjax.hmc.init(position, height), tuning, (empty, empty, jnp.zeros(CHUNK, bool)))
+        _, tuning, (positions, gradients, diverged) = lax.fori_loop(0, steps, step, first)
+        points = centre + positions @ scale
+        values, nuisances = jax.vmap(density.values)(points), jax.vmap(density.nuisances)(points)
+        return Stretch(positions, gradients, values, nuisances, diverged), jnp.where(
+            target > 0, tuned(tuning), step_size
+        )
+
+    return chunk

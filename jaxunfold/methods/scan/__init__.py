@@ -1,0 +1,1 @@
+"""Fits over a grid of regularisation strengths, and the choice among them."""

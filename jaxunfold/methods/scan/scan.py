@@ -1,0 +1,86 @@
+"""Scans over a regularizer's fields."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced, require_x64
+from jaxunfold.errors import InputError, warn
+from jaxunfold.methods.scan.paths import fit_grid
+from jaxunfold.methods.scan.result import Scan
+from jaxunfold.model.model import Model
+from jaxunfold.model.trial import Trial
+from jaxunfold.solver.newton import ADVICE, Status
+
+MOST_STORED_NUMBERS = 10**9
+
+
+def scan(
+    model: Model,
+    counts: Any,
+    *,
+    progress: bool = True,
+    checkpoint: str | os.PathLike | None = None,
+    **fields: ArrayLike,
+) -> Scan:
+    """Fit every combination of the given values of regularizer fields, such as `tau=...` and `d=...`.
+
+    The results have an axis for each field, in the order given. A single number sets a field without
+    adding an axis. Works under `jit`, `vmap` and `grad`.
+
+    Args:
+        progress: show a bar on long runs.
+        checkpoint: a folder for finished parts; the same call resumes from it after an interruption.
+    """
+    result = scan_trial(model, Trial.single(model, counts), fields, progress, checkpoint)
+    if not is_traced(result) and not result.converged.all():
+        failed = result.status[~result.converged]
+        warn(
+            f"{len(failed)} of {result.status.size} fits of the scan failed, and best() ignores them; "
+            f"the first: {ADVICE[Status(int(failed[0]))]}"
+        )
+    return result
+
+
+def scan_each(model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = None, **fields: ArrayLike) -> Scan:
+    """`scan` for each row of `counts[toy, reco]`. The results and `best()` get a leading axis; nothing warns."""
+    return scan_trial(model, Trial.stacked(model, counts, off_counts), fields, True, None)
+
+
+def scan_trial(
+    model: Model,
+    trial: Trial,
+    fields: dict[str, ArrayLike],
+    progress: bool,
+    checkpoint: str | os.PathLike | None,
+) -> Scan:
+    require_x64()
+    values = _checked_fields(model, fields)
+    grid = {name: given for name, given in values.items() if given.ndim}
+    if not grid:
+        raise InputError(f"give the values to scan for one or more of {', '.join(model.penalizer.numbers())}")
+    fits = math.prod((*trial.measured.counts.shape[:-1], *map(len, grid.values())))
+    if fits * (model.response.shape[1] + len(model.bounds[0])) > MOST_STORED_NUMBERS:
+        raise InputError(
+            f"{fits:,} fits would store more than the limit of {MOST_STORED_NUMBERS:,} numbers: scan in parts"
+        )
+    model = model.with_regularizer(**{name: given for name, given in values.items() if not given.ndim})
+    points = fit_grid(model, trial, grid, progress, checkpoint)
+    return Scan(model=model, trial=trial, names=tuple(grid), axes=tuple(grid.values()), **points._asdict())
+
+
+def _checked_fields(model: Model, fields: dict[str, ArrayLike]) -> dict[str, Array]:
+    regularizer = model.regularizer
+    if regularizer is None:
+        raise InputError("a scan varies a regularizer's fields, but the model has no regularizer")
+    checked = {}
+    for name, values in fields.items():
+        if name not in regularizer.numbers():
+            known = ", ".join(regularizer.numbers())
+            raise InputError(f"{type(regularizer).__name__} has no field {name!r} to scan, only {known}")
+        checked[name] = regularizer.check(name, values)
+        if checked[name].ndim > 1 or not np.size(checked[name]):
+            raise InputError(f"{name} must be a list of one or more values, but has shape {checked[name].shape}")
+    return checked

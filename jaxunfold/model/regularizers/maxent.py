@@ -1,0 +1,79 @@
+"""The entropy penalty."""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
+from jaxunfold.model.regularizers.base import LEAST_OFFSET, Cells, Regularizer
+from jaxunfold.model.regularizers.differences import relative_widths, species
+
+
+class MaxEnt(Regularizer):
+    """alpha sum q ln(q / r), where q and r are the spectrum and `reference`, each normalised.
+
+    A larger alpha smooths more. The default reference is flat, in ln x on logarithmic edges.
+    Each species is normalised by itself.
+    """
+
+    alpha: Array
+    reference: Array | None
+    shares: tuple[Array, ...]
+
+    strength: ClassVar[str | None] = "alpha"
+    scale_free: ClassVar[bool] = True
+
+    def __init__(self, alpha: ArrayLike, reference: ArrayLike | None = None):
+        self.alpha = as_floats("alpha", alpha, (), nonnegative=True)
+        self.reference = None if reference is None else as_floats("reference", reference, positive=True).ravel()
+        self.shares = ()
+
+    def bind(self, cells: Cells) -> Self:
+        given = self.reference
+        reference = relative_widths(cells.bins) if given is None else cells.pick("reference", given)
+        ends = np.cumsum([part.size for part in species(cells.bins)])
+        parts = namespace(reference).split(reference, ends[:-1])
+        return replace(self, shares=tuple(part / part.sum() for part in parts))
+
+    def rank(self, size: int) -> int:
+        return size - len(self.shares)
+
+    @property
+    def unseen(self) -> int:
+        return 1
+
+    @property
+    def offset(self) -> Array:
+        return LEAST_OFFSET
+
+    def _by_species(self, f: Array) -> list[Array]:
+        return jnp.split(f + LEAST_OFFSET, np.cumsum([len(share) for share in self.shares])[:-1])
+
+    def penalty(self, f: Array) -> Array:
+        return self.alpha * sum(map(_divergence, self._by_species(f), self.shares))
+
+    def diagonal_at(self, x: Array) -> Array:
+        return self.alpha * jnp.concatenate([part / part.sum() for part in self._by_species(self.spectrum_at(x))])
+
+
+@jax.custom_jvp
+def _divergence(f: Array, shares: Array) -> Array:
+    ratio = f / (f.sum() * shares)
+    # Terms that vanish with their slope at ratio = 1 keep the digits of a tiny divergence.
+    return shares @ (ratio * jnp.log(ratio) - (ratio - 1))
+
+
+@_divergence.defjvp
+def _divergence_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The closed form, whose own derivative is far shorter than autodiff's."""
+    (f, shares), divergence = primals, _divergence(*primals)
+    ratio = f / (f.sum() * shares)
+    return divergence, (jnp.log(ratio) - divergence) / f.sum() @ tangents[0] + (1 - ratio) @ tangents[1]
+
+
+@jax.jit
+def maxent_penalty(f: ArrayLike, alpha: ArrayLike, reference: ArrayLike | None = None) -> Array:
+    """The penalty of `MaxEnt` on equal bins."""
+    return MaxEnt(alpha, reference)(f)

@@ -1,0 +1,1 @@
+"""How parameters make a spectrum."""

@@ -1,0 +1,172 @@
+"""What spectra given by a smooth density share: quadrature, Hessians, and several species at once."""
+
+import abc
+import itertools
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunfold._core.arrays import Array, is_traced, namespace, replace
+from jaxunfold.detector.binning import Binning, Stacked, is_logarithmic
+from jaxunfold.errors import InputError
+from jaxunfold.model.regularizers.base import Regularizer
+from jaxunfold.model.spectra.base import Spectrum, Walls
+
+# The midpoint rule serves bins narrower than both a share of the axis and a step in ln x.
+NARROW_SHARE, NARROW_LOG_STEP = 1 / 128, 0.02
+MOST_NODES = 8
+
+
+class Quadrature(NamedTuple):
+    """Gauss-Legendre nodes and weights, as [node, bin]."""
+
+    nodes: Array
+    weights: Array
+
+    @classmethod
+    def over(cls, edges: Array) -> "Quadrature":
+        xp, logarithmic = namespace(edges), is_logarithmic(edges)
+        t = xp.where(logarithmic, xp.log(xp.where(edges > 0, edges, 1.0)), edges)
+        coarseness = 1 / (len(edges) - 1) / NARROW_SHARE
+        if not is_traced(edges):
+            narrow = min(np.ptp(t) * NARROW_SHARE, NARROW_LOG_STEP if logarithmic else np.inf)
+            coarseness = np.diff(t).max() / narrow
+        points, weights = np.polynomial.legendre.leggauss(int(np.clip(np.ceil(coarseness - 1e-9), 1, MOST_NODES)))
+        nodes = t[:-1] + xp.diff(t) * (points[:, None] + 1) / 2
+        stretch = xp.exp(xp.where(logarithmic, nodes, 0.0))
+        return cls(xp.where(logarithmic, stretch, nodes), xp.diff(t) * weights[:, None] / 2 * stretch)
+
+    def integrate(self, density: Array) -> Array:
+        """Each bin's integral of a density that is given at the nodes, flat or as [node, bin]."""
+        return (density.reshape(self.weights.shape) * self.weights).sum(axis=0)
+
+
+class SmoothSpectrum(Spectrum):
+    """A density with few parameters, which mean the same under every regularizer."""
+
+    needs_continuation: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def integrals(self, x: Array) -> Array:
+        """True events per bin."""
+
+    @abc.abstractmethod
+    def penalised(self, x: Array) -> Array:
+        """What the regularizer acts on, in each of the penalised cells."""
+
+    @abc.abstractmethod
+    def density(self, x: Array, points: Array) -> Array:
+        """True events per unit of the axis, at any points."""
+
+    @property
+    def shape_indices(self) -> np.ndarray:
+        """Which parameters belong to a parametric shape."""
+        return np.arange(0)
+
+    def shape_params(self, x: Array) -> Array:
+        """The parameters to give the shape's function."""
+        return x[:0]
+
+    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
+        return jnp.zeros_like(self.integrals(x))
+
+    def values(self, x: Array, regularizer: Regularizer) -> Array:
+        return self.integrals(x)
+
+    def penalty(self, x: Array, regularizer: Regularizer) -> Array:
+        return regularizer.penalty(self.penalised(x))
+
+    def hessian(self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array) -> Array:
+        pull = jnp.where(jnp.all(exact), pull, 0.0)
+        rest = jax.jacfwd(jax.grad(lambda x: pull @ self.integrals(x) + self.penalty(x, regularizer)))(x)
+        return project(jax.jacfwd(self.integrals)(x)) + rest
+
+
+class Species(SmoothSpectrum):
+    """A smooth spectrum for each species of a stacked true binning."""
+
+    parts: tuple[SmoothSpectrum, ...]
+    names: tuple[str, ...] = eqx.field(static=True)
+    bin_counts: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, parts: Mapping[str, SmoothSpectrum]):
+        for name, part in parts.items():
+            if not isinstance(part, SmoothSpectrum):
+                raise InputError(f"spectrum[{name!r}] must be Splines or ShapedSplines; Bins() serves all species")
+        self.parts, self.names, self.bin_counts = tuple(parts.values()), tuple(map(str, parts)), ()
+
+    def bind(self, bins: Binning, signed: bool) -> Self:
+        if not isinstance(bins, Stacked):
+            raise InputError("spectrum can be a dict only for a response from Response.join_species")
+        parts = bins.in_order("spectrum", dict(zip(self.names, self.parts, strict=True)))
+        bound = tuple(part.bind(own, signed) for part, own in zip(parts, bins.binnings, strict=True))
+        return replace(self, parts=bound, names=bins.names, bin_counts=tuple(own.size for own in bins.binnings))
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
+    def spans(self) -> list[slice]:
+        """Each species' place among the parameters."""
+        return _spans([part.size for part in self.parts])
+
+    @property
+    def shape_indices(self) -> np.ndarray:
+        return np.concatenate([part.shape_indices + span.start for part, span in self._placed()])
+
+    def _placed(self) -> list[tuple[SmoothSpectrum, slice]]:
+        return list(zip(self.parts, self.spans, strict=True))
+
+    def penalised_cells(self, bins: Binning) -> tuple[Binning, np.ndarray]:
+        assert isinstance(bins, Stacked)
+        cells, numbers = {}, []
+        for (name, own), part in zip(bins.parts.items(), self.parts, strict=True):
+            seen, index = part.penalised_cells(own)
+            numbers.append(index + bins.slices[name].start)
+            if len(index):
+                cells[name] = seen
+        return Stacked(cells) if cells else bins, np.concatenate(numbers)
+
+    def integrals(self, x: Array) -> Array:
+        return jnp.concatenate([part.integrals(x[span]) for part, span in self._placed()])
+
+    def penalised(self, x: Array) -> Array:
+        return jnp.concatenate([part.penalised(x[span]) for part, span in self._placed()])
+
+    def density(self, x: Array, points: Array) -> Array:
+        return jnp.stack([part.density(x[span], points) for part, span in self._placed()])
+
+    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
+        own = [part.volume_powers(x[span], regularizer, held[span]) for part, span in self._placed()]
+        return jnp.concatenate(own)
+
+    def shape_params(self, x: Array) -> Array:
+        return jnp.concatenate([part.shape_params(x[span]) for part, span in self._placed()])
+
+    def normalised(self) -> Self:
+        return replace(self, parts=tuple(part.normalised() for part in self.parts))
+
+    def penalty_rank(self, regularizer: Regularizer) -> int:
+        return sum(part.penalty_rank(regularizer) for part in self.parts)
+
+    def start(self, rough: Array, efficiency: Array, regularizer: Regularizer) -> Array:
+        own = zip(self.parts, _spans(self.bin_counts), strict=True)
+        return jnp.concatenate([part.start(rough[span], efficiency[span], regularizer) for part, span in own])
+
+    @property
+    def walls(self) -> Walls | None:
+        own = [(part.walls, span) for part, span in self._placed() if part.walls is not None]
+        if not own:
+            return None
+        xp = namespace(self)
+        rows = [xp.pad(walls.matrix, ((0, 0), (span.start, self.size - span.stop))) for walls, span in own]
+        return Walls(xp.concatenate(rows), xp.concatenate([walls.offset for walls, _ in own]))
+
+
+def _spans(sizes: list[int] | tuple[int, ...]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

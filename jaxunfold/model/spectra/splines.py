@@ -1,0 +1,89 @@
+"""A spectrum made of B-splines."""
+
+from typing import Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from jaxunfold._core.arrays import Array, ArrayLike, replace
+from jaxunfold.detector.binning import Binning
+from jaxunfold.model.regularizers.base import Regularizer
+from jaxunfold.model.spectra.base import Walls
+from jaxunfold.model.spectra.basis import Basis, cells_of, edges_of
+from jaxunfold.model.spectra.smooth import Quadrature, SmoothSpectrum
+
+
+class Splines(SmoothSpectrum):
+    """A density that is a sum of B-splines between `breaks`, positive there, and zero outside.
+
+    Args:
+        breaks: the knots, with both ends, in the units of the true bins. Inner ones may repeat.
+        log_x: make the splines functions of ln x.
+        log_f: let the splines give the logarithm of the density.
+    """
+
+    basis: Basis
+    quadrature: Quadrature | None
+    at_nodes: Array | None
+    control: Array | None
+    log_f: bool = eqx.field(static=True)
+    span: tuple[int, int] = eqx.field(static=True)
+    bin_count: int = eqx.field(static=True)
+
+    def __init__(self, breaks: ArrayLike, degree: int = 3, *, log_x: bool = False, log_f: bool = False):
+        self.basis, self.log_f = Basis(breaks, degree, log_x), bool(log_f)
+        self.quadrature = self.at_nodes = self.control = None
+        self.span, self.bin_count = (0, 0), 0
+
+    def bind(self, bins: Binning, signed: bool) -> Self:
+        first, last = span = self.basis.cells(edges_of(bins))
+        quadrature = Quadrature.over(edges_of(bins)[first : last + 1].clip(*self.basis.breaks[[0, -1]]))
+        return replace(
+            self,
+            quadrature=quadrature,
+            at_nodes=self.basis(quadrature.nodes.ravel()),
+            control=None if self.log_f else self.basis.control_points(),
+            span=span,
+            bin_count=bins.size,
+        )
+
+    @property
+    def size(self) -> int:
+        return self.basis.size
+
+    @property
+    def walls(self) -> Walls | None:
+        return None if self.control is None else Walls(self.control, np.zeros(len(self.control)))
+
+    def penalised_cells(self, bins: Binning) -> tuple[Binning, np.ndarray]:
+        return cells_of(bins, self.span)
+
+    def penalised(self, x: Array) -> Array:
+        assert self.quadrature is not None
+        spline = self.at_nodes @ x
+        return self.quadrature.integrate(jnp.exp(spline) if self.log_f else spline)
+
+    def integrals(self, x: Array) -> Array:
+        return jnp.pad(self.penalised(x), (self.span[0], self.bin_count - self.span[1]))
+
+    def density(self, x: Array, points: Array) -> Array:
+        spline = self.basis(points) @ x
+        return jnp.where(self.basis.covers(points), jnp.exp(spline) if self.log_f else spline, 0.0)
+
+    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
+        power = 0 if self.log_f else self.size - (0 if regularizer.needs_positive else held.sum())
+        inside = self.integrals(x) > 0
+        return power * inside / inside.sum()
+
+    def penalty_rank(self, regularizer: Regularizer) -> int:
+        return max(self.size - regularizer.unseen, 0)
+
+    def start(self, rough: Array, efficiency: Array, regularizer: Regularizer) -> Array:
+        assert self.quadrature is not None and self.at_nodes is not None
+        inside, widths = slice(*self.span), self.quadrature.weights.sum(axis=0)
+        # Each weight is the rough density's mean under its spline.
+        overlap = self.at_nodes.reshape(*self.quadrature.weights.shape, -1).sum(axis=0).T + 1e-12
+        density = overlap @ rough[inside] / (overlap @ widths)
+        density += 1e-3 / (efficiency[inside] @ widths)
+        return jnp.log(density) if self.log_f else density

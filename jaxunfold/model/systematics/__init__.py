@@ -1,0 +1,1 @@
+"""Nuisance parameters, their priors and their effects."""

@@ -1,0 +1,1 @@
+"""What every method returns, and what can be computed from it."""

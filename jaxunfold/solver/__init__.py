@@ -1,0 +1,1 @@
+"""Newton steps, their derivatives and batches of them, for any objective."""

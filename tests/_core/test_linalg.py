@@ -1,0 +1,23 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxunfold._core import linalg
+
+
+@pytest.mark.parametrize("size", [5, linalg.LARGEST_IN_LANES + 1])
+def test_nested_batches_match_numpy_and_mark_indefinite_lanes(size):
+    random = np.random.default_rng(size)
+    roots = random.normal(size=(2, 3, size, 2 * size)) * np.geomspace(1e-6, 1e6, size)[:, None]
+    matrices, vector = roots @ roots.swapaxes(-1, -2), random.normal(size=size)
+    matrices[1, 2, -1, -1] *= -1
+    both = jax.jit(jax.vmap(jax.vmap(lambda m: (linalg.solve(m, vector), *linalg.inverse_and_logdet(m)))))
+    solution, inverse, logdet = (np.asarray(x).reshape(6, *x.shape[2:]) for x in both(matrices))
+    good = matrices.reshape(6, size, size)[:5]
+    scale = np.sqrt(np.einsum("kii->ki", good))
+    scale = scale[:, None] * scale[:, :, None]
+    expected = np.linalg.inv(good / scale)
+    np.testing.assert_allclose(inverse[:5] * scale, expected, atol=1e-10)
+    np.testing.assert_allclose(solution[:5], expected / scale @ vector, rtol=1e-8)
+    np.testing.assert_allclose(logdet[:5], np.linalg.slogdet(good)[1], atol=1e-6)
+    assert np.isnan(solution[5]).all() and np.isnan(logdet[5])

@@ -1,0 +1,244 @@
+import jax
+import numpy as np
+import pytest
+from scipy import optimize
+
+import jaxunfold as ju
+from benchmarks import coverage, scenarios
+from jaxunfold.methods.unfold import unfold as module
+from jaxunfold.methods.unfold.unfold import unfold_each
+
+MATRIX = np.array([[0.9, 0.3], [0.1, 0.7]])
+PROMPT = scenarios.stored("prompt")
+RESPONSE = ju.Response(PROMPT.matrix, PROMPT.true_edges, PROMPT.reco_edges, PROMPT.simulated)
+
+
+def pulls(result, truth):
+    return abs(result.values - truth) / result.errors
+
+
+def test_two_bins_are_not_smoothed():
+    result = ju.unfold(ju.Response(MATRIX), [150, 150])
+    np.testing.assert_allclose(result.values, [100, 200], rtol=1e-3)
+    np.testing.assert_allclose(result.errors, [15.55, 18.48], rtol=3e-3)
+    np.testing.assert_allclose(result.smearing, np.eye(2), atol=1e-3)
+
+
+def test_intervals_of_few_counts_follow_the_poisson_likelihood():
+    counts = np.array([3.0, 40.0])
+    low, high = ju.unfold(ju.Response(np.eye(2)), counts).interval()
+    for g, ends in zip(counts, zip(low, high, strict=True), strict=True):
+        sides = ((0.1, g), (g, 99))
+        exact = [optimize.brentq(lambda f, g=g: f - g - g * np.log(f / g) - 0.5, *side) for side in sides]
+        np.testing.assert_allclose(ends, exact, rtol=0.02)
+
+
+def test_a_bin_that_the_counts_push_to_zero_has_a_tight_limit():
+    with pytest.warns(ju.UnfoldingWarning, match="goodness of fit"):
+        result = ju.unfold(ju.Response(MATRIX), [300, 0])
+    assert 1 < result.interval(0.95)[1][1] < 15
+
+
+@pytest.mark.parametrize("name", ["prompt", "sparse", "cutoff"])
+def test_intervals_cover_and_beat_iterative_bayes(name):
+    row = coverage.measure(scenarios.stored(name), toys=100)
+    assert 0.66 < row.coverage < 0.88
+    assert row.worst_bin > 0.5
+    assert row.coverage_95 > 0.93
+    assert row.score < 1
+    assert row.failed == 0
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
+@pytest.mark.parametrize("response", [RESPONSE, ju.Response(PROMPT.matrix)], ids=["simulated", "bare"])
+def test_counts_folded_with_the_matrix_close(response, scale):
+    truth = scale * PROMPT.truth
+    result = ju.unfold(response, PROMPT.matrix @ truth)
+    assert pulls(result, truth).max() < 1.1
+    assert result.failures == 0
+
+
+def test_errors_allow_for_wide_bins_when_only_a_matrix_is_known():
+    with np.errstate(all="raise"):
+        result = ju.unfold(RESPONSE, 100 * PROMPT.expected)
+    assert pulls(result, 100 * PROMPT.truth).max() < 1.5
+    shares = np.diag(result.breakdown()["bin width"]) / result.errors**2
+    assert shares.max() > 0.5
+
+
+def test_the_result_does_not_depend_on_the_units():
+    expected = ju.unfold(RESPONSE, PROMPT.toys[0])
+    for unit in (1e-20, 1e12):
+        response = ju.Response.with_units(PROMPT.matrix * unit, 7 * PROMPT.true_edges, simulated=PROMPT.simulated)
+        result = ju.unfold(response, PROMPT.toys[0])
+        np.testing.assert_allclose(result.values * unit, expected.values, rtol=1e-3)
+        np.testing.assert_allclose(result.errors * unit, expected.errors, rtol=1e-2)
+
+
+def test_no_counts_give_poisson_limits():
+    result = ju.unfold(RESPONSE, np.zeros(45))
+    low, high = result.interval(0.95)
+    assert result.at_zero.all()
+    assert np.isfinite(result.covariance).all()
+    assert (low == 0).all()
+    np.testing.assert_allclose(high * RESPONSE.efficiency, 3.0, rtol=0.01)
+
+
+def test_a_background_above_the_counts_gives_limits():
+    result = ju.unfold(RESPONSE, np.full(45, 8), background=np.full(45, 10))
+    low, high = result.interval(0.95)
+    assert (low == 0).all()
+    assert 3 < high @ RESPONSE.efficiency < 40
+
+
+def test_zero_columns_and_zeros_in_the_simulation():
+    matrix, simulated = PROMPT.matrix.copy(), PROMPT.simulated.copy()
+    matrix[:, 14], simulated[[5, 14]] = 0, 0
+    with pytest.warns(ju.UnfoldingWarning, match="bin 14 unmeasured"):
+        result = ju.unfold(ju.Response(matrix, simulated=simulated), matrix @ PROMPT.truth)
+    assert result.unmeasured.tolist() == [False] * 14 + [True]
+    assert "bin 14" in result.summary()["unmeasured"]
+    assert pulls(result, PROMPT.truth).max() < 1
+
+
+def test_a_rate_uncertainty_widens_the_total():
+    result = ju.unfold(RESPONSE, PROMPT.toys[0], systematics=ju.Systematic.rate("rate", 0.1))
+    parts, total = result.breakdown(), result.values.sum()
+    assert np.sqrt(result.covariance.sum()) / total == pytest.approx(0.1, rel=0.03)
+    assert np.sqrt(parts["rate"].sum()) / total == pytest.approx(0.1, rel=0.03)
+    assert result.constraints["rate"] == pytest.approx(1, abs=0.01)
+    np.testing.assert_allclose(sum(parts.values()), result.covariance, rtol=1e-9)
+    assert all((np.diag(part) >= 0).all() for part in parts.values())
+
+
+def test_simulation_errors_count():
+    result = ju.unfold(ju.Response([[0.5]], variance=[[0.05**2]]), [100])
+    assert result.errors[0] / result.values[0] == pytest.approx(0.1414, rel=0.01)
+    assert result.breakdown()["simulation"][0, 0] == pytest.approx(20**2, rel=0.02)
+
+
+def test_a_simulation_that_loses_no_event_adds_no_error():
+    result = ju.unfold(ju.Response.from_migrations([[50]]), [100])
+    assert result.errors[0] == pytest.approx(10, rel=0.02)
+
+
+def test_gaussian_counts_in_tiny_units():
+    covariance = np.array([[150.0, 60.0], [60.0, 150.0]])
+    result = ju.unfold(ju.Response(MATRIX), [150e-38, 150e-38], likelihood=ju.Gaussian(covariance * 1e-76))
+    inverse = np.linalg.inv(MATRIX)
+    np.testing.assert_allclose(result.values * 1e38, [100, 200], rtol=1e-3)
+    np.testing.assert_allclose(result.covariance * 1e76, inverse @ covariance @ inverse.T, rtol=5e-3)
+
+
+def test_off_counts_add_their_own_noise_in_each_toy():
+    response, off = ju.Response(np.eye(2)), ju.OffRegion([400, 400], 0.5)
+    results = unfold_each(response, [[500, 600]] * 2, off, off_counts=[[400, 400], [200, 200]])
+    np.testing.assert_allclose(results.values, [[300, 400], [400, 500]], rtol=1e-3)
+    np.testing.assert_allclose(results.errors**2, [[600, 700], [550, 650]], rtol=5e-3)
+
+
+def test_each_toy_equals_a_single_unfolding():
+    results, single = unfold_each(RESPONSE, PROMPT.toys[:3]), ju.unfold(RESPONSE, PROMPT.toys[2])
+    np.testing.assert_allclose(results.covariance[2], single.covariance, rtol=1e-5)
+    np.testing.assert_allclose(np.array(results.interval(0.9))[:, 2], single.interval(0.9), rtol=1e-6)
+    assert results.p_value[2] == pytest.approx(single.p_value)
+
+
+def test_a_smeared_truth_has_a_fair_chi2():
+    counts = np.random.default_rng(0).poisson(PROMPT.matrix @ PROMPT.truth, (20, 45))
+    tests = [ju.unfold(RESPONSE, toy).compare(PROMPT.truth) for toy in counts]
+    assert np.mean([test.chi2 / test.ndof for test in tests]) == pytest.approx(1, abs=0.25)
+    assert ju.unfold(RESPONSE, counts[0]).compare(1.03 * PROMPT.truth).p_value < 1e-6
+
+
+def test_the_most_probable_prior_is_an_ordinary_model(tmp_path):
+    result = ju.unfold(RESPONSE, PROMPT.toys[0])
+    result.save(tmp_path / "result.npz")
+    loaded = ju.load(tmp_path / "result.npz")
+    np.testing.assert_array_equal(loaded.interval(0.9), result.interval(0.9))
+    assert str(loaded) == str(result)
+    fit = ju.fit(loaded.model, PROMPT.toys[0])
+    assert fit.converged
+    assert pulls(result, fit.values).max() < 1.5
+
+
+def test_failed_fits_are_left_out_and_counted(monkeypatch):
+    real = module.fit_components
+
+    def failing(which):
+        def fit_components(*arguments):
+            components, common = jax.tree.map(np.array, real(*arguments))
+            components.log_evidence[which] = -np.inf
+            components.values[which] = components.covariance[which] = np.nan
+            return components, common
+
+        monkeypatch.setattr(module, "fit_components", fit_components)
+        return ju.unfold(RESPONSE, PROMPT.toys[0])
+
+    result = failing(slice(None, None, 4))
+    assert result.converged
+    assert not result.weights[::4].any()
+    assert "28 of 112 fits failed" in result.summary()["status"]
+    with pytest.warns(ju.UnfoldingWarning, match="unfolding failed"):
+        assert not failing(slice(None)).converged
+
+
+def test_bad_input_is_refused_by_name():
+    with pytest.raises(ju.InputError, match="counts"):
+        ju.unfold(RESPONSE, np.ones(44))
+    with pytest.raises(ju.InputError, match=r"true edges.*4\.3"):
+        ju.unfold(RESPONSE, PROMPT.toys[0], bins=[4, 4.3, 7])
+    with pytest.raises(ju.InputError, match="true_bins"):
+        ju.unfold(ju.Response(MATRIX), [1, 1], bins=[0, 2])
+    with pytest.raises(ju.InputError, match=r"2,000 true bins.*use fit"):
+        ju.unfold(ju.Response(np.full((2, 2001), 0.1)), [1, 1])
+    with pytest.raises(ju.InputError, match="under jit"):
+        jax.jit(lambda counts: ju.unfold(RESPONSE, counts).values)(PROMPT.toys[0])
+
+
+def test_a_grid_is_smoothed_along_each_axis():
+    def smearing(size):
+        bell = np.exp(-0.5 * (np.arange(size)[:, None] - np.arange(size)) ** 2 / 0.7**2)
+        return bell / bell.sum(axis=0)
+
+    x, y = np.indices((4, 5)).reshape(2, -1)
+    matrix, truth = np.kron(smearing(4), smearing(5)), 2000 * np.exp(-0.5 * x + 0.3 * y - 0.1 * y**2)
+    counts = np.random.default_rng(0).poisson(matrix @ truth, (20, 20))
+    results = unfold_each(ju.Response(matrix, [np.arange(5.0), np.arange(6.0)]), counts)
+    assert coverage.coverage(results.interval(), truth).mean() > 0.62
+    flattened = unfold_each(ju.Response(matrix), counts)
+    assert np.median(results.errors / flattened.errors) < 0.75
+
+
+def test_species_are_not_smoothed_into_each_other():
+    blocks = {"light": PROMPT.matrix[:, :8], "heavy": PROMPT.matrix[:, 8:]}
+    response = ju.Response.join_species({name: ju.Response(block) for name, block in blocks.items()})
+    truth = np.append(1e4 * 0.5 ** np.arange(8), 3e3 * 0.7 ** np.arange(7))
+    result = ju.unfold(response, PROMPT.matrix @ truth)
+    assert pulls(result, truth).max() < 0.5
+    assert result.effective_dof < 8
+
+
+def test_the_crab_nebula_gives_its_published_flux(public_data):
+    data = np.load(public_data / "crab" / "fact.npz")
+    edges = data["true_edges"]
+    result = ju.unfold(ju.Response(data["response"], edges), data["on"], data["alpha"] * data["off"])
+    centres = np.sqrt(edges[1:] * edges[:-1])
+    for low, high in ((1, 2), (2, 4), (4, 10)):
+        band = (low < centres) & (centres < high)
+        error, published = np.sqrt(band @ result.covariance @ band), data["published"] @ band
+        assert abs(result.values @ band - published) < 2 * error < 0.6 * published
+
+
+def test_eight_neutron_readings_unfold_into_many_more_bins(public_data):
+    matrix = np.loadtxt(public_data / "neutron" / "response_nns_he3.csv", delimiter=",")
+    place = np.arange(52)
+    truth = 2e3 * (0.1 + scenarios.bell(place, 6, 3) + 2 * scenarios.bell(place, 40, 4))
+    result = ju.unfold(ju.Response.with_units(matrix), np.random.default_rng(0).poisson(matrix @ truth))
+    assert coverage.coverage(np.array(result.interval(0.95))[:, None], truth).mean() > 0.85
+    assert abs(result.values.sum() - truth.sum()) < 3 * np.sqrt(result.covariance.sum()) < 0.5 * truth.sum()
+
+
+def test_bins_that_the_data_cannot_tell_apart_are_named():
+    with pytest.warns(ju.UnfoldingWarning, match="cannot tell true bins 0, 1 apart"):
+        ju.unfold(ju.Response([[0.5, 0.25], [0.3, 0.15]]), [150, 90])

@@ -1,0 +1,80 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tests.solver.sharded_job import job
+
+import jaxunfold as ju
+from jaxunfold.solver import batching, checkpoints
+from jaxunfold.solver.batching import map_batched
+from tests.problems import COUNTS, MATRIX
+
+
+def affine(shared, row):
+    return {"sum": shared @ row["x"] + row["y"]}
+
+
+@pytest.mark.parametrize("count", [1, 7, 101])
+def test_rows_come_back_whole_and_in_order(count):
+    rows = {"x": np.arange(2.0 * count).reshape(count, 2), "y": np.arange(count)}
+    found = map_batched(affine, np.array([1.0, 10]), rows, lanes=4, rounds=2)
+    np.testing.assert_array_equal(found["sum"], rows["x"] @ [1, 10] + rows["y"])
+
+
+def test_a_long_run_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(batching, "SECONDS_BEFORE_PROGRESS", -1)
+    map_batched(affine, np.ones(2), {"x": np.ones((101, 2)), "y": np.arange(101)}, lanes=4, rounds=2, progress="rows")
+    assert "rows" in capsys.readouterr().err
+
+
+def test_an_interrupted_scan_resumes_and_other_data_start_afresh(tmp_path, monkeypatch):
+    model = ju.Model(ju.Response(MATRIX), ju.LogTikhonov(1, 1))
+    grid = {"tau": np.geomspace(1e-3, 1, 64), "d": np.geomspace(0.1, 10, 320)}
+    computed, around = [], checkpoints.Checkpoints.around
+
+    def watched(self, compute):
+        def counting(start):
+            if start == stop_at:
+                raise KeyboardInterrupt
+            computed.append(start)
+            return compute(start)
+
+        return around(self, counting)
+
+    monkeypatch.setattr(checkpoints.Checkpoints, "around", watched)
+    stop_at = 0 if batching.lanes_for(72) > 64 else 64
+    with pytest.raises(KeyboardInterrupt):
+        ju.scan(model, COUNTS, checkpoint=tmp_path, **grid)
+    stop_at, kept = None, {int(path.stem) for path in tmp_path.glob("*/*.npz")}
+    computed.clear()
+    resumed = ju.scan(model, COUNTS, checkpoint=tmp_path, **grid)
+    assert computed and not kept & set(computed) and (kept or batching.lanes_for(72) > 64)
+    np.testing.assert_array_equal(resumed.values, ju.scan(model, COUNTS, **grid).values)
+    other = ju.scan(model, COUNTS + 1, checkpoint=tmp_path, **grid)
+    np.testing.assert_array_equal(other.values, ju.scan(model, COUNTS + 1, **grid).values)
+
+
+def test_two_processes_with_two_devices_each_equal_one_device(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, "-m", "tests.solver.sharded_job", address, str(tmp_path)]
+    root = Path(__file__).parents[2]
+    processes = [subprocess.Popen([*command, str(k)], env=environment, cwd=root) for k in range(2)]
+    try:
+        expected = job()
+        assert [process.wait(400) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    for k in range(2):
+        found = np.load(tmp_path / f"{k}.npz")
+        assert found["devices"] == 4
+        for name, values in expected.items():
+            np.testing.assert_allclose(found[name], values, rtol=1e-6, err_msg=name)
+        np.testing.assert_allclose(found["own devices"], expected["scan"], rtol=1e-6)
