@@ -1,3 +1,4 @@
+import lzma
 import os
 from pathlib import Path
 
@@ -20,3 +21,35 @@ def public_data():
 def stored():
     """Loads a synthetic problem with known answers by name, such as "small" or "prompt"."""
     return lambda name: dict(np.load(Path(__file__).parents[1] / "benchmarks" / "data" / f"{name}.npz"))
+
+
+@pytest.fixture
+def frames(tmp_path):
+    """A file from pandas' `to_hdf`, which needs PyTables and so is stored.
+
+    The same three events are in "fixed", "table" and "levels" (a table with two index levels). "matrix" is
+    [[0.9, 0.3], [0.1, 0.7]], "counts" a Series of (150, 150), and "unsorted" one from `value_counts`.
+    """
+    path = tmp_path / "frames.h5"
+    path.write_bytes(lzma.decompress((Path(__file__).parent / "io" / "pandas.h5.xz").read_bytes()))
+    return path
+
+
+@pytest.fixture
+def root_object(tmp_path):
+    """Writes a ROOT file that lists an object "m" of a class which uproot cannot write."""
+    import uproot
+
+    def key(*texts):
+        return b"".join(bytes([len(text)]) + text.encode() for text in texts)
+
+    def write(kind):
+        path = tmp_path / "object.root"
+        name = "m" * 20
+        with uproot.recreate(path) as file:
+            file[name] = "text"
+        old = key("TObjString", name, "Collectable string class")
+        path.write_bytes(path.read_bytes().replace(old, key(kind, "m", " " * (len(old) - len(kind) - 4))))
+        return path
+
+    return write

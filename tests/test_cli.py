@@ -5,6 +5,7 @@ import sys
 import equinox as eqx
 import hist
 import numpy as np
+import pandas as pd
 import pytest
 import uproot
 
@@ -18,7 +19,7 @@ EVENTS = "unfold --simulation mc.csv --measured data.csv --true energy --reco ch
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, capsys, frames):
     """Runs a command among files that all describe R = [[.9, .3], [.1, .7]] and f = (100, 200)."""
     monkeypatch.chdir(tmp_path)
     true = np.repeat([0.5, 1.5], 10)
@@ -29,6 +30,8 @@ def run(tmp_path, monkeypatch, capsys):
         "counts.csv": "150\n150\n",
         "both.csv": "all;fakes\n180;30\n160;10\n",
         "commas.csv": "150,0\n150,0\n",
+        "thousands.csv": "15.000\n7.250\n",
+        "fakes.csv": "30.000\n10.000\n",
         "covariance.csv": "600,0\n0,600\n",
         "mc.csv": "energy,charge\n" + "".join(f"{x},{y}\n" for x, y in zip(true, reco, strict=True)),
         "data.csv": "charge\n" + "0.5\n1.5\n" * 150,
@@ -38,6 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
     with uproot.recreate("mc.root") as file:
         file["migrations"] = hist.Hist.new.Reg(2, 0, 2).Reg(2, 0, 2).Double().fill(true, reco)
         file["data"] = np.array([150.0, 150]), np.arange(3.0)
+    pd.DataFrame({"counts": [150, 150]}, pd.Index([3, 7], name="bin")).to_parquet("counts.parquet")
     ju.save(ju.Response([[0.9, 0.3], [0.1, 0.7]]), "response.npz")
 
     def run(command):
@@ -58,6 +62,9 @@ def run(tmp_path, monkeypatch, capsys):
         "unfold --response mc.root:migrations --true-axis x --counts mc.root:data",
         "unfold --response response.npz --counts both.csv:all --background both.csv:fakes",
         "unfold --response response.npz --counts commas.csv --decimal ,",
+        "unfold --response response.npz --counts both.csv:all --background fakes.csv",
+        "unfold --response response.npz --counts counts.parquet",
+        "unfold --response frames.h5:matrix --true-axis columns --counts frames.h5:counts",
         f"{EVENTS} --reco-bins lin:0:2:2",
     ],
 )
@@ -94,6 +101,14 @@ def test_the_default_is_the_library_s_unfold_and_can_be_validated(run, tmp_path)
         (BASE.replace("counts.csv", "commas.csv"), "--decimal ,"),
         (BASE.replace("counts.csv", "lost.csv"), "lost.csv: no such file"),
         (BASE.replace("counts.csv", "mc.csv:charge"), "2 bins"),
+        (BASE.replace("counts.csv", "thousands.csv"), "count of thousands"),
+        (f"{BASE} --counts commas.csv", "--counts takes one value"),
+        (f"{BASE} --tau 1 --tau 2", "--tau takes one value"),
+        (f"{BASE} --header --no-header", "--header takes one value"),
+        ("example --seed 0 --seed 1", "--seed takes one value"),
+        ("unfold --pha a.pha --pha b.pha --arf a.arf", "--arf once for each of the 2 --pha"),
+        ("unfold --pha a.pha --energy-range 1 2 --energy-range 2 3", "--energy-range once"),
+        ("unfold --pha a.pha --bkg b.pha --no-bkg", "not both"),
         (f"{BASE} --weight w", "--weight does not go with --response"),
         (f"{BASE} --bins 0,2", "--bins needs --true-bins"),
         (f"{BASE} --tau many", "invalid float"),
@@ -118,6 +133,49 @@ def test_bad_input_gives_one_line_and_changes_no_file(run, tmp_path, command, me
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_an_object_that_is_no_histogram_is_named(run, root_object):
+    status, _, err = run(f"unfold --response {root_object('TEfficiency')}:m --true-axis x --counts counts.csv")
+    assert status == 2 and "is a TEfficiency, not a histogram" in err
+
+
+def test_events_from_a_pandas_hdf5_table(run):
+    tables = "--simulation frames.h5:table --measured frames.h5:fixed --true true --reco reco_energy"
+    assert run(f"unfold {tables} --detected seen --true-bins 0,3 --reco-bins 0,3 --tau inf")[0] == 0
+    np.testing.assert_allclose(ju.load("unfolded.npz").values, [3 / (2 / 3)], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("source", "column", "events"),
+    [
+        ("uproot-from-geant4.root:GeneratedTracks", "phi", 1000),
+        ("Run2012BC_DoubleMuParked_Muons_1000evts_rntuple_v1-0-0-0.root", "nMuon", 1000),
+        ("uproot-double32-float16.root", "float16_10", 17),
+        ("uproot-leaflist.root", "leaflist.x", 5),
+    ],
+)
+def test_events_from_the_trees_of_other_programs(run, public_data, source, column, events):
+    path = public_data / "root-trees" / source
+    bins = "--true-bins=-10,99 --reco-bins=-10,99"
+    assert run(f"unfold --simulation {path} --measured {path} --true {column} --reco {column} {bins} --tau inf")[0] == 0
+    np.testing.assert_allclose(ju.load("unfolded.npz").values, [events], rtol=1e-6)
+
+
+def test_repeated_pha_files_make_one_joint_fit(run, tmp_path):
+    response = ju.Response([[0.9, 0.3], [0.1, 0.7]], [1, 2, 3], [1, 2, 3])
+    off = ju.OffRegion([60, 20], 0.5)
+    ju.io.write_ogip(".", response, [180, 160], off, area=10, live_time=1, name="short")
+    ju.io.write_ogip(".", response, [490, 490], area=10, live_time=3, name="long")
+    (tmp_path / "short_bkg.pha").rename("moved.pha")
+    both = "unfold --pha short.pha --pha long.pha --tau inf"
+    assert "--no-bkg" in run(both)[2]
+    # Without a background, the best fluxes are those of the summed counts on the summed exposure.
+    assert run(f"{both} --no-bkg --energy-range 1 3")[0] == 0
+    np.testing.assert_allclose(ju.load("unfolded.npz").values, np.linalg.solve(40 * response.matrix, [670, 650]), 1e-6)
+    ju.io.write_ogip(".", response, [450, 450], area=10, live_time=3, name="long")
+    assert run(f"{both} --bkg moved.pha --bkg none --energy-range 1 3 --energy-range 1 2")[0] == 0
+    np.testing.assert_allclose(ju.load("unfolded.npz").values, [10, 20], rtol=1e-6)
+
+
 def test_a_failed_fit_writes_nothing(run, tmp_path, monkeypatch):
     fit = ju.fit
     monkeypatch.setattr(ju, "fit", lambda *a: eqx.tree_at(lambda f: f.status, fit(*a), np.int32(max(Status))))
@@ -134,7 +192,7 @@ def test_a_warning_is_one_line(run, tmp_path):
 
 
 def test_the_example_runs_as_a_program_without_the_extras(tmp_path):
-    for extra in ("pandas", "pyarrow", "uproot", "h5py", "astropy", "hist", "uhi", "hepdata_lib", "arviz"):
+    for extra in ("pandas", "uproot", "h5py", "astropy", "hist", "uhi", "hepdata_lib", "arviz"):
         (tmp_path / f"{extra}.py").write_text("raise ImportError")
     environment = {"PYTHONPATH": os.path.dirname(ju.__path__[0]), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     done = subprocess.run(

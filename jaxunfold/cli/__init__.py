@@ -1,19 +1,23 @@
 """The `jaxunfold` command."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from jaxunfold.cli.arguments import make_parser
 from jaxunfold.errors import InputError
 
-BAD_INPUT, FAILED_FIT, INTERRUPTED = 2, 1, 130
+FAILED_FIT = 1
+BAD_INPUT = 2  # as argparse exits
+INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 
-_KEYWORD = re.compile(r"\b(decimal|header|index|true_axis|entries)=(?:'([^']+)'|(True|False))")
+_KEYWORD = re.compile(r"\b(decimal|header|index|true_axis|entries|background|arf)=(?:'([^']+)'|(True|False))")
+_SWITCHES = {"background=False": "--no-bkg", "arf=False": "--arf none"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = _show_warning
         try:
-            getattr(commands, options.command)(options)
+            {"example": commands.example, "unfold": commands.unfold}[options.command](options)
         except commands.FailedFit as error:
             return _fail(error, FAILED_FIT)
         except (InputError, ImportError, OSError) as error:
@@ -42,7 +46,7 @@ def _fail(error: object, status: int) -> int:
     return status
 
 
-def _show_warning(message: object, *details: Any, **more: Any) -> None:
+def _show_warning(message: object, *details: object, **more: object) -> None:
     _say("warning", message)
 
 
@@ -52,6 +56,8 @@ def _say(kind: str, message: object) -> None:
 
 def _as_option(keyword: re.Match[str]) -> str:
     """The readers' advice names Python keywords; here they are options."""
+    if keyword[0] in _SWITCHES:
+        return _SWITCHES[keyword[0]]
     name, value, switch = keyword.groups()
     return f"--{name.replace('_', '-')} {value}" if value else f"--{'no-' * (switch == 'False')}{name}"
 

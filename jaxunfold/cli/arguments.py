@@ -1,7 +1,9 @@
 """The command's options and help."""
 
+from __future__ import annotations
+
 import argparse
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jaxunfold import __version__
 
@@ -20,9 +22,21 @@ examples:
       --counts data.root:energy --output result.root --validate checks.html
   jaxunfold unfold --simulation mc.parquet --measured data.parquet --true energy --reco charge \\
       --true-bins log:100:1e5:9 --reco-bins log:10:1e5:40 --weight weight
-  jaxunfold unfold --pha pha.fits --energy-range 0.4 30 --energy-unit TeV
+  jaxunfold unfold --pha run1.fits --pha run2.fits --energy-range 0.4 30 --energy-unit TeV
 
 exit status: 0 on success, 1 if the fit failed, 2 for bad input. A failed run writes nothing."""
+
+
+class _Once(argparse.Action):
+    """Stores a value, and refuses a second where argparse would keep the last in silence."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, option: str | None = None
+    ) -> None:
+        value = self.const if self.nargs == 0 else values
+        if vars(namespace)[self.dest] not in (None, value):
+            parser.error(f"--{self.dest.replace('_', '-')} takes one value, but is given two")
+        setattr(namespace, self.dest, value)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,9 +51,12 @@ def make_parser() -> argparse.ArgumentParser:
 
     summary = "unfold simulated muon events, print a table and save a figure"
     example = commands.add_parser("example", help=summary, description=f"{summary.capitalize()}.")
-    example.add_argument("--plot", metavar="FILE", default="example.png", help="the figure (%(default)s)")
-    example.add_argument("-o", "--output", **_OUTPUT, help="also save the result: .npz, .csv or .root")
-    example.add_argument("--seed", type=int, default=0, metavar="N", help="of the events (%(default)s)")
+    example.register("action", None, _Once)
+    example.add_argument("--plot", metavar="FILE", help="the figure (example.png)")
+    example.add_argument(
+        "-o", "--output", metavar="FILE", action="append", help="also save the result: .npz, .csv or .root"
+    )
+    example.add_argument("--seed", type=int, metavar="N", help="of the events (0)")
 
     unfold = commands.add_parser(
         "unfold",
@@ -50,16 +67,14 @@ def make_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    unfold.register("action", None, _Once)
     _add_inputs(unfold)
     _add_settings(unfold)
     return parser
 
 
-_OUTPUT: dict[str, Any] = {"metavar": "FILE", "action": "append"}
-
-
 def _add_inputs(parser: argparse.ArgumentParser) -> None:
-    add: Any = parser.add_argument_group("a response and counts").add_argument
+    add = parser.add_argument_group("a response and counts").add_argument
     add("--response", metavar="FILE", help="a matrix, a 2-D histogram, or a response saved by jaxunfold")
     add("--true-axis", choices=("rows", "columns", "x", "y"), help="where its true bins lie; never guessed")
     add(
@@ -78,16 +93,34 @@ def _add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--detected", metavar="COLUMN", help="true or 1 for the simulated events that were detected")
     add("--measured-weight", metavar="COLUMN", help="weights of the measured events")
 
-    add = parser.add_argument_group("an OGIP spectrum, reported as dN/dE").add_argument
-    add("--pha", metavar="FILE", help="on counts; its header names the other files")
+    add = parser.add_argument_group("OGIP spectra, reported as dN/dE").add_argument
+    add(
+        "--pha",
+        metavar="FILE",
+        action="append",
+        help="on counts, whose header names the other files; repeat for a joint fit",
+    )
     for name, content in (("arf", "effective area"), ("rmf", "redistribution"), ("bkg", "off counts")):
-        add(f"--{name}", metavar="FILE", help=f"{content}, in place of the header's")
-    add("--energy-range", metavar=("LOW", "HIGH"), type=float, nargs=2, help="use the channels inside it")
+        add(
+            f"--{name}",
+            metavar="FILE",
+            action="append",
+            help=f"{content}, in place of the header's; once for each --pha",
+        )
+    add("--no-bkg", action="store_true", default=None, help="go without the off counts that the headers name")
+    add(
+        "--energy-range",
+        metavar=("LOW", "HIGH"),
+        type=float,
+        nargs=2,
+        action="append",
+        help="use the channels inside it; once, or once for each --pha",
+    )
     add("--energy-unit", metavar="UNIT", help="of that range and of the bins (keV)")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
-    add: Any = parser.add_argument_group("bins").add_argument
+    add = parser.add_argument_group("bins").add_argument
     add("--true-bins", metavar="BINS", action="append", help="once per true axis; optional for a matrix")
     add("--reco-bins", metavar="BINS", action="append", help="once per reco axis; optional for a matrix")
     add("--bins", metavar="BINS", action="append", help="report on these, a subset of the true edges")
@@ -106,11 +139,18 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("text files that can be read in two ways").add_argument
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, . or ,")
-    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
-    add("--index", action=argparse.BooleanOptionalAction, help="whether the first column holds labels")
+    for name, content in (("header", "the first row holds names"), ("index", "the first column holds labels")):
+        add(f"--{name}", nargs=0, const=True, help=content)
+        add(f"--no-{name}", dest=name, nargs=0, const=False, help="it holds data")
 
     add = parser.add_argument_group("output").add_argument
-    add("-o", "--output", **_OUTPUT, help="the result: .npz, .csv or .root; may be repeated (unfolded.npz)")
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        action="append",
+        help="the result: .npz, .csv or .root; may be repeated (unfolded.npz)",
+    )
     add("--plot", metavar="FILE", help="the figure: .png, .pdf or .svg (the output's name with .png)")
     add("--hepdata", metavar="FOLDER", help="also write a HEPData submission")
     add("--validate", metavar="FILE", help="also run closure, stress and coverage tests into an HTML page")

@@ -1,60 +1,56 @@
 """From the options of `jaxunfold unfold` to the arguments of `unfold`."""
 
+from __future__ import annotations
+
 import os
 import re
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 import jaxunfold as ju
 from jaxunfold import io
+from jaxunfold._core.arrays import ArrayLike
 from jaxunfold.errors import InputError
-from jaxunfold.io.files import locate, reading
+from jaxunfold.io.files import Layout, locate, reading
 from jaxunfold.io.storage import is_saved
 
-MAX_BINS = 100_000
+MAX_BINS = 100_000  # more is a slip of the keyboard, and would exhaust the memory
 
 _BINNED = "true_bins reco_bins generated background alpha counts"
 _BELONG_TO = {
     "response": f"true_axis entries {_BINNED}",
     "simulation": f"measured true reco weight detected measured_weight {_BINNED}",
-    "pha": "arf rmf bkg energy_range energy_unit",
+    "pha": "arf rmf bkg no_bkg energy_range energy_unit",
 }
 _FILES = "response counts simulation measured generated background covariance true_bins reco_bins bins"
 
 
 class Problem(NamedTuple):
-    response: Any
-    counts: Any
-    background: Any
-    likelihood: Any
-    bins: Any
+    """The arguments of `unfold`, the files that they came from, and what gives a result its units."""
+
+    response: ju.Response
+    counts: ArrayLike
+    background: ArrayLike | ju.OffRegion | None
+    likelihood: ju.Poisson | ju.Gaussian
+    bins: ju.Grid | None
     files: list[Path]
-    in_units: Callable[[Any], Any]
+    in_units: Callable[[ju.Estimate], ju.Estimate]
 
 
 def read_problem(options: Namespace) -> Problem:
+    """Check the options of `jaxunfold unfold`, and read the files that they name."""
     kind = _kind_of_input(options)
-    layout = {"decimal": options.decimal, "header": options.header, "index": options.index}
-    bins = _bins(options, "bins", layout)
+    layout = Layout(decimal=options.decimal, header=options.header, index=options.index)
+    bins = _bins("--bins", options.bins, layout) if options.bins else None
     files = _input_files(options)
-    likelihood: Any = ju.Poisson()
-    if options.covariance:
-        covariance = io.read_matrix(options.covariance, **layout)
-        with reading(options.covariance, "a covariance"):
-            likelihood = ju.Gaussian(covariance)
+    likelihood = _likelihood(options, layout)
     if kind == "pha":
-        data = io.read_ogip(
-            options.pha,
-            arf=options.arf,
-            rmf=options.rmf,
-            background=options.bkg,
-            energy_range=options.energy_range,
-            unit=options.energy_unit or "keV",
-        )
+        data = _observation(options)
         return Problem(data.response, data.counts, data.background, likelihood, bins, [*files, *data.files], data.flux)
     response = _response(options, layout)
     if bins is not None and not isinstance(response.true_bins, ju.Grid):
@@ -63,10 +59,49 @@ def read_problem(options: Namespace) -> Problem:
         counts = io.read_counts(options.counts, **layout)
     else:
         counts = io.count_events(options.measured, options.reco, response, weights=options.measured_weight, **layout)
-    background = options.background and io.read_counts(options.background, **layout)
+    return Problem(response, counts, _background(options, layout), likelihood, bins, files, lambda result: result)
+
+
+def _likelihood(options: Namespace, layout: Layout) -> ju.Poisson | ju.Gaussian:
+    if not options.covariance:
+        return ju.Poisson()
+    covariance = io.read_matrix(options.covariance, **layout)
+    with reading(options.covariance, "a covariance"):
+        return ju.Gaussian(covariance)
+
+
+def _background(options: Namespace, layout: Layout) -> ArrayLike | ju.OffRegion | None:
+    if not options.background:
+        return None
     if options.alpha is not None:
-        background = ju.OffRegion(background, options.alpha)
-    return Problem(response, counts, background, likelihood, bins, files, lambda result: result)
+        return ju.OffRegion(io.read_counts(options.background, **layout), options.alpha)
+    # An expected background is usually fractional, so 7.250 needs no explanation there.
+    if locate(options.background).format == "root":
+        return io.read_histogram(options.background)
+    return io.read_vector(options.background, **layout)
+
+
+def _observation(options: Namespace) -> io.Observation:
+    runs = len(options.pha)
+
+    def links(name: str) -> list[str | Literal[False]] | None:
+        """The word none stands for no file, as in a header."""
+        given = vars(options)[name]
+        if given and len(given) != runs:
+            raise InputError(f"give {_flag(name)} once for each of the {runs} --pha, in the same order, or not at all")
+        return given and [False if path.lower() == "none" else path for path in given]
+
+    ranges = options.energy_range
+    if ranges and len(ranges) not in (1, runs):
+        raise InputError(f"give --energy-range once, or once for each of the {runs} --pha")
+    return io.read_ogip(
+        options.pha if runs > 1 else options.pha[0],
+        arf=links("arf"),
+        rmf=links("rmf"),
+        background=False if options.no_bkg else links("bkg"),
+        energy_range=ranges[0] if ranges and len(ranges) == 1 else ranges,
+        unit=options.energy_unit or "keV",
+    )
 
 
 def _flag(name: str) -> str:
@@ -76,8 +111,8 @@ def _flag(name: str) -> str:
 def _kind_of_input(options: Namespace) -> str:
     """Checks, too, that no option is missing, and that none would be ignored."""
     given = {name for name, value in vars(options).items() if value is not None}
-    for name in given:
-        if getattr(options, name) == "":
+    for name, value in vars(options).items():
+        if "" in (value if isinstance(value, list) else [value]):
             raise InputError(f"{_flag(name)} is empty")
     kinds = given & set(_BELONG_TO)
     if len(kinds) != 1:
@@ -96,10 +131,11 @@ def _kind_of_input(options: Namespace) -> str:
     for name, others in needs.items():
         if name in given and (missing := [other for other in others.split() if other not in given]):
             raise InputError(f"{_flag(name)} needs {', '.join(map(_flag, missing))}")
-    if {"counts", "measured"} <= given:
-        raise InputError("give --counts or --measured, not both")
+    for one, other in (("counts", "measured"), ("bkg", "no_bkg")):
+        if {one, other} <= given:
+            raise InputError(f"give {_flag(one)} or {_flag(other)}, not both")
     for axis in ("true", "reco") if kind == "simulation" else ():
-        if len(getattr(options, axis)) != len(getattr(options, f"{axis}_bins")):
+        if len(vars(options)[axis]) != len(vars(options)[f"{axis}_bins"]):
             raise InputError(f"give --{axis}-bins once for each --{axis}")
     return kind
 
@@ -107,52 +143,58 @@ def _kind_of_input(options: Namespace) -> str:
 def _input_files(options: Namespace) -> list[Path]:
     files = []
     for name in _FILES.split():
-        value = getattr(options, name) or []
+        value = vars(options)[name] or []
         sources = [value] if isinstance(value, str) else filter(_names_a_file, value)
         files += [locate(source).path for source in sources]
     return files
 
 
-def _response(options: Namespace, layout: dict[str, Any]) -> Any:
+def _response(options: Namespace, layout: Layout) -> ju.Response:
     if options.response and is_saved(options.response):
         for name in ("true_axis", "entries", "generated", "true_bins", "reco_bins"):
-            if getattr(options, name):
+            if vars(options)[name]:
                 raise InputError(f"{_flag(name)} does not go with a saved response, which is complete")
         response = ju.load(options.response)
         if not isinstance(response, ju.Response):
             raise InputError(f"{options.response} holds a saved {type(response).__name__}, not a response")
         return response
-    common = {
-        "true_bins": _bins(options, "true_bins", layout, options.true),
-        "reco_bins": _bins(options, "reco_bins", layout, options.reco),
-        "generated": options.generated and io.read_counts(options.generated, **layout),
-        **layout,
-    }
+    true_bins = options.true_bins and _bins("--true-bins", options.true_bins, layout, options.true)
+    reco_bins = options.reco_bins and _bins("--reco-bins", options.reco_bins, layout, options.reco)
+    generated = options.generated and io.read_counts(options.generated, **layout)
     if options.response:
-        return io.read_response(options.response, true_axis=options.true_axis, entries=options.entries, **common)
+        return io.read_response(
+            options.response,
+            true_axis=options.true_axis,
+            entries=options.entries,
+            generated=generated,
+            true_bins=true_bins,
+            reco_bins=reco_bins,
+            **layout,
+        )
     return io.response_from_events(
         options.simulation,
         options.true,
         options.reco,
+        true_bins=true_bins,
+        reco_bins=reco_bins,
         weights=options.weight,
         detected=options.detected,
-        **common,
+        generated=generated,
+        **layout,
     )
 
 
-def _bins(options: Namespace, name: str, layout: dict[str, Any], labels: list[str] | None = None) -> Any:
-    if getattr(options, name) is None:
-        return None
+def _bins(flag: str, axes: list[str], layout: Layout, labels: list[str] | None = None) -> ju.Grid:
     labels = labels and [f"column {label}" if label.isdigit() else label for label in labels]
-    with reading(_flag(name), "bins"):
-        return ju.Grid(*(_edges(text, layout) for text in getattr(options, name)), labels=labels)
+    with reading(flag, "bins"):
+        return ju.Grid(*(_edges(text, layout) for text in axes), labels=labels)
 
 
 def _names_a_file(bins: str) -> bool:
     return os.path.isfile(bins) or not re.fullmatch(r"(lin|log):.*|([-+.,\de ]|inf)+", bins, re.IGNORECASE)
 
 
-def _edges(text: str, layout: dict[str, Any]) -> np.ndarray:
+def _edges(text: str, layout: Layout) -> Float[np.ndarray, " edge"]:
     if _names_a_file(text):
         return io.read_vector(text, **layout)
     spacing, *fields = text.lower().split(":")

@@ -1,16 +1,28 @@
 """The files that a command writes: all of them, or none."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
-from jaxunfold import io
+import jaxunfold as ju
 from jaxunfold.errors import InputError
-from jaxunfold.io.files import check_target, replacing, require
+from jaxunfold.io.files import check_target, io_extra, replacing
 
-_WRITERS = {".npz": "save", ".csv": "to_csv", ".root": "to_root"}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from jaxunfold.validation.report import Validation
+
+_WRITERS: dict[str, Callable[[ju.Estimate, Path], None]] = {
+    ".npz": ju.save,
+    ".csv": ju.io.to_csv,
+    ".root": ju.io.to_root,
+}
 _FIGURES = (".png", ".pdf", ".svg")
 
 
@@ -18,7 +30,10 @@ class Outputs:
     """Checks the paths when made, so that a mistake in one does not cost a whole run."""
 
     def __init__(self, results: Sequence[str], plot: str, page: str | None = None, hepdata: str | None = None) -> None:
-        self.results, self.plot, self.page, self.hepdata = results, plot, page, hepdata
+        self.results = results
+        self.plot = plot
+        self.page = page
+        self.hepdata = hepdata
         self.paths = [*results, plot, *filter(None, [page])]
         for path, endings in [*((result, tuple(_WRITERS)) for result in results), (plot, _FIGURES)]:
             if _ending(path) not in endings:
@@ -29,18 +44,22 @@ class Outputs:
                 raise InputError(f"{path} is given for two outputs")
             if not os.access(target.parent, os.W_OK):
                 raise InputError(f"cannot write {path}: no permission for the folder {target.parent}")
-        if ".root" in map(_ending, results):
-            require("uproot"), require("hist")
-        if hepdata:
-            require("hepdata_lib")
+        with io_extra():  # a missing library shows now, not after the fit
+            if ".root" in map(_ending, results):
+                import hist  # noqa: F401
+                import uproot  # noqa: F401
+            if hepdata:
+                import hepdata_lib  # noqa: F401
 
     def protect(self, inputs: Iterable[Path]) -> None:
+        """Refuse to write over any of these."""
         for source in inputs:
             for path in self.paths:
                 if check_target(path).exists() and check_target(path).samefile(source):
                     raise InputError(f"{path} is an input and would be overwritten: name another output")
 
-    def write(self, result: Any, draw: Callable[[], Any], validation: Any = None) -> None:
+    def write(self, result: ju.Estimate, draw: Callable[[], Axes], validation: Validation | None = None) -> None:
+        """Write every file beside its target, and put them in place once all have succeeded."""
         import matplotlib
 
         matplotlib.use("Agg")
@@ -48,15 +67,15 @@ class Outputs:
 
         with contextlib.ExitStack() as drafts:
             for path in self.results:
-                getattr(io, _WRITERS[_ending(path)])(result, drafts.enter_context(replacing(path)))
-            figure = draw().figure
+                _WRITERS[_ending(path)](result, drafts.enter_context(replacing(path)))
+            figure = cast("Figure", draw().figure)
             drafts.callback(plt.close, figure)
             draft = drafts.enter_context(replacing(self.plot))
             figure.savefig(draft, format=_ending(self.plot)[1:], dpi=150, bbox_inches="tight")
-            if self.page:
+            if self.page and validation:
                 validation.save(drafts.enter_context(replacing(self.page)))
             if self.hepdata:
-                io.to_hepdata(result, self.hepdata)
+                ju.io.to_hepdata(result, self.hepdata)
 
     def __str__(self) -> str:
         return f"Wrote {', '.join([*self.paths, *filter(None, [self.hepdata])])}"

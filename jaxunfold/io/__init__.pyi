@@ -1,3 +1,4 @@
+from .binned import read_counts as read_counts
 from .binned import read_histogram as read_histogram
 from .binned import read_matrix as read_matrix
 from .binned import read_vector as read_vector
@@ -6,10 +7,11 @@ from .export import to_hist as to_hist
 from .export import to_pandas as to_pandas
 from .export import to_root as to_root
 from .hepdata import to_hepdata as to_hepdata
-from .ogip import Observation as Observation
-from .ogip import read_ogip as read_ogip
+from .ogip.observation import Observation as Observation
+from .ogip.observation import read_ogip as read_ogip
+from .ogip.rmf import read_rmf as read_rmf
+from .ogip.writing import write_ogip as write_ogip
 from .responses import count_events as count_events
-from .responses import read_counts as read_counts
 from .responses import read_response as read_response
 from .responses import response_from_events as response_from_events
 from .storage import load as load

@@ -1,74 +1,123 @@
 """Vectors, matrices and histograms from every format."""
 
+from __future__ import annotations
+
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold.errors import InputError
-from jaxunfold.io.files import Address, FilePath, check_size, locate, pick, reading
-from jaxunfold.io.tables import as_numbers, load_numpy, open_hdf5, open_root, open_text, read_table
+from jaxunfold.io.columns import Table
+from jaxunfold.io.files import Address, FilePath, Layout, check_size, locate, pick, reading
+from jaxunfold.io.hdf5 import hdf5_array
+from jaxunfold.io.npz import load_array
+from jaxunfold.io.parquet import ParquetTable
+from jaxunfold.io.root import open_object
+from jaxunfold.io.tables import CHUNK_ROWS, as_numbers, checked_chunks, open_text
 from jaxunfold.io.text import DECIMAL_HINT
 
+if TYPE_CHECKING:
+    from uproot.behaviors.TH1 import Histogram
 
-def read_histogram(source: FilePath) -> Any:
+_CHUNK_CELLS = 2_000_000  # of text: some tens of MB
+
+_Kind: TypeAlias = Literal["matrix", "vector", "counts"]
+
+
+def read_histogram(source: FilePath) -> Histogram:
     """A ROOT histogram, as `file.root:name`, with its edges, variances and flow bins."""
     address = locate(source)
     with reading(address, "root"), contextlib.ExitStack() as stack:
-        return open_root(address, stack, "histogram", ("TH1", "TH2", "TH3"))
+        return open_object(address, stack, "histogram")
 
 
-def read_vector(source: FilePath, **layout: Any) -> np.ndarray:
-    """One row or column of numbers: `file`, or `file:name` for a column, array, dataset or histogram.
+def read_vector(source: FilePath, **layout: Unpack[Layout]) -> Float[np.ndarray, " bin"]:
+    """One row or column of numbers.
 
-    `layout` is for text: `decimal`, `header` and `index`.
+    Args:
+        source: `file`, or `file:name` for a column, array, dataset or histogram in it.
+        layout: for text: `decimal`, `header` and `index`.
+    """
+    return _read_vector(locate(source), layout, "vector")
+
+
+def read_counts(source: FilePath, **layout: Unpack[Layout]) -> Histogram | Float[np.ndarray, " reco"]:
+    """Counts for `unfold`: a ROOT histogram with its variances and flow bins, or else as `read_vector`.
+
+    Counts are usually whole, so text such as 15.000 and 7.250 is refused until `decimal` says what it means.
     """
     address = locate(source)
-    array = _read_array(address, layout, is_vector=True)
-    if sum(length > 1 for length in array.shape) > 1:
-        raise InputError(f"{address} must hold one row or one column, but has shape {array.shape}")
-    return array.ravel()
+    return read_histogram(source) if address.format == "root" else _read_vector(address, layout, "counts")
 
 
-def read_matrix(source: FilePath, **layout: Any) -> np.ndarray:
+def read_matrix(source: FilePath, **layout: Unpack[Layout]) -> Float[np.ndarray, "row column"]:
     """A matrix as the file has it; a histogram's x axis gives the rows. Arguments as for `read_vector`."""
     address = locate(source)
-    array = _read_array(address, layout, is_vector=False)
+    array = _read_array(address, layout, "matrix")
     if array.ndim != 2:
         raise InputError(f"{address} must hold a matrix, but has shape {array.shape}")
     return array
 
 
-def _read_array(address: Address, layout: dict, is_vector: bool) -> np.ndarray:
-    if address.format == "root":
-        return np.array(read_histogram(str(address)).values(), np.float64)
-    if address.format == "parquet":
-        columns = read_table(address.path, [address.name] if address.name else None)
-        return np.column_stack(list(columns.values())).astype(np.float64)
+def _read_vector(address: Address, layout: Layout, kind: _Kind) -> Float[np.ndarray, " bin"]:
+    array = _read_array(address, layout, kind)
+    if sum(length > 1 for length in array.shape) > 1:
+        raise InputError(f"{address} must hold one row or one column, but has shape {array.shape}")
+    return array.ravel()
+
+
+def _read_array(address: Address, layout: Layout, kind: _Kind) -> Float[np.ndarray, ...]:
     with reading(address, address.format), contextlib.ExitStack() as stack:
-        if address.format == "text":
-            return _read_text(address, layout, is_vector)
-        array = load_numpy(*address) if address.format == "numpy" else open_hdf5(address, stack)
-        if not hasattr(array, "dtype"):
-            array = array[pick(None, array, "dataset")]
+        match address.format:
+            case "text":
+                return _from_text(address, layout, kind)
+            case "parquet":
+                return _from_frame(ParquetTable(address.path, stack), address.name)
+            case "root":
+                array = open_object(address, stack, "histogram").values()
+            case "numpy":
+                array = load_array(address)
+            case _:
+                array = hdf5_array(address, stack)
+        if isinstance(array, Table):
+            return _from_frame(array, None)
         check_size(array.size)
         return as_numbers("it", array).astype(np.float64, copy=False)
 
 
-def _read_text(address: Address, layout: dict, is_vector: bool) -> np.ndarray:
+def _from_frame(table: Table, column: str | None) -> Float[np.ndarray, "row column"]:
+    def read(names: list[str]) -> Float[np.ndarray, "row column"]:
+        chunks = checked_chunks(table, names, CHUNK_ROWS, whole=True)
+        return np.concatenate([np.column_stack(list(chunk.values())) for chunk in chunks]).astype(np.float64)
+
+    # Rows are bins here, and value_counts() sorts them by their content.
+    if table.index and (np.diff(read([table.index]), axis=0) < 0).any():
+        raise InputError("the frame's index does not rise, so its rows may not be in the bins' order: sort_index()")
+    return read([table.find(column)] if column else table.numeric())
+
+
+def _from_text(address: Address, layout: Layout, kind: _Kind) -> Float[np.ndarray, "row column"]:
     table = open_text(address, layout)
-    columns = list(range(len(table.names)))
+    if kind == "counts" and not layout.get("decimal"):
+        table.refuse_thousands(".,")
+    numeric = table.numeric()
+    positions = list(table.positions)
+    not_text = [position for position in positions if not table.is_text(position)]
     if address.name:
-        columns = [table.names.index(pick(address.name, table.names, "column"))]
-    elif table.numeric and 0 not in table.numeric:
-        del columns[0]  # labels in words
-    blocks, size = [], 0
-    for block in table.chunks(columns, 1 + 500_000 // table.width, complete=True):
+        positions = [positions[table.names.index(table.find(address.name))]]
+    elif kind != "matrix" and table.has_header and len(not_text) == len(numeric) == 1 < len(table.rows):
+        positions = not_text
+    elif numeric and table.names[0] not in numeric:
+        positions = positions[1:]  # labels in words
+    blocks = []
+    for block in table.read(positions, 1 + _CHUNK_CELLS // table.width, gaps=[]):
         blocks.append(block)
-        check_size(size := size + block.size)
+        check_size(sum(block.size for block in blocks))
     array = np.concatenate(blocks)
-    if is_vector and min(array.shape) > 1:
-        if table.width == 2 and table.delimiter == "," and not table.has_header and (array % 1 == 0).all():
+    if kind != "matrix" and min(array.shape) > 1:
+        if table.width == 2 and table.separator == "," and not table.has_header and (array % 1 == 0).all():
             raise InputError(f"line {table.first_line} has two cells: name one as file:1 or, {DECIMAL_HINT}")
         pick(None, table.names, "column")
     if table.may_have_index and not address.name:

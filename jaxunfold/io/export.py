@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxunfold._core.display import bin_labels
 from jaxunfold.errors import InputError, warn
-from jaxunfold.io.files import FilePath, replacing, require
+from jaxunfold.io.files import FilePath, io_extra, replacing
 from jaxunfold.results.estimate import Estimate
 
 
@@ -56,7 +56,10 @@ def _columns(result: Estimate) -> dict[str, Any]:
 
 def to_pandas(result: Estimate) -> Any:
     """A `DataFrame` with a row for each bin: its edges, value, error and 68% interval."""
-    return require("pandas").DataFrame(_columns(result))
+    with io_extra():
+        import pandas
+
+    return pandas.DataFrame(_columns(result))
 
 
 def to_csv(result: Estimate, path: FilePath) -> None:
@@ -81,6 +84,9 @@ def to_hist(result: Estimate) -> Any:
 
 def to_root(result: Estimate, path: FilePath) -> None:
     """Write `values`, `interval_low`, `interval_high`, `covariance` and `smearing` (truth on y)."""
+    with io_extra():
+        import uproot
+
     check_single(result)
     grid = list(_edges(result).items())
     flat = grid if len(grid) == 1 else [("bin", _bin_numbers(result))]
@@ -90,7 +96,7 @@ def to_root(result: Estimate, path: FilePath) -> None:
         histograms[name] = _histogram(grid, end, 0.0, f"{name} (68%)")
     for name, matrix in matrices(result).items():
         histograms[name] = _histogram(flat * 2, matrix, 0.0, name)
-    with replacing(path) as draft, open(draft, "w+b") as file, require("uproot").recreate(file) as root:
+    with replacing(path) as draft, open(draft, "w+b") as file, uproot.recreate(file) as root:
         root.update(histograms)
 
 
@@ -103,7 +109,9 @@ def _edges(result: Estimate) -> dict[str, np.ndarray]:
 
 
 def _histogram(grid: Any, values: Any, variances: Any, label: str) -> Any:
-    hist = require("hist")
+    with io_extra():
+        import hist
+
     histogram_axes = [hist.axis.Variable(edges, label=name) for name, edges in grid]
     histogram = hist.Hist(*histogram_axes, storage=hist.storage.Weight(), label=label)
     view = histogram.view()

@@ -1,26 +1,41 @@
 """What every reader and writer shares: `file:name` addresses, the extra, size limits and atomic writes."""
 
+from __future__ import annotations
+
 import contextlib
-import importlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypedDict
 
 from jaxunfold.errors import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
-MAX_NUMBERS = 500_000_000
+MAX_NUMBERS = 500_000_000  # 4 GB in double precision
 
-_MOST_LISTED = 20
+_MOST_LISTED = 20  # names in a message, which is one line
 _FORMATS = {
     "numpy": (".npy", ".npz"),
     "parquet": (".parquet", ".pq"),
     "hdf5": (".h5", ".hdf", ".hdf5"),
     "root": (".root",),
 }
+
+
+class Layout(TypedDict, total=False):
+    """Settles text that can be read in two ways.
+
+    Attributes:
+        decimal: the decimal mark, "." or ",".
+        header: whether the first row holds names.
+        index: whether the first column holds labels.
+    """
+
+    decimal: str | None
+    header: bool | None
+    index: bool | None
 
 
 class Address(NamedTuple):
@@ -31,6 +46,7 @@ class Address(NamedTuple):
 
     @property
     def format(self) -> str:
+        """One of "numpy", "parquet", "hdf5" and "root", by the file's ending; else "text"."""
         return next((name for name, ends in _FORMATS.items() if self.path.suffix.lower() in ends), "text")
 
     def __str__(self) -> str:
@@ -80,6 +96,7 @@ def _listed(names: list[str]) -> str:
 
 
 def check_size(numbers: int) -> None:
+    """Refuse to hold more than `MAX_NUMBERS` in memory."""
     if numbers > MAX_NUMBERS:
         raise InputError(
             f"{numbers:,} numbers are more than the {MAX_NUMBERS:,} that are read at once; "
@@ -87,14 +104,14 @@ def check_size(numbers: int) -> None:
         )
 
 
-def require(module: str) -> Any:
-    """Import a library of the `io` extra."""
+@contextlib.contextmanager
+def io_extra() -> Iterator[None]:
+    """Around the import of an optional library: if it is missing, say how to install it."""
     try:
-        return importlib.import_module(module)
+        yield
     except ImportError as error:
-        raise ImportError(
-            f'this needs {module.partition(".")[0]}: run pip install ".[io]" in a clone of jaxunfold'
-        ) from error
+        library = (error.name or "the io extra").partition(".")[0]
+        raise ImportError(f'this needs {library}: run pip install ".[io]" in a clone of jaxunfold') from error
 
 
 @contextlib.contextmanager

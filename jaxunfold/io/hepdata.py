@@ -11,7 +11,7 @@ import numpy as np
 from jaxunfold._core.display import bin_labels
 from jaxunfold.errors import InputError
 from jaxunfold.io import export
-from jaxunfold.io.files import FilePath, require
+from jaxunfold.io.files import FilePath, io_extra
 from jaxunfold.results.estimate import Estimate, variances
 
 MAX_MATRIX_BINS = 250  # beyond it a matrix passes HEPData's limit of 10 MB a file
@@ -41,13 +41,16 @@ def to_hepdata(
     `name` and `units` are those of the values. Every source is stretched alike on each side of a value, so
     that in quadrature they give its 68% interval. A bin with an infinite error is written as "-".
     """
-    library = require("hepdata_lib")
+    with io_extra():
+        import hepdata_lib
+        import yaml
+
     export.check_single(result)
     if matrices and len(result.values) > MAX_MATRIX_BINS:
         raise InputError(f"HEPData holds matrices of up to {MAX_MATRIX_BINS} bins: rebin, or say matrices=False")
     values = _variable(name or result.quantity, _cells(result.values, np.isfinite(result.errors)), units)
     for source, ends in _errors_by_source(result).items():
-        uncertainty = library.Uncertainty(source, is_symmetric=False)
+        uncertainty = hepdata_lib.Uncertainty(source, is_symmetric=False)
         uncertainty.values = ends
         values.add_uncertainty(uncertainty)
     tables = {"spectrum": (description, [*_bins(result, np.arange(len(result.values))), values])}
@@ -62,10 +65,10 @@ def to_hepdata(
     folder.mkdir(parents=True, exist_ok=True)
     # Submission.create_files is avoided, since it overwrites submission.tar.gz in the working folder.
     with tempfile.TemporaryDirectory(dir=folder) as draft:
-        preamble = require("yaml").safe_dump({"comment": comment}, explicit_start=True)
+        preamble = yaml.safe_dump({"comment": comment}, explicit_start=True)
         Path(draft, "submission.yaml").write_text(preamble, encoding="utf-8")
         for title, (text, variables) in tables.items():
-            table = library.Table(title.capitalize())
+            table = hepdata_lib.Table(title.capitalize())
             table.description, table.location, table.variables = text, location, variables
             table.keywords = {keyword: list(words) for keyword, words in (keywords or {}).items()}
             table.write_yaml(draft)
@@ -81,7 +84,9 @@ def _cells(numbers: Any, known: Any) -> list[Any]:
 
 
 def _variable(name: str, values: list[Any], units: str = "", independent: bool = False) -> Any:
-    variable = require("hepdata_lib").Variable(
+    import hepdata_lib
+
+    variable = hepdata_lib.Variable(
         name,
         is_independent=independent,
         is_binned=isinstance(values[0], tuple),

@@ -1,29 +1,31 @@
 """Responses and measured counts, straight from files."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 import numpy as np
+from jaxtyping import Shaped
 
 from jaxunfold._core.arrays import ArrayLike
+from jaxunfold.detector.binning import Binning
 from jaxunfold.detector.events import ResponseBuilder
 from jaxunfold.detector.measured import Measured
 from jaxunfold.detector.response import Response, above_one
 from jaxunfold.errors import InputError
-from jaxunfold.io.binned import read_histogram, read_matrix, read_vector
-from jaxunfold.io.files import FilePath, locate, reading
-from jaxunfold.io.tables import iter_table
+from jaxunfold.io.binned import read_histogram, read_matrix
+from jaxunfold.io.files import FilePath, Layout, locate, reading
+from jaxunfold.io.tables import CHUNK_ROWS, iter_table
 
-Column = str | int
+if TYPE_CHECKING:
+    from uproot.behaviors.TH1 import Histogram
+
+Column: TypeAlias = str | int
 
 _TRUE_AXES = {"rows": 0, "columns": 1, "x": 0, "y": 1}
 _ENTRIES = ("probabilities", "events", "units")
-
-
-def read_counts(source: FilePath, **layout: Any) -> Any:
-    """Counts for `unfold`: a ROOT histogram with its variances and flow bins, or else a vector."""
-    return read_histogram(source) if locate(source).format == "root" else read_vector(source, **layout)
 
 
 def read_response(
@@ -31,14 +33,15 @@ def read_response(
     *,
     true_axis: str,
     entries: str | None = None,
-    generated: Any = None,
-    true_bins: ArrayLike | None = None,
-    reco_bins: ArrayLike | None = None,
-    **layout: Any,
+    generated: ArrayLike | Histogram | None = None,
+    true_bins: Binning | ArrayLike | None = None,
+    reco_bins: Binning | ArrayLike | None = None,
+    **layout: Unpack[Layout],
 ) -> Response:
     """A response from a matrix or a ROOT histogram.
 
     Args:
+        source: `file`, or `file:name` for an array, dataset or histogram in it.
         true_axis: where the true bins lie: "rows" or "columns" of a matrix, "x" or "y" of a histogram.
         entries: "probabilities" (the default for a matrix), "events" (simulated events per cell; the default
             for a histogram), or "units" (such as areas).
@@ -83,20 +86,34 @@ def response_from_events(
     true: Column | Sequence[Column],
     reco: Column | Sequence[Column],
     *,
-    true_bins: ArrayLike,
-    reco_bins: ArrayLike,
+    true_bins: Binning | ArrayLike,
+    reco_bins: Binning | ArrayLike,
     weights: Column | None = None,
     detected: Column | None = None,
-    generated: Any = None,
-    **options: Any,
+    generated: ArrayLike | Histogram | None = None,
+    rows: int = CHUNK_ROWS,
+    **layout: Unpack[Layout],
 ) -> Response:
-    """`Response.from_events` for the named columns of a table of any length; `options` go to `iter_table`."""
+    """`Response.from_events` for a table of any length, which is read `rows` events at a time.
+
+    Args:
+        source: `file`, or `file:name` for a tree, group, dataset or array in it.
+        true, reco: the column, or the columns, of each side.
+        true_bins, reco_bins: edges, a list with the edges of each axis, or a binning.
+        weights: the column of the events' weights.
+        detected: the column that is true, or 1, for the events that were detected.
+        generated: the simulated events per true bin, where the table holds only selected ones.
+        layout: for text: `decimal`, `header` and `index`.
+    """
     builder = ResponseBuilder(true_bins, reco_bins)
-    for x, y, w, mask in _chunks(source, [true, reco, weights, detected], options):
+    for events in _chunks(source, rows, layout, true=true, reco=reco, weights=weights, detected=detected):
         with reading(source, "events"):
+            mask = events.get("detected")
             if mask is not None and not np.isin(mask, (0, 1)).all():
                 raise InputError(f"column {detected!r} must hold only true and false, or 1 and 0")
-            builder.add(x, y, w, None if mask is None else mask.astype(bool))
+            builder.add(
+                events["true"], events["reco"], events.get("weights"), None if mask is None else mask.astype(bool)
+            )
     return builder.response(generated)
 
 
@@ -106,22 +123,27 @@ def count_events(
     response: Response,
     *,
     weights: Column | None = None,
-    **options: Any,
+    rows: int = CHUNK_ROWS,
+    **layout: Unpack[Layout],
 ) -> Measured:
-    """`response.count` for the named columns of a table of any length; `options` go to `iter_table`."""
-    counts, variance, left_out = np.zeros(response.shape[0]), np.zeros(response.shape[0]), 0.0
-    for events in _chunks(source, [reco, weights], options):
+    """`response.count` for a table of any length. The arguments are as for `response_from_events`."""
+    counts = np.zeros(response.shape[0])
+    variance = np.zeros(response.shape[0])
+    left_out = 0.0
+    for events in _chunks(source, rows, layout, reco=reco, weights=weights):
         with reading(source, "events"):
-            chunk = response.count(*events)
+            chunk = response.count(events["reco"], events.get("weights"))
         counts += chunk.counts
         variance += chunk.counts if chunk.variance is None else chunk.variance
-        left_out += chunk.left_out
+        left_out += float(chunk.left_out)
     return Measured(counts, None if np.array_equal(variance, counts) else variance, left_out)
 
 
-def _chunks(source: FilePath, roles: list[Any], options: dict[str, Any]) -> Iterator[list[Any]]:
-    """Per chunk and role: None, a column, or an array [event, column] where the role names several."""
-    groups = [[] if role is None else [role] if isinstance(role, Column) else list(role) for role in roles]
-    for table in iter_table(source, list(itertools.chain(*groups)), **options):
-        columns = [[table[str(name)] for name in group] for group in groups]
-        yield [np.column_stack(c) if len(c) > 1 else c[0] if c else None for c in columns]
+def _chunks(
+    source: FilePath, rows: int, layout: Layout, **roles: Column | Sequence[Column] | None
+) -> Iterator[dict[str, Shaped[np.ndarray, "event ..."]]]:
+    """Per chunk, for each role that is not None: its column, or an array [event, column] where it names several."""
+    groups = {role: [c] if isinstance(c, Column) else list(c) for role, c in roles.items() if c is not None}
+    for table in iter_table(source, list(itertools.chain(*groups.values())), rows, **layout):
+        columns = {role: [table[str(name)] for name in group] for role, group in groups.items()}
+        yield {role: arrays[0] if len(arrays) == 1 else np.column_stack(arrays) for role, arrays in columns.items()}

@@ -1,45 +1,39 @@
-"""Tables of numbers in text files. Whatever could be read in two ways is refused, by line."""
+"""Delimited text. PyArrow parses it; this finds where the numbers start, and refuses what has two meanings."""
+
+from __future__ import annotations
 
 import bz2
-import contextlib
 import csv
 import gzip
 import itertools
 import lzma
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold.errors import InputError
+from jaxunfold.io.columns import Table
 
-MAX_LINE = 5_000_000
-
-Line: TypeAlias = tuple[int, str]
-Row: TypeAlias = tuple[int, list[str]]
-
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 1000, 1_000_000
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_GAPS = {"", "na", "n/a", "#n/a", "null", "none", "-", "?"}
-_MINUS = "\N{MINUS SIGN}"
-_NUMBER = re.compile(rf"[-+{_MINUS}]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_STARTS_AS_NUMBER = re.compile(rf"[-+{_MINUS}]?[.,]?\d")
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_CELL_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|###+[,;\t])")  # a spreadsheet's, such as #DIV/0!
-_TITLE_HINT = "start a title with #, or say header=True for a row of names"
-_TOTAL = re.compile(r"\W*(totals?|sum)\b", re.IGNORECASE)
+MAX_LINE = 5_000_000  # characters: a matrix row of 200,000 numbers
 DECIMAL_HINT = "if the commas are decimal marks, say decimal=','"
 
+_SAMPLE_LINES = 1000  # the layout is taken from these, or from as many as make one longest line
+_OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_TRUE = ["true", "yes"]
+_FALSE = ["false", "no"]
+_GAPS = ["", "na", "n/a", "#n/a", "null", "none", "-", "?"]
+_NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,'\s]*(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_COMMENT = re.compile(r'[\s"]*#(?!N/A|[A-Z/0]+[!?]|###+[,;\t])')  # a spreadsheet's #DIV/0! is a damaged cell
 
-class TextTable:
-    """The layout of a table, taken from its first lines, and its numbers.
 
-    `header` says whether the first row holds names and `index` whether the first column holds row labels.
-    """
+class TextTable(Table):
+    """The table in a text file; the keywords are those of `Layout`."""
 
     def __init__(
         self, path: Path, decimal: str | None = None, header: bool | None = None, index: bool | None = None
@@ -47,214 +41,198 @@ class TextTable:
         if decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', but is {decimal!r}")
         self.path = path
-        comment, sample = self._sample()
-        self.delimiter = _delimiter([line for _, line in sample[len(sample) // 2 :]], decimal)
-        rows = [(number, self._cells(line)) for number, line in sample]
-        start = _first_row_of_numbers([cells for _, cells in rows], header)
-        body = rows[start:]
-        self.first_line, self.width = body[0][0], len(body[0][1])
-        titles = [cells for _, cells in rows[:start]]
-        self._may_be_title = not titles and not _is_value(body[0][1][0]) and _filled(body[0][1]) > 0
-        for number, cells in body:
-            self._check_width(number, cells)
-        # numpy.savetxt writes its header as a comment.
-        names = self._header(titles or [self._cells(comment)])
-        self.has_header = names is not None
-        if header is None and not (titles and names):
-            self._check_has_no_header(rows[:start], body)
-        used = [i for i in range(self.width) if (names and names[i]) or any(row[i] for _, row in body)]
-        self.positions = list(range(used[0], used[-1] + 1))
-        if index or (index is None and names and names[used[0]] in ("", "Unnamed: 0")):
-            del self.positions[0]
-        self.names = [(names and names[i]) or str(k) for k, i in enumerate(self.positions)]
-        columns = [[row[i] for _, row in body] for i in self.positions]
-        self.numeric = [k for k, cells in enumerate(columns) if any(_is_value(c) or c.lower() in _FLAGS for c in cells)]
-        self.may_have_index = index is None and len(columns) > 1 and _counts_up(columns[0])
-        self.decimal = decimal or _decimal_mark(columns, [number for number, _ in body], self.delimiter)
-        self._unusual = {
-            i
-            for i, cells in zip(self.positions, columns, strict=True)
-            if self.decimal == "," or not all(map(_NUMBER.fullmatch, cells))
-        }
+        comment, sample = _sample(path)
+        self.separator = _separator(list(sample.values()), decimal)
+        rows = [self._cells(line) for line in sample.values()]
+        start = _count_headings(rows, header)
+        self.first_line = list(sample)[start]
+        self.width = len(rows[start])
+        self.rows = {n: cells for n, cells in list(zip(sample, rows, strict=True))[start:] if len(cells) == self.width}
 
-    def chunks(self, columns: Sequence[int], rows: int, complete: bool = False) -> Iterator[np.ndarray]:
-        """Arrays [row, column] of the chosen columns; an empty cell is NaN, or an error if `complete`."""
-        positions = [self.positions[k] for k in columns]
-        # The other columns are parsed too, as one letter, so that a row of another length is noticed.
-        wanted = set(positions)
-        record = np.dtype([(str(i), "f8" if i in wanted else "U1") for i in range(self.width)])
-        converters: Any = dict.fromkeys(wanted & self._unusual, lambda cell: self._value(cell, complete))
-        lines = (line for line in self._lines() if line[0] >= self.first_line and not _is_comment(line[1]))
+        # Of the rows above the numbers, the last that names the most columns; numpy.savetxt puts it in a comment.
+        headings = [cells for cells in reversed(rows[:start] or [self._cells(comment)]) if len(cells) == self.width]
+        names = max(headings, key=lambda cells: sum(cell[:1].isalnum() for cell in cells), default=[])
+        self.has_header = _filled(names) > (self.width > 2)  # one filled cell of many is a title
+        if header is None and not (start and self.has_header):
+            if len(self.rows) > 1 and _counts_up(rows[start]):
+                raise InputError(
+                    f"line {self.first_line} counts upward, so it may be a header of column numbers: "
+                    "delete it, or say header=True or header=False"
+                )
+            if start and self.separator != " " and _filled(rows[start - 1]) > 1:
+                raise InputError(
+                    f"line {list(sample)[start - 1]} has {_filled(rows[start - 1])} names, but line {self.first_line} "
+                    f"has {self.width} cells: name every column, start a title with #, or quote numbers with commas"
+                )
+
+        names = names if self.has_header else [""] * self.width
+        self.columns = list(zip(*self.rows.values(), strict=True))
+        used = [k for k in range(self.width) if names[k] or any(self.columns[k])]
+        has_index = index or (index is None and self.has_header and names[used[0]] in ("", "Unnamed: 0"))
+        self.positions = range(used[0] + has_index, used[-1] + 1)
+        self.names = [names[position] or str(k) for k, position in enumerate(self.positions)]
+        self.may_have_index = index is None and len(self.names) > 1 and _counts_up(self.columns[self.positions[0]])
+        self.decimal = decimal or self._decimal_mark()
+
+    def numeric(self) -> list[str]:
+        columns = zip(self.names, (self.columns[k] for k in self.positions), strict=True)
+        return [name for name, cells in columns if any(map(_NUMBER.fullmatch, cells)) or _has_flags(cells)]
+
+    def is_text(self, position: int) -> bool:
+        """Whether a column of the file holds words, and no gap or error that may stand for a number."""
+        return all(cell[:1].isalpha() and cell.lower() not in [*_GAPS, "nan"] for cell in self.columns[position])
+
+    def chunks(self, names: list[str], rows: int) -> Iterator[list[Float[np.ndarray, " row"]]]:
+        positions = [self.positions[self.names.index(name)] for name in names]
+        return (list(block.T) for block in self.read(positions, rows, _GAPS))
+
+    def read(self, positions: Sequence[int], rows: int, gaps: list[str]) -> Iterator[Float[np.ndarray, "row column"]]:
+        """The columns at these positions in the file, `rows` at a time; the words in `gaps` become NaN."""
+        import pyarrow.csv
+
+        names = list(map(str, range(self.width)))
+        types = {names[k]: "bool" if _has_flags(self.columns[k]) else "float64" for k in positions}
+        reading = pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=4 * MAX_LINE)
+        parsing = pyarrow.csv.ParseOptions(delimiter=self.separator)
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=types,
+            include_columns=list(types),
+            decimal_point=self.decimal,
+            true_values=_spellings(["1", *_TRUE]),
+            false_values=_spellings(["0", *_FALSE]),
+            null_values=_spellings(gaps),
+        )
+        lines = (line for line in _lines(self.path) if line[0] >= self.first_line and not _is_comment(line[1]))
         while chunk := list(itertools.islice(lines, rows)):
-            if _TOTAL.match(chunk[-1][1]):
+            if re.match(r"\W*(totals?|sum)\b", chunk[-1][1], re.IGNORECASE):
                 raise InputError(f"line {chunk[-1][0]} is a row of totals: delete it, or start it with #")
+            text = "\n".join([self._trimmed(line) for _, line in chunk])
             try:
-                text = [line for _, line in chunk]
-                table = np.loadtxt(text, record, None, self.delimiter, converters, ndmin=1, quotechar='"')
-                numbers = np.array([table[str(i)] for i in positions]).T
-            except ValueError:
-                numbers = np.empty(0)
-            if len(numbers) != len(chunk):  # only line by line can a fault be named
-                numbers = np.array([self._row(line, positions, complete) for line in chunk])
-            yield numbers
+                table = pyarrow.csv.read_csv(pyarrow.py_buffer(text.encode()), reading, parsing, converting)
+            except pyarrow.ArrowInvalid as error:
+                raise InputError(self._explained(str(error), chunk)) from None
+            if len(table) != len(chunk):
+                raise InputError(f"from line {chunk[0][0]} on, a quotation mark is not closed on its line")
+            floats = table.cast(pyarrow.schema(dict.fromkeys(types, "float64")))
+            yield from (batch.to_tensor(null_to_nan=True).to_numpy() for batch in floats.combine_chunks().to_batches())
 
-    def _lines(self) -> Iterator[Line]:
-        with _OPENERS.get(self.path.suffix.lower(), open)(self.path, "rt", encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), start=1):
-                if len(line) == MAX_LINE:
-                    raise InputError(f"line {number} is longer than the limit of {MAX_LINE:,} characters")
-                if line.strip(' \t\n,;|"\xa0\x1a') or line.strip() == '""':
-                    yield number, line
+    def refuse_thousands(self, marks: str) -> None:
+        """Refuse cells such as 1.234 where no other cell shows that this mark is the decimal one."""
+        fractions = ((n, cell) for n, cells in self.rows.items() for cell in cells if _FRACTION.fullmatch(cell))
+        if not self._clear_fraction() and (unclear := next((f for f in fractions if f[1][-4] in marks), None)):
+            number, cell = unclear
+            raise InputError(
+                f"line {number}: {cell!r} may be a fraction or a count of thousands; save the file "
+                f"without thousands separators, or say decimal={cell[-4]!r} if it is a fraction"
+            )
 
-    def _sample(self) -> tuple[str, list[Line]]:
-        """The last comment above the table, and the table's first lines."""
-        comment, size = "", 0
-        sample: list[Line] = []
-        for number, line in self._lines():
-            if not _is_comment(line):
-                sample.append((number, line))
-                size += len(line)
-            elif not sample:
-                comment = line.lstrip(' \t"#')
-            if len(sample) >= _SAMPLE_LINES or (size > _SAMPLE_CHARACTERS and len(sample) > 5):
-                break
-        return comment, sample
+    def _clear_fraction(self) -> str:
+        cells = itertools.chain(*self.columns)
+        return next((cell for cell in cells if _FRACTION.fullmatch(cell) and not _THOUSANDS.fullmatch(cell)), "")
+
+    def _decimal_mark(self) -> str:
+        # 1.234 is the usual way to write a fraction, except between semicolons or beside 987.
+        beside_whole = (any(map(str.isdigit, c)) and any(map(_THOUSANDS.fullmatch, c)) for c in self.columns)
+        self.refuse_thousands(".," if self.separator == ";" or (self.separator != "," and any(beside_whole)) else ",")
+        return "," if "," in self._clear_fraction() else "."
+
+    def _trimmed(self, line: str) -> str:
+        """PyArrow takes neither a run of blanks for one separator, nor blanks around quotes and words."""
+        if self.separator == " ":
+            return " ".join(line.split())
+        return self.separator.join(map(str.strip, line.split(self.separator))) if " " in line else line
 
     def _cells(self, line: str) -> list[str]:
-        if self.delimiter is None:
-            line = " ".join(line.split())
-        reader = csv.reader([line], delimiter=self.delimiter or " ", skipinitialspace=True)
-        return [cell.strip() for cell in next(reader)]
+        return [cell.strip() for cell in next(csv.reader([self._trimmed(line)], delimiter=self.separator))]
 
-    def _header(self, titles: list[list[str]]) -> list[str] | None:
-        """Of the rows above the numbers, the last that names the most columns."""
-        fitting = [cells for cells in reversed(titles) if len(cells) == self.width]
-        names = max(fitting, key=lambda cells: sum(cell[:1].isalnum() for cell in cells), default=[])
-        return names if _filled(names) > (self.width > 2) else None
-
-    def _check_has_no_header(self, titles: list[Row], body: list[Row]) -> None:
-        if len(body) > 1 and _counts_up(body[0][1]):
-            raise InputError(
-                f"line {self.first_line} counts upward, so it may be a header of column numbers: "
-                "delete it, or say header=True or header=False"
-            )
-        if titles and self.delimiter and _filled(titles[-1][1]) > 1:
-            raise InputError(
-                f"line {titles[-1][0]} has {_filled(titles[-1][1])} names, but line {self.first_line} has "
-                f"{self.width} cells: name every column, start a title with #, or quote numbers with commas"
-            )
-
-    def _check_width(self, number: int, cells: list[str]) -> None:
-        if len(cells) != self.width:
-            is_one_column = self.delimiter == "," and {len(cells), self.width} == {1, 2}
-            hint = f"; {DECIMAL_HINT}" if is_one_column else f"; {_TITLE_HINT}" * self._may_be_title
-            raise InputError(
-                f"line {number} has {len(cells)} cell(s), but line {self.first_line} has {self.width}{hint}"
-            )
-
-    def _row(self, line: Line, positions: list[int], complete: bool) -> list[float]:
-        number, cells = line[0], self._cells(line[1])
-        self._check_width(number, cells)
-        return [self._number(cells[i], number, i, complete) for i in positions]
-
-    def _value(self, cell: str, complete: bool) -> float:
-        word = cell.strip().lower()
-        if word in _FLAGS:
-            return _FLAGS[word]
-        if word in _GAPS and not complete:
-            return np.nan
-        if ("," if self.decimal == "." else ".") in cell:
-            raise ValueError(cell)
-        return float(cell.replace(",", ".").replace(_MINUS, "-"))
-
-    def _number(self, cell: str, line: int, position: int, complete: bool) -> float:
-        with contextlib.suppress(ValueError):
-            return self._value(cell, complete)
+    def _explained(self, complaint: str, chunk: list[tuple[int, str]]) -> str:
+        """PyArrow's complaint, with the file's own line number and a remedy."""
+        if not (place := re.search(r"(?:column #(\d+): )?Row #(\d+)", complaint)):
+            return complaint
+        number, line = chunk[int(place[2]) - 1]
+        cells = self._cells(line)
+        hint = f"; {DECIMAL_HINT}" if self.separator == "," and re.fullmatch(r"[-\d ]+(,[-\d ]+)*", line) else ""
+        if place[1] is None:
+            return f"line {number} has {len(cells)} cell(s), but line {self.first_line} has {self.width}{hint}"
+        cell = cells[int(place[1])]
+        if _NUMBER.fullmatch(cell) and not cell.isdigit():
+            hint = hint or f"; use the one decimal mark {self.decimal!r} throughout, and no thousands separators"
+        elif number == self.first_line and not self.has_header:
+            hint = "; start a title with #, or say header=True for a row of names"
         problem = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
-        if self.delimiter == "," and re.fullmatch(r"\d+ +-?\d+", cell):
-            problem += f"; {DECIMAL_HINT}"
-        elif re.fullmatch(r"[-+]?\d[\d.,'\s]+", cell):
-            problem += f"; use the one decimal mark {self.decimal!r} throughout, and no thousands separators"
-        elif line == self.first_line and self._may_be_title:
-            problem += f"; {_TITLE_HINT}"
-        raise InputError(f"line {line}, column {position + 1}: {problem}")
+        return f"line {number}, column {int(place[1]) + 1}: {problem}{hint}"
 
 
-def _is_comment(line: str) -> bool:
-    return "#" in line and (start := line.lstrip(' \t"')).startswith("#") and not _CELL_ERROR.match(start)
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), start=1):
+            if len(line) == MAX_LINE:
+                raise InputError(f"line {number} is longer than the limit of {MAX_LINE:,} characters")
+            if line.strip(' \t\n,;|"\xa0\x1a') or line.strip() == '""':  # pandas' gap in a single column
+                yield number, line.rstrip("\n").replace("\N{MINUS SIGN}", "-")
 
 
-def _is_value(cell: str) -> bool:
-    return bool(_STARTS_AS_NUMBER.match(cell) and not re.search(r"\d[-:/]\d", cell)) or _is_number(cell)
+def _sample(path: Path) -> tuple[str, dict[int, str]]:
+    """The last comment above the table, and the table's first lines by number."""
+    comment = ""
+    sample: dict[int, str] = {}
+    for number, line in _lines(path):
+        if not _is_comment(line):
+            sample[number] = line
+        elif not sample:
+            comment = line.lstrip(' \t"#')
+        if len(sample) >= min(_SAMPLE_LINES, 5 + MAX_LINE // len(line)):
+            break
+    return comment, sample
 
 
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
+def _separator(lines: list[str], decimal: str | None) -> str:
+    """The mark that most of the later lines hold outside quotes, else a blank."""
+    unquoted = [re.sub(r'"[^"]*"', "x", line).strip() for line in lines[len(lines) // 2 :]]
+    marks = " \t;|" if decimal == "," and not any('"' in line for line in lines) else " \t;|,"
+    return max(marks, key=lambda mark: mark != " " and sum(mark in line for line in unquoted))
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
-
-
-def _counts_up(cells: list[str]) -> bool:
-    return len(cells) > 1 and any(cells == [str(i) for i in range(first, first + len(cells))] for first in (0, 1))
-
-
-def _delimiter(lines: list[str], decimal: str | None) -> str | None:
-    """The separator that most lines hold outside quotes; None stands for white space."""
-    unquoted = [re.sub(r'"[^"]*"', "x", line).strip() for line in lines]
-    marks = "\t;|" if decimal == "," and not any('"' in line for line in lines) else "\t;|,"
-    found = Counter(mark for mark in marks for line in unquoted if mark in line)
-    return found.most_common(1)[0][0] if found else None
-
-
-def _first_row_of_numbers(rows: list[list[str]], header: bool | None) -> int:
+def _count_headings(rows: list[list[str]], header: bool | None) -> int:
+    """The number of rows of titles, names and units. What may be damaged data is none, and so gets reported."""
+    last = rows[-1] if rows else [""]
+    no_words = _GAPS if any(map(_NUMBER.fullmatch, last)) else _GAPS + _TRUE + _FALSE  # "true" may name a column
     start = 0
-    while start < len(rows) and header is not False and _is_title(rows, start):
-        start += 1
-    if header and start < len(rows):
-        width = _filled(rows[start])
-        start += start == 0 or _filled(rows[start - 1]) < max(width - 1, min(width, 2))
-    if start == len(rows):
+    for k, cells in enumerate(rows if header is not False else []):
+        if last[0] and len(last) > 1 and cells == ["", *map(str, range(len(last) - 1))]:  # pandas' column numbers
+            return k + 1
+        has_number = any(map(_NUMBER.fullmatch, cells)) or re.match(r"[-+]?[.,]?\d", cells[0])
+        has_words = any(cell.lower() not in no_words and not cell.startswith("#") for cell in cells)
+        is_spacer = k > 0 and set(cells) <= {"", "-"} and cells != ["-"]  # the units of columns that have none
+        # A row that starts with a word, as the data do not, is a title with a number in it if names follow.
+        may_be_title = cells[0][:1].isalpha() and not _NUMBER.fullmatch(cells[0]) and _NUMBER.fullmatch(last[0])
+        if has_number and not may_be_title:
+            break
+        if not has_number and (has_words or is_spacer):
+            start = k + 1
+    if header and (start == 0 or _filled(rows[start - 1]) < max(len(last) - 1, min(len(last), 2))):
+        start += 1  # only titles were found, so the names look like numbers
+    if start >= len(rows):
         raise InputError("it holds no row of numbers")
     return start
 
 
-def _is_title(rows: list[list[str]], i: int) -> bool:
-    """Whether a row holds a title, names or units. What may be damaged data is not, and so gets reported."""
-    cells, last = rows[i], rows[-1]
-    if _is_value(cells[0]) or _CELL_ERROR.match(cells[0]):
-        return False
-    if not any(map(_is_number, cells)):
-        is_spacer = i > 0 and (len(last) > 1 or not cells[0]) and cells[0].lower() not in _FLAGS
-        words = _GAPS if any(map(_is_number, last)) else _GAPS | set(_FLAGS)  # "true" may name a column
-        return is_spacer or not all(cell.lower() in words for cell in cells)
-    if not cells[0]:  # pandas leaves the corner above its index empty
-        return bool(last[0]) and cells[1:] == [str(k) for k in range(len(last) - 1)]
-    names_follow = i + 1 < len(rows) and not any(map(_is_value, rows[i + 1]))
-    return names_follow or (_is_number(last[0]) and 1 < _filled(last) != _filled(cells))
+def _is_comment(line: str) -> bool:
+    return "#" in line and bool(_COMMENT.match(line))
 
 
-def _decimal_mark(columns: list[list[str]], lines: list[int], delimiter: str | None) -> str:
-    """A mark is decimal where some cell shows that it cannot be separating thousands."""
-    for mark in ".,":
-        marked = (cell for cells in columns for cell in cells if cell.count(mark) == 1)
-        if any(
-            _NUMBER.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell) and cell.rfind(mark) == _last(cell)
-            for cell in marked
-        ):
-            return mark
-    for cells in columns:
-        # 1.234 is the usual way to write a fraction, except beside 987 or between semicolons.
-        point_is_unclear = delimiter == ";" or (delimiter != "," and any(map(str.isdigit, cells)))
-        for line, cell in zip(lines, cells, strict=True):
-            if _MAYBE_THOUSANDS.fullmatch(cell) and ("," in cell or point_is_unclear):
-                raise InputError(
-                    f"line {line}: {cell!r} may be a fraction or a count of thousands; save the file "
-                    f"without thousands separators, or say decimal={cell[-4]!r} if it is a fraction"
-                )
-    return "."
+def _filled(cells: Sequence[str]) -> int:
+    return sum(map(bool, cells))
 
 
-def _last(cell: str) -> int:
-    return max(cell.rfind("."), cell.rfind(","))
+def _has_flags(cells: Sequence[str]) -> bool:
+    return not set(map(str.lower, cells)).isdisjoint(_TRUE + _FALSE)
+
+
+def _spellings(words: list[str]) -> list[str]:
+    return [case(word) for word in words for case in (str.lower, str.upper, str.title)]
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    return len(cells) > 1 and any(list(cells) == [str(k + first) for k in range(len(cells))] for first in (0, 1))

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import awkward
 import h5py
 import hist
 import numpy as np
@@ -114,6 +115,77 @@ def test_pickles_are_not_opened(tmp_path, name):
     (np.save if name.endswith("y") else np.savez)(tmp_path / name, np.array([{}], dtype=object))
     with pytest.raises(ju.InputError, match=r"(?i)object"):
         io.read_vector(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "index", [pd.Index([3, 5, 9], name="bin"), pd.Index([3, 5, 9]), pd.Index([0.5, 2, 9], name="e")]
+)
+def test_the_index_of_a_parquet_frame_is_no_data(tmp_path, index):
+    frame = pd.DataFrame(MATRIX, index, ["a", "b"])
+    frame.to_parquet(tmp_path / "matrix.parquet")
+    frame[["a"]].to_parquet(tmp_path / "counts.parquet")
+    np.testing.assert_equal(io.read_matrix(tmp_path / "matrix.parquet"), MATRIX)
+    np.testing.assert_equal(io.read_counts(tmp_path / "counts.parquet"), MATRIX[:, 0])
+    assert list(io.read_table(tmp_path / "matrix.parquet")) == ["a", "b"]
+    if index.name:
+        np.testing.assert_equal(io.read_table(tmp_path / "matrix.parquet", [index.name])[index.name], index.values)
+
+
+def test_counts_that_are_sorted_by_their_size_are_refused(tmp_path, frames):
+    pd.Series([2, 2, 2, 0, 0, 1]).value_counts().to_frame().to_parquet(tmp_path / "counts.parquet")
+    for source in (tmp_path / "counts.parquet", f"{frames}:unsorted"):
+        with pytest.raises(ju.InputError, match="sort_index"):
+            io.read_counts(source)
+
+
+@pytest.mark.parametrize("layout", ["fixed", "table", "levels"])
+def test_a_pandas_hdf5_frame_gives_its_columns_of_numbers(frames, layout):
+    table = io.read_table(f"{frames}:{layout}")
+    expected = {"true": [0.5, 1.5, 2.5], "hits": [3, 4, 5], "reco energy": [0.25, 1.75, 2], "seen": [1, 0, 1]}
+    np.testing.assert_equal(table, expected)
+    assert list(table) == list(expected) and table["true"][table["seen"]].tolist() == [0.5, 2.5]
+    assert [chunk["true"].tolist() for chunk in io.iter_table(f"{frames}:{layout}", rows=2)] == [[0.5, 1.5], [2.5]]
+    with pytest.raises(ju.InputError, match="'time' does not hold one plain number"):
+        io.read_table(f"{frames}:{layout}", ["time"])
+
+
+def test_the_pickles_in_a_pandas_hdf5_file_are_not_run(frames, tmp_path):
+    with h5py.File(frames, "r+") as file:
+        file["matrix"].attrs["values_cols"] = np.bytes_(f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.")
+    with pytest.raises(ju.InputError, match="neither text nor whole numbers"):
+        io.read_matrix(f"{frames}:matrix")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_only_the_flat_columns_of_a_tree_are_read(tmp_path):
+    with uproot.recreate(tmp_path / "events.root") as file:
+        file["events"] = {"energy": np.array([1.5, 2.5]), "hits": awkward.Array([[1.0], [2.0, 3.0]])}
+    assert "hits" not in io.read_table(tmp_path / "events.root")
+    assert io.read_table(tmp_path / "events.root", ["energy"])["energy"].tolist() == [1.5, 2.5]
+    with pytest.raises(ju.InputError, match=r"'hits' holds .*double.*, not one number per event"):
+        io.read_table(tmp_path / "events.root", ["hits"])
+
+
+def test_trees_as_other_programs_write_them(public_data):
+    folder = public_data / "root-trees"
+    for tree, length in {"Details": 1, "HitStrips": 4808, "GeneratedTracks": 1000, "TrackedRays": 224}.items():
+        assert set(map(len, io.read_table(folder / f"uproot-from-geant4.root:{tree}").values())) == {length}
+    muons = io.read_table(next(folder.glob("*rntuple*")))
+    assert (list(muons), len(muons["nMuon"]), muons["nMuon"].sum()) == (["nMuon"], 1000, 2372)
+    leaves = uproot.open(folder / "uproot-leaflist.root")["tree/leaflist"].array(library="np")
+    found = io.read_table(folder / "uproot-leaflist.root", ["leaflist.x", "leaflist/y", "z"])
+    np.testing.assert_equal(list(found.values()), [leaves[name] for name in "xyz"])
+    packed = io.read_table(folder / "uproot-double32-float16.root")
+    assert len(packed) == 10
+    np.testing.assert_allclose(packed["float16_16"], packed["double32_32"], atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["TMatrixT<double>", "TEfficiency"])
+def test_an_object_that_is_no_histogram_is_refused_with_its_type(root_object, kind):
+    path = root_object(kind)
+    for source in (path, f"{path}:m"):
+        with pytest.raises(ju.InputError, match=f"'m' is a {kind}, not a histogram"):
+            io.read_response(source, true_axis="x")
 
 
 def test_a_missing_extra_names_its_install_command(folder, monkeypatch):

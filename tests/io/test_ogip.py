@@ -1,9 +1,13 @@
+import gzip
+
 import numpy as np
 import pytest
+import scipy.stats
+from astropy import units
 from astropy.io import fits
 
 import jaxunfold as ju
-from jaxunfold.io import read_ogip
+from jaxunfold.io import read_ogip, read_rmf, write_ogip
 
 EDGES = np.array([1.0, 2, 4, 8, 16])
 CHANNELS = np.array([1.0, 2, 3, 5, 8, 16])
@@ -71,9 +75,211 @@ def test_an_observation_is_area_times_redistribution_times_time(tmp_path, first_
         ({"RESPFILE": "a.arf"}, {}, "one MATRIX extension"),
         ({"HDUCLAS2": "NET"}, {}, "background-subtracted"),
         ({}, {"energy_range": (0.1, 0.5)}, "span 1 to 16 keV"),
+        ({"SYS_ERR": 0.02}, {}, "SYS_ERR"),
+        ({"CORRFILE": "more.pha"}, {}, "CORRFILE 'more.pha'"),
+        ({"BACKFILE": "lost.pha"}, {}, "BACKFILE 'lost.pha'.*background=False"),
+        ({"BACKFILE": "on.pha"}, {}, "its own background"),
+        ({"BACKSCAL": 0}, {}, "BACKSCAL must be positive"),
+        ({"EXPOSURE": 0}, {}, "EXPOSURE must be a positive"),
+        ({}, {"energy_range": (9, 2)}, "low < high"),
+        ({}, {"energy_range": [(1, 9), (1, 9)]}, "each of the 1 PHA"),
+        ({}, {"energy_range": (1 * units.m, 2 * units.m)}, "must hold energies"),
+        ({}, {"arf": [None, None]}, "each of the 1 PHA"),
         ({}, {"unit": "m"}, "unit must be one of energy"),
     ],
 )
 def test_unusable_observations_are_refused(tmp_path, header, options, message):
     with pytest.raises(ju.InputError, match=message):
         read_ogip(write(tmp_path, **header), **options)
+
+
+def replace(path, *tables):
+    fits.HDUList([fits.PrimaryHDU(), *tables]).writeto(path, overwrite=True)
+
+
+def edit(path):
+    return fits.open(path, "update")
+
+
+def assert_as_written(data):
+    np.testing.assert_allclose(data.response.matrix * data.exposure, (100 * RMF * AREA)[1:, :3], atol=1e-5)
+    np.testing.assert_equal((data.counts, data.background.counts), ([8, 7, 6, 5], [2, 3, 4, 5]))
+    np.testing.assert_allclose(data.background.alpha, 0.125)
+
+
+def test_poisserr_false_is_read_if_the_counts_are_whole(tmp_path):
+    assert_as_written(read_ogip(write(tmp_path, POISSERR=False)))
+    header = {"EXPOSURE": 200, "BACKSCAL": 2, "POISSERR": False}
+    replace(tmp_path / "off.pha", table("SPECTRUM", header, RATE=("E", np.arange(1, 6) / 200)))
+    assert_as_written(read_ogip(tmp_path / "on.pha"))
+    replace(tmp_path / "off.pha", table("SPECTRUM", header, RATE=("E", np.arange(1, 6) / 300)))
+    with pytest.raises(ju.InputError, match=r"off\.pha.*fractional counts"):
+        read_ogip(tmp_path / "on.pha")
+
+
+@pytest.mark.parametrize("backfile", ["on.pha", "none"])
+def test_a_background_in_a_second_extension_and_packed_siblings(tmp_path, backfile):
+    with edit(write(tmp_path, BACKFILE=backfile)) as file:
+        file.append(table("SPECTRUM", {"EXPOSURE": 200, "BACKSCAL": 2, "HDUCLAS2": "BKG"}, COUNTS=("J", range(1, 6))))
+    for path in list(tmp_path.iterdir()):
+        path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+    assert_as_written(read_ogip(tmp_path / "on.pha.gz"))
+
+
+def test_a_type_ii_file_is_read_if_it_has_one_row(tmp_path):
+    def type_ii(rows):
+        columns = {
+            "COUNTS": ("5J", [[9, 8, 7, 6, 5]] * rows),
+            "QUALITY": ("5I", [[5, 0, 0, 0, 0]] * rows),
+            "EXPOSURE": ("E", [100] * rows),
+            "BACKSCAL": ("E", [0.5] * rows),
+            "BACKFILE": ("20A", ["off.pha"] * rows),
+        }
+        replace(tmp_path / "rows.pha", table("SPECTRUM", {"RESPFILE": "r.rmf", "ANCRFILE": "a.arf"}, **columns))
+        return tmp_path / "rows.pha"
+
+    write(tmp_path)
+    assert_as_written(read_ogip(type_ii(1)))
+    with pytest.raises(ju.InputError, match="2 spectra"):
+        read_ogip(type_ii(2))
+
+
+@pytest.mark.parametrize("name", ["SPECRESP MATRIX", "RSP_MATRIX"])
+def test_a_matrix_of_probabilities_needs_its_arf_whatever_its_name(tmp_path, name):
+    path = write(tmp_path)
+    fits.setval(tmp_path / "r.rmf", "EXTNAME", value=name, ext=1)
+    assert_as_written(read_ogip(path))
+    fits.setval(path, "ANCRFILE", value="none", ext=1)
+    with pytest.raises(ju.InputError, match="give the ARF"):
+        read_ogip(path)
+
+
+def test_an_area_is_never_applied_twice(tmp_path):
+    path = write(tmp_path, packed=False)
+    with edit(tmp_path / "r.rmf") as file:
+        file[1].data["MATRIX"] *= AREA[:, None]
+    with pytest.raises(ju.InputError, match="holds an effective area already"):
+        read_ogip(path)
+    assert_as_written(read_ogip(path, arf=False))
+
+
+def test_without_tlmin_the_channels_are_numbered_as_in_ebounds(tmp_path):
+    path = write(tmp_path, first_channel=0)
+    fits.delval(tmp_path / "r.rmf", "TLMIN4", ext=1)
+    assert_as_written(read_ogip(path))
+
+
+def test_a_missing_background_can_be_skipped(tmp_path):
+    data = read_ogip(write(tmp_path, BACKFILE="lost.pha"), background=False)
+    assert data.background is None and data.counts.tolist() == [8, 7, 6, 5]
+
+
+def test_negative_entries_a_bin_of_zero_width_and_an_edge_of_zero_do_no_harm(tmp_path):
+    edges = np.array([0.0, 1, 1, 2])
+    energies = {"ENERG_LO": ("E", edges[:-1]), "ENERG_HI": ("E", edges[1:])}
+    rows = {"N_GRP": ("I", [1] * 3), "F_CHAN": ("I", [1] * 3), "N_CHAN": ("I", [3] * 3)}
+    entries = [[0.9, 0.1, -1e-9], [0.5, 0.5, 0], [0.3, 0.7, 0]]
+    bounds = table("EBOUNDS", E_MIN=("E", [0, 1, 2]), E_MAX=("E", [1, 2, 2]))
+    replace(tmp_path / "r.rmf", table("MATRIX", **energies, **rows, MATRIX=("3E", entries)), bounds)
+    replace(tmp_path / "on.pha", table("SPECTRUM", {"EXPOSURE": 10}, COUNTS=("J", [150, 150, 0])))
+    data = read_ogip(tmp_path / "on.pha", rmf=tmp_path / "r.rmf", arf=False)
+    np.testing.assert_allclose(data.flux(ju.fit(ju.Model(data.response), data.counts)).values, [10, 20], rtol=1e-5)
+    np.testing.assert_allclose(read_rmf(tmp_path / "r.rmf").matrix, [[0.9, 0.3], [0.1, 0.7], [0, 0]], rtol=1e-6)
+
+
+def photons(edges):
+    """Per cm2 and second, of 1e-11 (E / TeV)^-2.5 per TeV."""
+    return -1e-11 * np.diff(edges**-1.5) / 1.5
+
+
+def simulate(folder, name, true_edges, channels, area, live_time, alpha=None):
+    """A run without noise, with a resolution of 20% in ln E, and 3 off counts in every second channel."""
+    channel_edges = np.geomspace(*channels)
+    centers = np.sqrt(true_edges[1:] * true_edges[:-1])
+    matrix = np.diff(scipy.stats.norm.cdf(np.log(channel_edges[:, None] / centers) / 0.2), axis=0)
+    off = ju.OffRegion(np.resize([3, 0], len(matrix)), alpha) if alpha else None
+    counts = area * live_time * matrix @ photons(true_edges) + (off.mean if off else 0)
+    response = ju.Response(matrix, true_edges, channel_edges)
+    return write_ogip(folder, response, counts, off, area=area, live_time=live_time, unit="TeV", name=name)
+
+
+def test_runs_keep_their_own_exposures_channels_backgrounds_and_true_bins(tmp_path):
+    paths = [
+        simulate(tmp_path, "ground", np.geomspace(0.1, 100, 61), (0.3, 30, 13), 1e9, 1e5, alpha=0.2),
+        simulate(tmp_path, "space", np.geomspace(0.003, 3, 44), (0.01, 1, 7), 1e4, 1e7),
+    ]
+    data = read_ogip(paths, energy_range=[(300 * units.GeV, 10 * units.TeV), None], unit="TeV")
+    assert data.names == ("ground", "space") and data.response.reco_bins.slices["space"] == slice(9, 15)
+    np.testing.assert_allclose(data.background.alpha, [0.2] * 9 + [0] * 6)
+    np.testing.assert_equal(data.background.counts, [3, 0] * 4 + [3] + [0] * 6)
+    signal = data.response.matrix @ photons(data.response.true_bins.edges) * data.exposure
+    np.testing.assert_allclose(signal + data.background.mean, data.counts, rtol=3e-3)
+
+    scale = np.array([1e-11 * data.exposure, 1])
+    spectrum = ju.ShapedSplines(ju.shapes.PowerLaw(), scale * [2, 2])
+    fit = ju.fit(ju.Model(data.response, spectrum=spectrum, background=data.background), data.counts)
+    np.testing.assert_allclose(fit.shape_params / scale, [1, 2.5], rtol=1e-3)
+
+
+def test_many_grids_make_no_slivers(tmp_path):
+    edges = np.geomspace(0.1, 100, 61)
+    shifts = [1, 1 + 1e-7, *np.random.default_rng(0).uniform(0.9, 1.1, 8)]
+    paths = [simulate(tmp_path / str(k), "run", edges * s, (0.3, 30, 9), 1e9, 1e3) for k, s in enumerate(shifts)]
+    assert read_ogip(paths[:2]).response.shape[1] == read_ogip(paths[0]).response.shape[1]
+    data = read_ogip(paths, unit="TeV")
+    common = data.response.true_bins.edges
+    assert len(set(data.names)) == 10 and np.diff(np.log(common)).min() > 0.2 * np.log(edges[1] / edges[0])
+    np.testing.assert_allclose(data.response.matrix @ photons(common) * data.exposure, data.counts, rtol=3e-3)
+    with pytest.raises(ju.InputError, match="given twice"):
+        read_ogip([paths[0], paths[1], paths[0]])
+
+
+def test_thousands_of_true_bins_stay_as_they_are(tmp_path):
+    edges = np.linspace(0.5, 10, 2401)
+    data = read_ogip(simulate(tmp_path, "fine", edges, (0.5, 10, 9), 1e9, 1e3), unit="TeV")
+    np.testing.assert_allclose(data.response.true_bins.edges, edges)
+    np.testing.assert_allclose(data.response.matrix @ photons(edges) * data.exposure, data.counts)
+
+
+# Nigro et al. 2019, A&A 625, A10: the range in TeV, then N / 1e-11, a and b, and their errors.
+CRAB = {
+    "fact": ((0.4, 30), [3.491, 2.542, 0.425], [0.305, 0.225, 0.313]),
+    "fermi": ((0.03, 2), [4.044, 2.372, 0.137], [1.009, 0.239, 0.127]),
+    "magic": ((0.08, 30), [4.145, 2.600, 0.442], [0.297, 0.095, 0.112]),
+    "veritas": ((0.15, 30), [3.760, 2.441, 0.259], [0.363, 0.095, 0.169]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:poor goodness of fit")  # FACT's first channels lie at its threshold
+@pytest.mark.parametrize("instrument", CRAB)
+def test_the_published_log_parabolas_of_the_crab(public_data, instrument):
+    energy_range, published, errors = CRAB[instrument]
+    data = read_ogip(sorted((public_data / "crab" / instrument).glob("pha*")), energy_range=energy_range, unit="TeV")
+    scale = np.array([1e-11 * data.exposure, 1, 1])
+    spectrum = ju.ShapedSplines(ju.shapes.LogParabola(), scale * [1, 2, 0])
+    fit = ju.fit(ju.Model(data.response, spectrum=spectrum, background=data.background), data.counts)
+    np.testing.assert_allclose((fit.shape_params / scale - published) / errors, 0, atol=0.05)
+    np.testing.assert_allclose(np.sqrt(np.diag(fit.shape_covariance)) / scale, errors, rtol=0.02)
+
+
+def test_the_spectra_of_x_ray_observatories(public_data):
+    folder = public_data / "xray"
+    quasar = read_ogip(folder / "3c273.pi")
+    assert (quasar.counts.sum(), quasar.background.counts.sum()) == (736, 216)
+    catalogue = read_ogip(folder / "acisf01575_001N001_r0085_pha3.fits.gz")
+    assert (catalogue.counts.sum(), catalogue.background.counts.sum()) == (855, 303)
+    np.testing.assert_allclose(catalogue.background.alpha, 0.0417, atol=1e-4)
+    files = {"rmf": folder / "swxpc0to12s6_20130101v014.rmf.gz", "arf": folder / "target_sr.arf"}
+    swift = read_ogip(folder / "target_sr.pha", **files)
+    assert swift.counts.sum() == 58 and swift.background is None and swift.response.shape[1] > 2150
+
+
+def test_the_responses_of_x_ray_observatories(public_data):
+    folder = public_data / "xray"
+    for rmf, arf in (("epn_ff20_dY9.rmf", None), ("rmf2278.fits", folder / "arf2278.fits")):
+        response = read_rmf(folder / rmf, arf)
+        sums = [row.sum(dtype=float) for row in fits.getdata(folder / rmf, "SPECRESP MATRIX")["MATRIX"]]
+        np.testing.assert_allclose(response.efficiency, sums * (fits.getdata(arf)["SPECRESP"] if arf else np.ones(1)))
+        line = np.searchsorted(response.true_bins.edges, 1.5) - 1
+        assert response.reco_bins.centers[response.matrix[:, line].argmax()] == pytest.approx(1.5, abs=0.02)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxunfold as ju
-from jaxunfold.io import files, iter_table, read_matrix, read_table, read_vector, tables, text
+from jaxunfold.io import files, iter_table, read_counts, read_matrix, read_table, read_vector, tables, text
 
 MATRIX = [[0.9, 0.3, 0.05], [0.1, 0.6, 0.25], [0.0, 0.1, 0.7]]
 CLEAN = "0.9,0.3,0.05\n0.1,0.6,0.25\n0,0.1,0.7\n"
@@ -94,6 +94,8 @@ def test_one_column_of_decimal_commas_is_never_two_columns(file, content):
         ("1.234\n987\n", "line 1.*thousands"),
         ("a,5\nb,6\nTotal,11\n", "line 3 is a row of totals"),
         ("a,b\n0,9,0,3\n0,1,0,7\n", "line 1 has 2 names, but line 2 has 4 cells"),
+        ('5,6\n"7,8\n9",1\n', "line 2"),
+        ("5,6\n# remark\n\n7,x\n", "line 4, column 2: 'x'"),
         ("a,b\n", "no row of numbers"),
         ("", "no row of numbers"),
         ("5,6\n".encode("utf-16"), "not UTF-8"),
@@ -107,6 +109,27 @@ def test_a_damaged_table_is_refused_by_line_and_cause(file, content, message):
 @pytest.mark.parametrize("content", ["150\n0\n7\n", "150 0 7", "Counts\n150\n0\n7", ",0\n0,150\n1,0\n2,7\n"])
 def test_a_vector_is_a_row_or_a_column(file, content):
     assert read_vector(file(content)).tolist() == [150, 0, 7]
+
+
+@pytest.mark.parametrize("content", ["15.000\n7.250\n", "counts\n15.000\n7.250\n", "15.000,7.250\n"])
+def test_counts_that_may_mean_thousands_are_refused_until_the_mark_is_stated(file, content):
+    with pytest.raises(ju.InputError, match=r"'15.000' may be a fraction or a count of thousands.*decimal='.'"):
+        read_counts(file(content))
+    assert read_counts(file(content), decimal=".").tolist() == read_vector(file(content)).tolist() == [15, 7.25]
+
+
+def test_counts_may_stand_beside_words_but_not_beside_damaged_numbers(file):
+    assert read_counts(file("counts,note\n15,checked\n7,twice\n")).tolist() == [15, 7]
+    for cell in ("#REF!", "n/a", ""):
+        with pytest.raises(ju.InputError, match="line 2, column 2"):
+            read_counts(file(f"centre,counts\n0.5,{cell}\n1.5,{cell}\n"))
+
+
+def test_a_cut_off_line_or_quotation_loses_no_event_in_silence(file):
+    with pytest.raises(ju.InputError, match="line 3 has 2 cell"):
+        read_table(file("a,b,c\n5,6,7\n8,9"), ["a"])
+    with pytest.raises(ju.InputError, match="quotation mark"):
+        read_table(file('a,note\n5,"one\n6,two"\n7,three\n'), ["a"])
 
 
 def test_a_column_is_chosen_by_name_in_any_case(file):

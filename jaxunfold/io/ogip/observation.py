@@ -1,0 +1,218 @@
+"""One run or several, from their files to one unfolding problem."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias, cast
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError
+from jaxunfold.io.files import FilePath
+from jaxunfold.io.ogip.extensions import ROUNDING, check_unit, existing
+from jaxunfold.io.ogip.joining import common_edges, shares
+from jaxunfold.io.ogip.pha import Spectrum, read_spectrum
+from jaxunfold.io.ogip.rmf import MOST_DENSE_CELLS, Redistribution, read_redistribution
+from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.results.estimate import Estimate
+
+# A file; None for the one that the PHA's header names; False for none.
+Link: TypeAlias = FilePath | Literal[False] | None
+Range: TypeAlias = Sequence[float] | None
+
+
+class Observation(NamedTuple):
+    """What `unfold` and `Model` take.
+
+    Attributes:
+        response: area x redistribution x time / `exposure`. Several runs are its data sets, in the order of `names`.
+        counts: the on counts of every run's channels, one run after another.
+        background: the off counts of the same channels; None where no run has any.
+        exposure: the largest column sum of area x redistribution x time, in cm2 s. Unfolded values are
+            photons per true bin on this exposure.
+        unit: of the energies.
+        files: all that were read.
+        names: of the runs.
+    """
+
+    response: Response
+    counts: Float[np.ndarray, " reco"]
+    background: OffRegion | None
+    exposure: float
+    unit: str
+    files: tuple[Path, ...]
+    names: tuple[str, ...]
+
+    def flux(self, result: Estimate) -> Estimate:
+        """A result of these data as dN/dE = values / (bin width x exposure), per cm2, second and `unit`."""
+        return result.density().scale(1 / self.exposure, f"photons / (cm2 s {self.unit})")
+
+
+class _Run(NamedTuple):
+    """The chosen channels of one PHA file; the response is in cm2 s. Without off counts, alpha is zero."""
+
+    response: Redistribution
+    on: Float[np.ndarray, " reco"]
+    off: Float[np.ndarray, " reco"]
+    alpha: Float[np.ndarray, " reco"]
+    files: list[Path]
+
+
+def read_ogip(
+    pha: FilePath | Iterable[FilePath],
+    *,
+    arf: Link | Sequence[Link] = None,
+    rmf: Link | Sequence[Link] = None,
+    background: Link | Sequence[Link] = None,
+    energy_range: Range | Sequence[Range] = None,
+    unit: str = "keV",
+) -> Observation:
+    """One spectrum, or several of one source as a joint problem (OGIP/92-007, CAL/GEN/92-002).
+
+    The expected signal of a channel is EXPOSURE x AREASCAL x sum over true bins of RMF x ARF x photon flux, and
+    alpha is the on/off ratio of EXPOSURE x AREASCAL x BACKSCAL. Channels are kept if they have QUALITY 0 and lie
+    wholly inside `energy_range`, and true bins if they can reach such a channel.
+
+    Args:
+        pha: the on counts: a file, or several. Each keeps its own exposure, channels and background.
+        arf, rmf, background: one file for all runs, or a list with one for each. None stands for the file that
+            the PHA's header names. False goes without the ARF, or without the background.
+        energy_range: (low, high) for all runs, or a list with a pair for each; in `unit`, or astropy quantities.
+        unit: of the range and the bins.
+    """
+    check_unit(unit)
+    is_single = isinstance(pha, str | os.PathLike)
+    paths = [existing(path) for path in ([pha] if isinstance(pha, str | os.PathLike) else pha)]
+    names = _names(paths)
+    arfs = _links("arf", arf, len(paths))
+    rmfs = _links("rmf", rmf, len(paths))
+    backgrounds = _links("background", background, len(paths))
+    ranges = _ranges(energy_range, len(paths), unit)
+    runs = [_read_run(path, arfs[k], rmfs[k], backgrounds[k], ranges[k], unit) for k, path in enumerate(paths)]
+
+    edges = common_edges([run.response.edges for run in runs])
+    matrices = [run.response.matrix @ shares(run.response.edges, edges) for run in runs]
+    exposure = float(np.sum([matrix.sum(axis=0) for matrix in matrices], axis=0).max())
+    counts = np.concatenate([run.on for run in runs])
+    dense = len(counts) * len(edges) <= MOST_DENSE_CELLS
+    responses = {
+        name: run.response._replace(matrix=matrix / exposure, edges=edges).response(unit, dense, probabilities=True)
+        for name, run, matrix in zip(names, runs, matrices, strict=True)
+    }
+    alpha = np.concatenate([run.alpha for run in runs])
+    return Observation(
+        response=responses[names[0]] if is_single else Response.join_datasets(responses),
+        counts=counts,
+        background=OffRegion(np.concatenate([run.off for run in runs]), alpha) if alpha.any() else None,
+        exposure=exposure,
+        unit=unit,
+        files=tuple(dict.fromkeys(path for run in runs for path in run.files)),
+        names=names,
+    )
+
+
+def _names(paths: list[Path]) -> tuple[str, ...]:
+    """The files' names without their endings, or their paths where those would be alike."""
+    if not paths:
+        raise InputError("pha must name at least one file")
+    resolved = [path.resolve() for path in paths]
+    for path, target in zip(paths, resolved, strict=True):
+        if resolved.count(target) > 1:
+            raise InputError(f"{path} is given twice, so its counts would count twice")
+    stems = tuple(Path(path.name.removesuffix(".gz")).stem for path in paths)
+    return stems if len(set(stems)) == len(stems) else tuple(map(str, paths))
+
+
+def _links(name: str, given: Link | Sequence[Link], runs: int) -> Sequence[Link]:
+    if given is None or given is False or isinstance(given, str | os.PathLike):
+        return [given] * runs
+    if not isinstance(given, Sequence) or len(given) != runs:
+        raise InputError(f"{name} must be a file, or a list with one for each of the {runs} PHA files")
+    return given
+
+
+def _ranges(given: Range | Sequence[Range], runs: int, unit: str) -> Float[np.ndarray, "run 2"]:
+    from astropy import units
+
+    def ends(pair: object) -> list[float]:
+        return [0, np.inf] if pair is None else [units.Quantity(end, unit).value for end in cast(Iterable, pair)]
+
+    try:
+        pairs = given if given is not None and (given[0] is None or np.iterable(given[0])) else [given] * runs
+        ranges = np.array([ends(pair) for pair in pairs])
+    except (TypeError, ValueError, IndexError) as error:
+        raise InputError(f"energy_range must hold energies, as (low, high): {error}") from None
+    if ranges.shape != (runs, 2) or not (ranges[:, 0] < ranges[:, 1]).all():
+        raise InputError(
+            f"energy_range must be (low, high) with low < high, or such a pair for each of the {runs} PHA files"
+        )
+    return ranges
+
+
+def _read_run(
+    path: Path, arf: Link, rmf: Link, background: Link, energy_range: Float[np.ndarray, " 2"], unit: str
+) -> _Run:
+    on = read_spectrum(path)
+    arf_path = _file(arf, on, "ANCRFILE", "give that file's path")
+    rmf_path = _file(rmf, on, "RESPFILE", "give that file's path")
+    if background is None and on.holds_background and "BACKFILE" not in on.links:
+        background = path
+    off_path = _file(background, on, "BACKFILE", "give that file's path, or say background=False to go without")
+    if rmf_path is None:
+        raise InputError(f"{path} names no RESPFILE: give the RMF")
+    if off_path and off_path.samefile(path) and not on.holds_background:
+        raise InputError(f"{path} would be its own background: give another, or say background=False")
+    response = read_redistribution(rmf_path, arf_path, unit, needs_area=arf is not False)
+    off = read_spectrum(off_path, off=True) if off_path else None
+    for other, channels in ((rmf_path, len(response.low)), (off_path, len((off or on).counts))):
+        if channels != len(on.counts):
+            raise InputError(f"{path} has {len(on.counts)} channels, but {other} has {channels}")
+
+    least, most = energy_range
+    inside = (response.low >= least * (1 - ROUNDING)) & (response.high <= most * (1 + ROUNDING))
+    used = on.good & (off or on).good & inside
+    if not used.any():
+        raise InputError(
+            f"{path} has no good channel from {least:g} to {most:g} {unit}; "
+            f"its channels span {response.low.min():.4g} to {response.high.max():.4g} {unit}"
+        )
+    for spectrum in filter(None, (on, off)):
+        if spectrum.systematic[used].any():
+            raise InputError(
+                f"{spectrum.path} sets SYS_ERR, an error of each channel that Poisson counts have no place for: "
+                "set it to 0, and state the uncertainty as a Systematic"
+            )
+    nothing = np.zeros(used.sum())
+    return _Run(
+        response=_exposed(response.channels(used), on.seconds[used], path),
+        on=on.counts[used],
+        off=off.counts[used] if off else nothing,
+        alpha=_alpha(on, off, used) if off else nothing,
+        files=[file for file in (path, arf_path, rmf_path, off_path) if file],
+    )
+
+
+def _file(given: Link, on: Spectrum, key: str, remedy: str) -> Path | None:
+    if given is None:
+        return on.linked(key, remedy)
+    return None if given is False else existing(given)
+
+
+def _exposed(response: Redistribution, seconds: Float[np.ndarray, " reco"], path: Path) -> Redistribution:
+    """Times the live time, and without the outer true bins that reach no channel."""
+    matrix = response.matrix.multiply(seconds[:, None]).tocsc()
+    seen = np.flatnonzero(matrix.sum(axis=0))
+    if not len(seen):
+        raise InputError(f"{path}: the response is zero in every chosen channel")
+    return response._replace(matrix=matrix[:, seen[0] : seen[-1] + 1], edges=response.edges[seen[0] : seen[-1] + 2])
+
+
+def _alpha(on: Spectrum, off: Spectrum, used: Bool[np.ndarray, " channel"]) -> Float[np.ndarray, " reco"]:
+    for spectrum in (on, off):
+        if not (np.isfinite(spectrum.region) & (spectrum.region > 0))[used].all():
+            raise InputError(f"{spectrum.path}: BACKSCAL must be positive in every channel that is used")
+    return on.seconds[used] * on.region[used] / (off.seconds[used] * off.region[used])

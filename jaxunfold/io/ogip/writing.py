@@ -1,0 +1,94 @@
+"""Simulated observations as OGIP files, for examples and tests."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxunfold._core.arrays import ArrayLike, as_floats
+from jaxunfold._core.sparse import dense
+from jaxunfold.detector.binning import Grid
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError
+from jaxunfold.io.files import FilePath, replacing
+from jaxunfold.io.ogip.extensions import check_unit
+from jaxunfold.model.backgrounds import OffRegion
+
+if TYPE_CHECKING:
+    from astropy.io.fits import BinTableHDU
+
+
+def write_ogip(
+    folder: FilePath,
+    response: Response,
+    counts: ArrayLike,
+    background: OffRegion | None = None,
+    *,
+    area: float,
+    live_time: float,
+    unit: str = "keV",
+    name: str = "run",
+) -> Path:
+    """Write `name.pha`, `name.rmf`, `name.arf` and, with a background, `name_bkg.pha`; return the first.
+
+    Args:
+        folder: made if it does not exist.
+        response: with edges, in `unit`, on both sides.
+        counts: the on counts.
+        background: the off counts, and their alpha.
+        area: in cm2; the effective area is this times the response's efficiency.
+        live_time: in seconds.
+    """
+    check_unit(unit)
+    from astropy import units
+    from astropy.io import fits
+
+    if not (isinstance(response.true_bins, Grid) and isinstance(response.reco_bins, Grid)):
+        raise InputError("response must have true and reco edges")
+    true, reco = (bins.edges * units.Unit(unit).to("keV") for bins in (response.true_bins, response.reco_bins))
+    size, true_size = response.shape
+    area = units.Quantity(area, "cm2").value
+    live_time = units.Quantity(live_time, "s").value
+    efficiency = response.efficiency
+    energies = {"ENERG_LO": true[:-1] * units.keV, "ENERG_HI": true[1:] * units.keV}
+    channels = {"CHANNEL": np.arange(1, size + 1, dtype=np.int32)}
+    ones = np.ones(true_size, np.int32)  # each row is one run of all channels
+    rows = {"N_GRP": ones, "F_CHAN": ones, "N_CHAN": size * ones}
+    matrix = (dense(response.matrix) / np.where(efficiency > 0, efficiency, 1)).T
+
+    def spectrum(kind: str, values: ArrayLike, region: ArrayLike, **links: str) -> list[BinTableHDU]:
+        columns = {"COUNTS": as_floats("counts", values, (size,), nonnegative=True), "BACKSCAL": np.full(size, region)}
+        header = {"HDUCLAS1": "SPECTRUM", "HDUCLAS2": kind, "EXPOSURE": live_time, "POISSERR": True, "DETCHANS": size}
+        return [_table("SPECTRUM", channels | columns, header | links)]
+
+    links = {
+        "RESPFILE": f"{name}.rmf",
+        "ANCRFILE": f"{name}.arf",
+        "BACKFILE": f"{name}_bkg.pha" if background else "none",
+    }
+    files = {
+        f"{name}.pha": spectrum("TOTAL", counts, background.alpha if background else 1.0, **links),
+        f"{name}.arf": [_table("SPECRESP", energies | {"SPECRESP": area * efficiency * units.cm**2}, {})],
+        f"{name}.rmf": [
+            _table("MATRIX", energies | rows | {"MATRIX": matrix}, {"TLMIN4": 1, "DETCHANS": size}),
+            _table("EBOUNDS", channels | {"E_MIN": reco[:-1] * units.keV, "E_MAX": reco[1:] * units.keV}, {}),
+        ],
+    }
+    if background:
+        files[f"{name}_bkg.pha"] = spectrum("BKG", background.counts, 1.0)
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, tables in files.items():
+        with replacing(folder / file) as draft:
+            fits.HDUList([fits.PrimaryHDU(), *tables]).writeto(draft)
+    return folder / f"{name}.pha"
+
+
+def _table(name: str, columns: Mapping[str, ArrayLike], header: Mapping[str, object]) -> BinTableHDU:
+    from astropy.io import fits
+    from astropy.table import Table
+
+    return fits.table_to_hdu(Table(dict(columns), meta={"EXTNAME": name, "HDUCLASS": "OGIP", **header}))
