@@ -47,7 +47,9 @@ class TextTable(Table):
         start = _count_headings(rows, header)
         self.first_line = list(sample)[start]
         self.width = len(rows[start])
-        self.rows = {n: cells for n, cells in list(zip(sample, rows, strict=True))[start:] if len(cells) == self.width}
+        self.rows = dict(list(zip(sample, rows, strict=True))[start:])
+        for number, cells in self.rows.items():
+            self._check_width(number, cells)
 
         # Of the rows above the numbers, the last that names the most columns; numpy.savetxt puts it in a comment.
         headings = [cells for cells in reversed(rows[:start] or [self._cells(comment)]) if len(cells) == self.width]
@@ -145,22 +147,31 @@ class TextTable(Table):
     def _cells(self, line: str) -> list[str]:
         return [cell.strip() for cell in next(csv.reader([self._trimmed(line)], delimiter=self.separator))]
 
+    def _check_width(self, number: int, cells: list[str]) -> None:
+        if len(cells) != self.width:
+            is_one_column = self.separator == "," and {len(cells), self.width} == {1, 2}
+            raise InputError(
+                f"line {number} has {len(cells)} cell(s), but line {self.first_line} has {self.width}; "
+                + (DECIMAL_HINT if is_one_column else "complete the row, or start a title with #")
+            )
+
     def _explained(self, complaint: str, chunk: list[tuple[int, str]]) -> str:
         """PyArrow's complaint, with the file's own line number and a remedy."""
         if not (place := re.search(r"(?:column #(\d+): )?Row #(\d+)", complaint)):
             return complaint
         number, line = chunk[int(place[2]) - 1]
-        cells = self._cells(line)
-        hint = f"; {DECIMAL_HINT}" if self.separator == "," and re.fullmatch(r"[-\d ]+(,[-\d ]+)*", line) else ""
-        if place[1] is None:
-            return f"line {number} has {len(cells)} cell(s), but line {self.first_line} has {self.width}{hint}"
-        cell = cells[int(place[1])]
-        if _NUMBER.fullmatch(cell) and not cell.isdigit():
-            hint = hint or f"; use the one decimal mark {self.decimal!r} throughout, and no thousands separators"
+        self._check_width(number, cells := self._cells(line))
+        position = int(place[1] or 0)
+        cell = cells[position]
+        hint = ""
+        if self.separator == "," and re.fullmatch(r"\d+ +-?\d+", cell):
+            hint = f"; {DECIMAL_HINT}"
+        elif _NUMBER.fullmatch(cell) and not cell.isdigit():
+            hint = f"; use the one decimal mark {self.decimal!r} throughout, and no thousands separators"
         elif number == self.first_line and not self.has_header:
             hint = "; start a title with #, or say header=True for a row of names"
         problem = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
-        return f"line {number}, column {int(place[1]) + 1}: {problem}{hint}"
+        return f"line {number}, column {position + 1}: {problem}{hint}"
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -198,18 +209,24 @@ def _count_headings(rows: list[list[str]], header: bool | None) -> int:
     """The number of rows of titles, names and units. What may be damaged data is none, and so gets reported."""
     last = rows[-1] if rows else [""]
     no_words = _GAPS if any(map(_NUMBER.fullmatch, last)) else _GAPS + _TRUE + _FALSE  # "true" may name a column
+    is_labelled = not _NUMBER.fullmatch(last[0])
     start = 0
     for k, cells in enumerate(rows if header is not False else []):
         if last[0] and len(last) > 1 and cells == ["", *map(str, range(len(last) - 1))]:  # pandas' column numbers
             return k + 1
-        has_number = any(map(_NUMBER.fullmatch, cells)) or re.match(r"[-+]?[.,]?\d", cells[0])
-        has_words = any(cell.lower() not in no_words and not cell.startswith("#") for cell in cells)
-        is_spacer = k > 0 and set(cells) <= {"", "-"} and cells != ["-"]  # the units of columns that have none
-        # A row that starts with a word, as the data do not, is a title with a number in it if names follow.
-        may_be_title = cells[0][:1].isalpha() and not _NUMBER.fullmatch(cells[0]) and _NUMBER.fullmatch(last[0])
-        if has_number and not may_be_title:
+        words = [cell.lower() not in no_words and not cell.startswith("#") for cell in cells]
+        if is_labelled:
+            # A label beside gaps is data, but for a title beside empty cells above the names.
+            is_label = words[0] and len(cells) > 1 and not any(words[1:])
+            if (is_label and any(_filled(row) > 1 for row in rows[max(k - 1, 0) : k + 1])) or any(
+                map(_NUMBER.fullmatch, cells)
+            ):
+                break
+        elif _NUMBER.fullmatch(cells[0]) or re.match(r"[-+]?[.,]?\d(?!\d*[-:/]\d)", cells[0]):  # but for a date
             break
-        if not has_number and (has_words or is_spacer):
+        is_spacer = k > 0 and set(cells) <= {"", "-"} and cells != ["-"]  # the units of columns that have none
+        # A title may hold a number, but only above the names.
+        if (any(words) or is_spacer) and not any(map(_NUMBER.fullmatch, cells)):
             start = k + 1
     if header and (start == 0 or _filled(rows[start - 1]) < max(len(last) - 1, min(len(last), 2))):
         start += 1  # only titles were found, so the names look like numbers
