@@ -3,10 +3,13 @@ from . import io as io
 from . import model as model
 from . import plot as plot
 from .detector.area import effective_area as effective_area
-from .detector.binning import Grid as Grid
-from .detector.merged import MergedGrid as MergedGrid
+from .detector.binning.grid import Grid as Grid
+from .detector.binning.merged import MergedGrid as MergedGrid
+from .detector.binning.slices import Slices as Slices
+from .detector.binning.tree import TreeBinning as TreeBinning
+from .detector.counts import Counts as Counts
+from .detector.power_law import GeneratedPowerLaw as GeneratedPowerLaw
 from .detector.response import Response as Response
-from .detector.tree import TreeBinning as TreeBinning
 from .errors import InputError as InputError
 from .errors import UnfoldingWarning as UnfoldingWarning
 from .io.storage import load as load

@@ -1,20 +1,28 @@
 """Built-in examples, generated from a seed. Both are toys: no experiment's data or simulation."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
-from jaxunfold.detector.binning import Binning, as_binning
+from jaxunfold.detector.binning import BinsLike, as_binning
+from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.systematics.priors import Normal, Prior, Uniform
 from jaxunfold.model.systematics.systematic import Systematic
 
+# A simulation of so many takes about 5 GB while it is made.
 MAX_EVENTS = 50_000_000
 
-_LOWEST, _HIGHEST = 1e4, 10**6.4
+# Round figures for a detector of a cubic kilometre: energies in GeV, zeniths up to 75 degrees, the area in m2.
+_LOWEST = 1e4
+_HIGHEST = 10**6.4
 _LEAST_COSINE = 0.25
 _AREA = 1e6
 _SOLID_ANGLE = 2 * np.pi * (1 - _LEAST_COSINE)
@@ -31,10 +39,10 @@ _PRIORS: dict[str, Prior] = {
 class Events(NamedTuple):
     """The true `energy` at the surface (GeV), and the `proxies` "entry_energy" (GeV) and "zenith" (rad)."""
 
-    energy: np.ndarray
-    proxies: dict[str, np.ndarray]
-    weights: np.ndarray
-    detected: np.ndarray
+    energy: Float[np.ndarray, " event"]
+    proxies: dict[str, Float[np.ndarray, " event"]]
+    weights: Float[np.ndarray, " event"]
+    detected: Bool[np.ndarray, " event"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,8 +56,8 @@ class Muons:
 
     simulation: Events
     measured: Events
-    true_edges: np.ndarray
-    reco_edges: np.ndarray
+    true_edges: Float[np.ndarray, " true_edge"]
+    reco_edges: Float[np.ndarray, " reco_edge"]
     area: float
     live_time: float
     solid_angle: float
@@ -60,9 +68,9 @@ class Muons:
         """The five systematic parameters; the events were made at the priors' centres."""
         return dict(_PRIORS)
 
-    def truth(self, edges: ArrayLike | None = None) -> np.ndarray:
+    def truth(self, edges: ArrayLike | None = None) -> Float[np.ndarray, " bin"]:
         """The expected number of muons at the surface, per bin of energy, behind `measured`."""
-        edges = as_floats("edges", self.true_edges if edges is None else edges, (None,))
+        edges = as_floats("edges", self.true_edges if edges is None else edges, (None,), infinite=True, unit="GeV")
         above = _flux_above(np.clip(edges, _LOWEST, _HIGHEST), _TRUE_FLUX)
         return -np.diff(above) * self.area * self.live_time * self.solid_angle
 
@@ -73,25 +81,26 @@ class Muons:
         random = np.random.default_rng([self.seed, 2])
         return _simulate(random, len(self.simulation.energy), self.live_time, parameters)
 
-    def systematics(self, reco_bins: Binning | ArrayLike) -> tuple[Systematic, ...]:
+    def systematics(self, reco_bins: BinsLike) -> tuple[Systematic, ...]:
         """The five systematics in these bins, each from three simulation sets.
 
         Bins along one axis are of the energy at entry, unless their labels say otherwise.
         """
         bins = as_binning("reco_bins", reco_bins)
-        one_axis = getattr(getattr(bins, "grid", bins), "ndim", len(getattr(bins, "bounds", ()))) == 1
 
-        def histogram(**parameters: float) -> Array:
+        def histogram(**parameters: float) -> Counts:
             events = self.simulation_set(**parameters)
-            proxies: Any = {name: column[events.detected] for name, column in events.proxies.items()}
-            if one_axis and getattr(bins, "labels", None) is None:
-                proxies = proxies["entry_energy"]
-            return bins.count(proxies, events.weights[events.detected])
+            proxies = {name: column[events.detected] for name, column in events.proxies.items()}
+            x = proxies["entry_energy"] if bins.axis_labels == ("",) else proxies
+            return bins.count(x, events.weights[events.detected])
 
-        nominal, systematics = histogram(), []
+        nominal = histogram()
+        systematics = []
         for name, prior in _PRIORS.items():
-            centre, reach = float(prior.centre), float(prior.width) * (2 if isinstance(prior, Normal) else 1)
-            low, high = centre - reach, centre + reach
+            centre = float(prior.centre)
+            reach = float(prior.width) * (2 if isinstance(prior, Normal) else 1)
+            low = centre - reach
+            high = centre + reach
             sets = [histogram(**{name: low}), nominal, histogram(**{name: high})]
             systematics.append(Systematic.from_sets(name, [low, centre, high], sets, centre, prior))
         return tuple(systematics)
@@ -133,15 +142,15 @@ _TRUE_FLUX = ((1.2e-6, 2.7), (6e-8, 1.7))
 _SIMULATED_FLUX = ((1.1e-6, 2.6), (3e-8, 1.7))
 
 
-def _flux_above(energy: np.ndarray, components: Any) -> Array:
-    return sum(flux * (energy / _LOWEST) ** -index for flux, index in components)
+def _flux_above(energy: np.ndarray, components: Sequence[tuple[float, float]]) -> np.ndarray:
+    return np.sum([flux * (energy / _LOWEST) ** -index for flux, index in components], axis=0)
 
 
 def _passes_near(energy: np.ndarray) -> np.ndarray:
     return 0.9 / (1 + (energy / 2e4) ** -1.0)
 
 
-def _simulate(random: np.random.Generator, count: int, live_time: float, parameters: Any) -> Events:
+def _simulate(random: np.random.Generator, count: int, live_time: float, parameters: Mapping[str, float]) -> Events:
     """Events from E^-1.5, which fills the high bins, weighted to the simulated flux."""
     span = 1 - (_HIGHEST / _LOWEST) ** -0.5
     above = 1 - span * random.uniform(size=count)
@@ -154,9 +163,11 @@ def _simulate(random: np.random.Generator, count: int, live_time: float, paramet
     return Events(energy, {name: np.where(detected, x, np.nan) for name, x in proxies.items()}, weights, detected)
 
 
-def _detect(random: np.random.Generator, energy: np.ndarray, moved: Any) -> tuple[dict[str, Array], Array]:
+def _detect(
+    random: np.random.Generator, energy: np.ndarray, moved: Mapping[str, float]
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The proxies, and whether the muon is bright enough to be selected."""
-    value = {name: float(prior.centre) for name, prior in _PRIORS.items()} | moved
+    value = {name: float(prior.centre) for name, prior in _PRIORS.items()} | dict(moved)
     cosine = random.uniform(_LEAST_COSINE, 1, len(energy))
     straggling, light, pointing, selection = random.standard_normal((4, len(energy)))
     # The slant depth sets the loss, so the zenith tells much about the energy at the surface.
@@ -169,7 +180,7 @@ def _detect(random: np.random.Generator, energy: np.ndarray, moved: Any) -> tupl
     return {"entry_energy": entry, "zenith": zenith}, entry > threshold
 
 
-_PROTON_MASS = 938.27
+_PROTON_MASS = 938.27  # MeV
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -180,25 +191,28 @@ class MuonCapture:
     """
 
     response: Response
-    truth: np.ndarray
-    expected: np.ndarray
-    counts: np.ndarray
-    breaks: np.ndarray
-    initial: np.ndarray
+    truth: Float[Array, " true"]
+    expected: Float[Array, " reco"]
+    counts: Float[Array, " reco"]
+    breaks: Float[Array, " break"]
+    initial: Float[Array, " 2"]
 
     @staticmethod
-    def density(momentum: ArrayLike) -> np.ndarray:
+    def density(momentum: ArrayLike) -> Float[Array, "*point"]:
         """The true spectrum, in generated protons per MeV/c."""
         from scipy.special import gamma, hyperu
 
-        barrier, power, slope = 1.4, 1.3279, 3.1
-        kinetic, jacobian = _kinematics(as_floats("momentum", momentum))
+        # The paper's parameters; energies are in MeV.
+        barrier = 1.4
+        power = 1.3279
+        slope = 3.1
+        kinetic, jacobian = _kinematics(as_floats("momentum", momentum, per_bin=False))
         integral = barrier * np.exp(-barrier / slope) * gamma(power + 1) * hyperu(power + 1, 2, barrier / slope)
         rise = (1 - barrier / np.maximum(kinetic, barrier)) ** power
         return 5000 * jacobian * rise * np.exp(-kinetic / slope) / integral
 
     @staticmethod
-    def shape(momentum: Array, parameters: Array) -> Array:
+    def shape(momentum: Float[Array, "*point"], parameters: Float[Array, " 2"]) -> Float[Array, "*point"]:
         """A (p / E) exp(-gamma T), an exponential in kinetic energy, for `parameters` (ln A, gamma)."""
         kinetic, jacobian = _kinematics(momentum)
         return jacobian * namespace(momentum, parameters).exp(parameters[0] - parameters[1] * kinetic)
@@ -213,7 +227,8 @@ def muon_capture(reco_width: float = 1.0, seed: int = 0) -> MuonCapture:
     bins = 250 / float(as_floats("reco_width", reco_width, (), positive=True))
     if abs(bins - round(bins)) > 1e-9 or not 1 <= round(bins) <= 25_000:
         raise InputError(f"reco_width must divide 250 MeV/c, and be at least 0.01, but is {reco_width}")
-    true_edges, reco_edges = np.arange(80.0, 401.0), np.linspace(50, 300, round(bins) + 1)
+    true_edges = np.arange(80.0, 401.0)
+    reco_edges = np.linspace(50, 300, round(bins) + 1)
     response = Response.from_functions(lambda p: 1 - (80 / p) ** 2, 10.0, true_edges, reco_edges, points=1)
     truth = MuonCapture.density(true_edges[:-1] + 0.5)
     expected = response.matrix @ truth

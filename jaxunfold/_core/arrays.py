@@ -3,6 +3,8 @@
 Concrete inputs stay in NumPy, since every eager JAX operation costs a compilation.
 """
 
+from __future__ import annotations
+
 import functools
 import weakref
 from collections.abc import Callable
@@ -14,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from jaxunfold._core.indexes import in_bin_order
+from jaxunfold._core.units import in_unit, type_name
 from jaxunfold.errors import InputError
 
 # Concrete numbers are NumPy's, and traced ones JAX's.
@@ -21,14 +25,17 @@ Array: TypeAlias = jax.Array | np.ndarray
 ArrayLike: TypeAlias = npt.ArrayLike
 Scalar: TypeAlias = Array | float
 Module = TypeVar("Module")
+Value = TypeVar("Value")
+
+_LONG_LIST = 10_000
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def namespace(*trees: Any) -> ModuleType:
+def namespace(*trees: object) -> ModuleType:
     """`jax.numpy` for traced inputs, `numpy` otherwise."""
     return jnp if is_traced(trees) else np
 
@@ -47,61 +54,80 @@ def name_bins(mask: Array, most: int = 6) -> str:
 
 def as_floats(
     name: str,
-    value: ArrayLike,
+    value: object,
     shape: tuple[int | None, ...] | None = None,
     *,
     nonnegative: bool = False,
     positive: bool = False,
+    infinite: bool = False,
+    unit: str | None = None,
+    per_bin: bool = True,
 ) -> Array:
     """A finite float64 copy of `value`, or an `InputError` that names the argument and the bin.
 
-    `None` in `shape` allows any length. Of a traced value only the shape can be checked.
+    Of a traced value only the shape can be checked.
+
+    Args:
+        shape: the one to insist on; `None` in it allows any length.
+        infinite: allow infinities.
+        unit: what to convert a quantity or a span of time to; plain numbers are taken as they are. Without it,
+            a value that has a unit is refused.
+        per_bin: put a pandas object into the order of its index. Turn it off for events and points, whose rows
+            keep their order.
     """
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"{name} is masked in {name_bins(np.ma.getmaskarray(value))}: fill or drop these")
-    xp = namespace(value)
-    try:
-        array = xp.array(value, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of numbers: {error}") from None
+    array = as_numbers(name, in_bin_order(name, value) if per_bin else value, unit)
     if shape is not None and (
         array.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, array.shape, strict=True))
     ):
         wanted = f"have shape {shape}".replace("None", "any") if shape else "be a single number"
         raise InputError(f"{name} must {wanted}, but has shape {array.shape}")
-    if xp is np:
-        _refuse(name, array, ~np.isfinite(array), "finite")
-        if positive:
-            _refuse(name, array, array <= 0, "positive")
-        if nonnegative:
-            _refuse(name, array, array < 0, "zero or more")
-    return array
+    if is_traced(array):
+        return array
+    _refuse(name, array, np.isnan(array) if infinite else ~np.isfinite(array), "a number" if infinite else "finite")
+    if positive:
+        _refuse(name, array, array <= 0, "positive")
+    if nonnegative:
+        _refuse(name, array, array < 0, "zero or more")
+    return np.array(array)
+
+
+def as_numbers(name: str, value: object, unit: str | None = None) -> Array:
+    """`value` in `unit` as float64, unchecked and copied only where it must be. What is masked becomes NaN."""
+    numbers = in_unit(name, value, unit)
+    # Looking for tracers in a long list would take longer than converting it.
+    xp = namespace(numbers[:1] if isinstance(numbers, list) and len(numbers) > _LONG_LIST else numbers)
+    try:
+        return xp.asarray(numbers, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers, but is a {type_name(value)}: {error}") from None
 
 
 def _refuse(name: str, array: Array, bad: Array, wanted: str) -> None:
     if bad.any():
         place = f" in {name_bins(bad)}" if array.ndim else ""
-        raise InputError(f"{name} must be {wanted}, but is {array[bad].flat[0]:g}{place}")
+        raise InputError(f"{name} must be {wanted}, but is {array[bad][0]:g}{place}")
 
 
-def replace(module: Module, **changes: Any) -> Module:
+def replace(module: Module, **changes: object) -> Module:
     """A copy of a frozen module with some fields changed. It skips the constructor and its checks."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), **changes)
     return copy
 
 
-def to_host(tree: Any) -> Any:
+def to_host(tree: Value) -> Value:
     """`tree` with NumPy leaves, unless it is traced."""
     return tree if is_traced(tree) else jax.tree.map(np.array, tree)
 
 
-def memoized(method: Callable[[Any], Any]) -> Any:
-    """A property of a frozen module that is computed once, unless it is traced."""
-    known: dict[int, Any] = {}
+def memoized(method: Callable[[Module], Value]) -> Any:
+    """A property of a frozen module that is computed once, unless it is traced. Python has no type for one."""
+    known: dict[int, Value] = {}
 
     @functools.wraps(method)
-    def getter(self: Any) -> Any:
+    def getter(self: Module) -> Value:
         if id(self) in known:
             return known[id(self)]
         value = method(self)

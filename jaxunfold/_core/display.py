@@ -1,23 +1,39 @@
 """Results as text and as notebook HTML."""
 
-import math
-from html import escape
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+import math
+from collections.abc import Callable, Iterable, Mapping
+from html import escape
+from typing import Protocol
 
 from jaxunfold._core.arrays import is_traced
 
+# About one screen.
 MOST_ROWS = 60
 
 Rows = list[list[str]]
 
 
-class Displayed:
-    """Prints an object from its `summary()` and, where it has one, its `table()`.
+class Labelled(Protocol):
+    """What a table needs of a binning."""
 
-    `table()` returns rows of text, the header first. List this class before `equinox.Module`.
-    """
+    @property
+    def size(self) -> int: ...
+
+    def label(self, index: int) -> str: ...
+
+
+class Displayed:
+    """Prints an object from its `summary()` and its `table()`. List this class before `equinox.Module`."""
+
+    def summary(self) -> Mapping[str, object]:
+        """The facts to print, by their labels."""
+        return {}
+
+    def table(self) -> Rows:
+        """Rows of text, the header first."""
+        return []
 
     def __repr__(self) -> str:
         return text(self)
@@ -29,7 +45,7 @@ class Displayed:
         return html(self)
 
 
-def text(obj: Any) -> str:
+def text(obj: Displayed) -> str:
     """The summary and table of `obj`, aligned for a terminal."""
     title, summary, rows = _contents(obj)
     width = max(map(len, summary), default=0)
@@ -37,7 +53,7 @@ def text(obj: Any) -> str:
     return "\n".join([*lines, "", text_table(rows)] if rows else lines)
 
 
-def html(obj: Any) -> str:
+def html(obj: Displayed) -> str:
     """The summary and table of `obj` as an HTML fragment, with all text escaped."""
     title, summary, rows = _contents(obj)
     facts = "".join(
@@ -63,7 +79,7 @@ def html_table(rows: Rows) -> str:
     return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>" if rows else ""
 
 
-def per_bin_table(header: list[str], bins: Any, size: int, cells: Any) -> Rows:
+def per_bin_table(header: list[str], bins: Labelled | None, size: int, cells: Callable[[int], Iterable[str]]) -> Rows:
     """One row of `cells(bin)` for each bin, with the middle of a long table left out."""
     half = MOST_ROWS // 4
     shown = range(size) if size <= MOST_ROWS else [*range(half), *range(size - half, size)]
@@ -73,44 +89,32 @@ def per_bin_table(header: list[str], bins: Any, size: int, cells: Any) -> Rows:
     return [["bin", *header], *rows]
 
 
-def bin_label(bins: Any, index: int) -> str:
-    """A bin's range on each axis, after the name of its species if it has one."""
-    if hasattr(bins, "slices"):
-        name, span = next((name, span) for name, span in bins.slices.items() if index < span.stop)
-        return f"{name} {bin_label(bins.parts[name], index - span.start)}"
-    if hasattr(bins, "axes"):
-        cell = np.unravel_index(index, bins.shape)
-        return " x ".join(_edge_range(*edges[i : i + 2]) for edges, i in zip(bins.axes, cell, strict=True))
-    return str(index)
+def bin_label(bins: Labelled | None, index: int) -> str:
+    """A bin's label, or its number if there are no bins."""
+    return str(index) if bins is None else bins.label(index)
 
 
-def bin_labels(bins: Any) -> list[str]:
-    return [bin_label(bins, i) for i in range(bins.size)]
+def bin_labels(bins: Labelled) -> list[str]:
+    return [bins.label(index) for index in range(bins.size)]
 
 
 def rounded(value: float, error: float) -> str:
     """`value` down to the third digit of `error`."""
     if not (math.isfinite(value) and 0 < error < math.inf):
         return f"{value:.6g}"
-    last, size = math.floor(math.log10(error)) - 2, max(abs(value), error)
-    if last >= -6 and size < 1e9:
+    last = math.floor(math.log10(error)) - 2
+    if last >= -6 and max(abs(value), error) < 1e9:
         return f"{value:z.{max(-last, 0)}f}"
     first = math.floor(math.log10(abs(value))) if value else last
     return f"{value:.{min(max(first - last, 0), 15)}e}" if value else "0"
 
 
-def _edge_range(low: float, high: float) -> str:
-    digits = next((n for n in range(4, 17) if f"{low:.{n - 1}g}" != f"{high:.{n - 1}g}"), 17)
-    return f"[{low:.{digits}g}, {high:.{digits}g})"
-
-
-def _contents(obj: Any) -> tuple[str, dict[str, str], Rows]:
+def _contents(obj: Displayed) -> tuple[str, dict[str, str], Rows]:
     title = getattr(obj, "title", type(obj).__name__)
     if is_traced(obj):
         return f"{title} (traced: it holds no numbers yet)", {}, []
     try:
-        summary = {str(label): str(value) for label, value in obj.summary().items()}
-        return title, summary, obj.table() if hasattr(obj, "table") else []
+        return title, {str(label): str(value) for label, value in obj.summary().items()}, obj.table()
     except (TypeError, ValueError, IndexError, AttributeError):
         # JAX builds copies whose leaves are gradients, shapes or stacks, and prints them in its own errors.
         shape = getattr(getattr(obj, "values", None), "shape", None)

@@ -1,5 +1,7 @@
 """The base of the package's frozen classes."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 import equinox as eqx

@@ -1,54 +1,77 @@
 """The effective area of a detector and a selection."""
 
-from typing import Any
+from __future__ import annotations
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import DTypeLike
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.indexes import aligned
 from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning, Numbered, as_binning
-from jaxunfold.detector.events import ResponseBuilder
+from jaxunfold._core.units import split_unit
+from jaxunfold.detector.binning import Binning, BinsLike, Numbered, as_binning
+from jaxunfold.detector.collector import EventCollector
+from jaxunfold.detector.columns import Events
+from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.errors import InputError
 
 
 class EffectiveArea(Pytree):
-    """The area per true bin, with its uncertainty from the simulation's finite size."""
+    """The area per true bin, with its uncertainty from the simulation's finite size, in `unit` if it has one."""
 
-    values: Array
-    errors: Array
+    values: Float[Array, " bin"]
+    errors: Float[Array, " bin"]
     bins: Binning
+    unit: str | None = eqx.field(static=True, default=None)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.asarray(self.values)
 
     def __len__(self) -> int:
         return len(self.values)
 
 
 def effective_area(
-    true: ArrayLike,
-    bins: Binning | ArrayLike,
+    true: Events,
+    bins: BinsLike,
     area: ArrayLike,
     weights: ArrayLike | None = None,
     detected: ArrayLike | None = None,
     *,
-    generated: ArrayLike | None = None,
+    generated: GeneratedLike | None = None,
 ) -> EffectiveArea:
-    """The `area` over which events were generated, times the share of them that is selected.
+    """The `area` over which events were generated, times the share e of them that is selected.
 
-    Give all generated events with the mask `detected`, or the selected ones with the `generated`
-    totals per bin. `area` is a number, or one for each bin.
+    The variance of e is binomial: (sum of w^2 (1 - e)^2 over the selected events + sum of w^2 e^2 over the others) /
+    (sum of all w)^2. Where `generated` has no variances, it is that of the selected events alone.
+
+    Args:
+        true: all generated events with the mask `detected`, or the selected ones with `generated`.
+        area: a number or a quantity, or one for each bin. The result keeps its unit.
+        generated: the totals per bin, as an array, a histogram or a `GeneratedPowerLaw`.
     """
     if detected is None and generated is None:
         raise InputError("effective_area needs `detected` or `generated`, to know how many events were lost")
-    bins, area = as_binning("bins", bins), as_floats("area", area, positive=True)
-    if area.shape not in ((), (bins.size,)):
-        raise InputError(f"area must be a number, or one for each of {bins.size} bins, not of shape {area.shape}")
-    builder = ResponseBuilder(bins, Numbered(1))
-    builder.add(true, np.zeros(len(bins.columns("true", true)[0])), weights, detected)
-    response: Any = builder.response(generated)
-    share, variance = response.efficiency, response.variance.sum(axis=0)
-    if response.generated_variance is not None:
-        variance = variance * (1 - 2 * share) + share**2 * response.generated_variance
+    binning = as_binning("bins", bins)
+    unit = split_unit(area, "area")[1]
+    areas = as_floats("area", area, positive=True, unit=unit)
+    if areas.shape not in ((), (binning.size,)):
+        raise InputError(f"area must be a number, or one for each of {binning.size} bins, not of shape {areas.shape}")
+    true, weights, detected = aligned(true=true, weights=weights, detected=detected)
+    collector = EventCollector(binning, Numbered(1))
+    collector.add(true, np.zeros(len(binning.columns("true", true)[0])), weights, detected)
+    parts = collector.parts(generated)
+    assert parts.variance is not None
+    share = parts.matrix.sum(axis=0)
+    variance = parts.variance.sum(axis=0)
+    if parts.generated_variance is not None:
+        variance = variance * (1 - 2 * share) + share**2 * parts.generated_variance
     xp = namespace(variance)
-    return EffectiveArea(area * share, area * xp.sqrt(xp.maximum(variance, 0.0)), bins)
+    return EffectiveArea(areas * share, areas * xp.sqrt(xp.maximum(variance, 0.0)), binning, unit)

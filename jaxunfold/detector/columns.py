@@ -1,76 +1,83 @@
 """Checked conversion of event tables. Large columns are not copied."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias, cast
 
 import numpy as np
+from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_numbers, is_traced, namespace
+from jaxunfold._core.indexes import aligned
+from jaxunfold._core.units import split_unit
 from jaxunfold.errors import InputError
 
+# An array with a row per event, a tuple of columns, or a table with named columns.
+Events: TypeAlias = ArrayLike | Mapping[str, "Events"] | tuple[ArrayLike, ...]
+Columns: TypeAlias = Sequence[Array]
+Units: TypeAlias = tuple[str | None, ...]
 
-def column_names(table: Any) -> tuple[str, ...] | None:
+# An array with more columns than this, and than rows, holds its events along the wrong axis.
+_MOST_COLUMNS = 10_000
+
+
+def column_names(table: Events) -> tuple[str, ...] | None:
     """The names of the columns of a dict, a DataFrame or a structured array; otherwise None."""
     keys = _keys(table)
     return None if keys is None else tuple(map(str, keys))
 
 
-def _keys(table: Any) -> list[Any] | None:
-    if hasattr(table, "keys") and getattr(table, "ndim", 2) == 2:
-        return list(table.keys())
-    # Structured arrays, and the tables of Arrow, Awkward and Polars.
-    found = [getattr(getattr(table, "dtype", None), "names", None)]
-    found += [getattr(table, attribute, None) for attribute in ("column_names", "fields", "columns")]
-    return next((list(names) for names in found if isinstance(names, list | tuple) and names), None)
+def column_units(name: str, table: Events) -> Units:
+    """The unit of each column, or None for one of plain numbers."""
+    given = _given_columns(name, table, None)
+    if given is not None:
+        return tuple(split_unit(column, name)[1] for column in given)
+    numbers, unit = split_unit(table, name)
+    return (unit,) * len(_split_array(name, as_numbers(name, numbers)))
 
 
 def as_columns(
     name: str,
-    table: ArrayLike,
-    width: int | None = None,
+    table: Events,
+    units: Units,
     labels: tuple[str, ...] | None = None,
-    detected: Array | None = None,
-) -> list[Array]:
-    """The `width` float64 columns of an array with a row per event, a tuple of arrays or a named table.
+    detected: Bool[Array, " event"] | None = None,
+    *,
+    nan: bool = False,
+) -> list[Float[Array, " event"]]:
+    """One float64 column for each of `units`, converted to it.
 
-    Named columns are picked by `labels`, where there are any. Values must be finite in every
-    `detected` event.
+    Named columns are picked by `labels`, where there are any. Values must be finite in every `detected` event,
+    or NaN where `nan` allows it.
     """
-    keys = _keys(table)
-    if keys is not None:
-        by_name = {str(key): key for key in keys}
-        if missing := [label for label in labels or () if label not in by_name]:
-            raise InputError(f"{name} lacks the columns {missing}; it has {list(by_name)}")
-        labels = labels or tuple(by_name)
-        columns = [_numbers(f"{name}[{label!r}]", table[by_name[label]]) for label in labels]
-    elif isinstance(table, tuple) and table and all(getattr(part, "ndim", 0) == 1 for part in table):
-        columns = [_numbers(name, part) for part in table]
+    given = _given_columns(name, table, labels)
+    in_units = {} if given is not None else {u: _split_array(name, as_numbers(name, table, u)) for u in set(units)}
+    width = len(in_units[units[0]] if given is None else given)
+    if width != len(units):
+        wanted = f"{len(units)} column{'s' * (len(units) != 1)}{f' {labels}' if labels else ''}"
+        raise InputError(f"{name} must have one row per event and {wanted}, but has {width}")
+    places = [f"{name}[{label!r}]" for label in labels or column_names(table) or ()]
+    places = places or ([name] if width == 1 else [f"{name} column {number}" for number in range(width)])
+    if given is None:
+        columns = [in_units[unit][number] for number, unit in enumerate(units)]
     else:
-        array = _numbers(name, table)
-        if array.ndim not in (1, 2):
-            raise InputError(f"{name} must have one row per event, but has shape {array.shape}")
-        if array.ndim == 2 and array.shape[1] > max(len(array), 10_000):
-            raise InputError(f"{name} must have one row per event, but has shape {array.shape}: transpose it")
-        columns = [array] if array.ndim == 1 else list(array.T)
-    if not columns or width not in (None, len(columns)):
-        raise InputError(
-            f"{name} must have one row per event and {width or 'some'} column{'s' * (width != 1)}"
-            f"{f' {labels}' if labels and keys is None else ''}, but has {len(columns)}"
-        )
-    for number, column in enumerate(columns):
-        place = f"{name}[{labels[number]!r}]" if labels else f"{name} column {number}"
-        length = columns[0].size
-        _check(place if labels or len(columns) > 1 else name, column, length, detected)
+        columns = list(map(as_numbers, places, aligned(**dict(zip(places, given, strict=True))), units))
+    for place, column in zip(places, columns, strict=True):
+        _check(place, column, columns[0].size if detected is None else len(detected), detected, nan)
     return columns
 
 
-def as_column(name: str, values: ArrayLike, length: int) -> Array:
-    """One finite number for each of `length` events."""
-    column = _numbers(name, values)
-    _check(name, column, length, None)
+def as_column(
+    name: str, values: Events, length: int, needed: Bool[Array, " event"] | None = None
+) -> Float[Array, " event"]:
+    """One number for each of `length` events, which is finite wherever it is `needed`."""
+    column = as_numbers(name, values)
+    _check(name, column, length, needed, False)
     return column
 
 
-def as_mask(name: str, mask: ArrayLike, length: int) -> Array:
+def as_mask(name: str, mask: Events, length: int) -> Bool[Array, " event"]:
     """One boolean for each of `length` events."""
     array = namespace(mask).asarray(mask)
     if array.dtype == bool and array.shape == (length,) and not np.ma.is_masked(mask):
@@ -81,28 +88,47 @@ def as_mask(name: str, mask: ArrayLike, length: int) -> Array:
     return numbers != 0
 
 
-def _numbers(name: str, values: ArrayLike) -> Array:
-    try:
-        if isinstance(values, np.ma.MaskedArray):
-            return np.ma.filled(values.astype(np.float64), np.nan)
-        # Looking for tracers in a long list would take longer than converting it.
-        xp = namespace(values[:1] if isinstance(values, list) else values)
-        return xp.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of numbers: {error}") from None
+def _keys(table: object) -> list[object] | None:
+    if hasattr(table, "keys") and getattr(table, "ndim", 2) == 2:
+        return list(table.keys())
+    # Structured arrays, and the tables of Arrow, Awkward and Polars.
+    found = [getattr(getattr(table, "dtype", None), "names", None)]
+    found += [getattr(table, attribute, None) for attribute in ("column_names", "fields", "columns")]
+    return next((list(names) for names in found if isinstance(names, list | tuple) and names), None)
 
 
-def _check(name: str, column: Array, length: int, detected: Array | None) -> None:
-    length = length if detected is None else len(detected)
+def _given_columns(name: str, table: Events, labels: tuple[str, ...] | None) -> list[object] | None:
+    """The columns of a named table or a tuple, as they are; None for one array."""
+    keys = _keys(table)
+    if keys is None:
+        is_columns = isinstance(table, tuple) and table and all(getattr(part, "ndim", 0) == 1 for part in table)
+        return list(cast(tuple[object, ...], table)) if is_columns else None
+    by_name = {str(key): key for key in keys}
+    if missing := [label for label in labels or () if label not in by_name]:
+        raise InputError(f"{name} lacks the columns {missing}; it has {list(by_name)}")
+    return [cast(Mapping[object, object], table)[by_name[label]] for label in labels or by_name]
+
+
+def _split_array(name: str, array: Array) -> list[Array]:
+    if array.ndim not in (1, 2):
+        raise InputError(f"{name} must have one row per event, but has shape {array.shape}")
+    if array.ndim == 2 and array.shape[1] > max(len(array), _MOST_COLUMNS):
+        raise InputError(f"{name} must have one row per event, but has shape {array.shape}: transpose it")
+    return [array] if array.ndim == 1 else list(array.T)
+
+
+def _check(name: str, column: Array, length: int, needed: Array | None, nan: bool) -> None:
     if column.shape != (length,):
         raise InputError(f"{name} must have one value for each of {length} events, but has shape {column.shape}")
-    if is_traced(column, detected):
+    if is_traced(column, needed):
         return
     good = np.isfinite(column)
-    if detected is not None:
-        good |= ~detected
-    if not good.all():
-        bad = np.flatnonzero(~good)
+    if needed is not None:
+        good |= ~needed
+    if good.all():
+        return
+    bad = np.flatnonzero(~good & ~np.isnan(column) if nan else ~good)
+    if len(bad):
         more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
         advice = ": mark events that were not reconstructed with `detected`" if name.startswith("reco") else ""
         raise InputError(f"{name} must be finite, but is {column[bad[0]]:g} in event {bad[0]}{more}{advice}")

@@ -1,178 +1,193 @@
-"""New responses from old: wider true bins, several data sets, several species."""
+"""One response from several: of data sets that measure one spectrum, or of species that feed the same bins."""
 
-import functools
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, as_floats, is_traced, namespace
-from jaxunfold.detector.binning import Binning, Grid, Stacked, as_binning
-from jaxunfold.detector.matrices import scale_columns, stack
-from jaxunfold.detector.migrations import Tally, normalise
-from jaxunfold.detector.response import OUTSIDE_UNCERTAINTY, Outside, Response
-from jaxunfold.detector.sides import bin_or_side, side_names
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace, replace
+from jaxunfold._core.sparse import Matrix, Sparse
+from jaxunfold.detector.binning import Binning, Numbered, Stacked
+from jaxunfold.detector.matrices import ratio, scale_columns, share_columns, stack
+from jaxunfold.detector.outside import Outside
+from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.errors import InputError
 
 
-def rebin(response: Response, true_bins: Any, spectrum: Any = None, *, keep_fine: bool = True) -> Response:
-    bins = as_binning("true_bins", true_bins)
-    source = response.fine if response.fine is not None and spectrum is None else response
-    old = source.true_bins
-    if not (isinstance(old, Grid) and isinstance(bins, Grid) and old.ndim == bins.ndim):
-        raise InputError("rebin needs a response with true edges, and new edges for each of its axes")
-    bins = Grid(*map(_snapped, bins.axes, old.axes), labels=bins.labels or old.labels)
-    generated = source.simulated if spectrum is None else as_floats("spectrum", spectrum, nonnegative=True).ravel()
-    if generated is None or len(generated) != old.size:
-        raise InputError(f"rebin needs a `spectrum` in the {old.size} present true bins, to weight them with")
-
-    names = side_names(old)
-    migrations = Tally(source.matrix, source.variance).scaled(generated)
-    centers = np.meshgrid(*((edges[1:] + edges[:-1]) / 2 for edges in old.axes), indexing="ij")
-    groups = bin_or_side(bins, [center.ravel() for center in centers])
-    squares = None if source.generated_variance is None else (source.generated_variance * generated**2)[None]
-    totals = Tally(generated[None], squares).merged(groups, bins.size + len(names)).totals().columns(0, bins.size)
-    uncertainty = OUTSIDE_UNCERTAINTY
-    if (outside := source.outside) is not None:
-        if not set(outside.names) <= set(names):
-            raise InputError("rebin the responses before joining them")
-        beyond = Tally(outside.columns.T, outside.variance.T).scaled(outside.anchors @ generated)
-        migrations = Tally(*(None if a is None else stack([a, b], 1) for a, b in zip(migrations, beyond, strict=True)))
-        groups = np.append(groups, [bins.size + names.index(name) for name in outside.names])
-        uncertainty = outside.uncertainty
-
-    fine = None
-    if keep_fine and bins.ndim == 1:
-        inside = old.edges[(old.edges >= bins.edges[0]) & (old.edges <= bins.edges[-1])]
-        fine = rebin(source, inside, spectrum, keep_fine=False) if len(inside) > len(bins.edges) else None
-    merged = migrations.merged(groups, bins.size + len(names))
-    return normalise(merged, totals, bins, response.reco_bins, outside_uncertainty=uncertainty, fine=fine)
-
-
-def _snapped(edges: np.ndarray, old: np.ndarray) -> np.ndarray:
-    place = np.interp(edges, old, np.arange(len(old)))
-    nearest = np.round(place).astype(int)
-    off = np.abs(edges - old[nearest]) > 1e-4 * np.gradient(old)[nearest]
-    if off.any():
-        raise InputError(f"true_bins must use edges that the response has, and {edges[off][0]:g} is not one")
-    return old[nearest]
-
-
-def join_datasets(responses: Mapping[str, Response], exposures: Mapping[str, Any] | None) -> Response:
-    parts = _parts(responses, "true_bins")
+def join_datasets(responses: Mapping[str, ResponseParts], exposures: Mapping[str, ArrayLike] | None) -> ResponseParts:
+    parts = _parts(responses)
+    true_bins = _shared_bins("true_bins", responses, [part.true_bins for part in parts])
     reco_bins = Stacked({name: part.reco_bins for name, part in responses.items()})
-    given = [1.0] * len(parts) if exposures is None else reco_bins.in_order("exposures", exposures)
-    factors = [as_floats("exposures", factor, (), positive=True) for factor in given]
-    ones = np.ones(parts[0].shape[1])
-    sides = [
-        (
-            name,
-            part.outside,
-            _placed(part.outside.columns * factor, span, reco_bins.size),
-            part.outside.anchors,
-            _placed(part.outside.variance * factor**2, span, reco_bins.size),
-        )
-        for (name, span), part, factor in zip(reco_bins.slices.items(), parts, factors, strict=True)
-        if part.outside is not None
-    ]
+    given: list[ArrayLike] = [1.0] * len(parts) if exposures is None else reco_bins.in_order("exposures", exposures)
+    factors = namespace(given).stack([as_floats("exposures", factor, (), positive=True) for factor in given])
+    joined = _below_each_other(parts, factors, true_bins, reco_bins)
+    fine_bins = _fine_bins(parts, factors, joined.simulated)
+    if fine_bins is None:
+        return joined
+    fines = [_on_bins(part.fine or replace(part, true_bins=true_bins), fine_bins) for part in parts]
+    return replace(joined, fine=_below_each_other(fines, factors, fine_bins, reco_bins))
+
+
+def _below_each_other(
+    parts: Sequence[ResponseParts], factors: Float[Array, " dataset"], true_bins: Binning, reco_bins: Stacked
+) -> ResponseParts:
+    def scaled(matrices: Sequence[Matrix], by: Array) -> Matrix:
+        return stack([scale_columns(m, f * np.ones(true_bins.size)) for m, f in zip(matrices, by, strict=True)], 0)
+
+    def placed(outside: Outside, span: slice, factor: Array) -> Outside:
+        def moved(rows: Array, power: int) -> Array:
+            return _padded(rows * factor**power, span, reco_bins.size)
+
+        shells = outside.shells
+        shells = shells and replace(shells, counts=moved(shells.counts, 1), variance=moved(shells.variance, 2))
+        return replace(outside, columns=moved(outside.columns, 1), variance=moved(outside.variance, 2), shells=shells)
+
+    spans = zip(reco_bins.slices.items(), parts, factors, strict=True)
+    outside = _joined_outside({name: placed(p.outside, span, f) for (name, span), p, f in spans if p.outside})
+    simulated = next((part.simulated for part in parts if part.simulated is not None), None)
     variances = _variances(parts)
-    return Response(
-        stack(
-            [scale_columns(part.matrix, ones * factor) for part, factor in zip(parts, factors, strict=True)],
-            0,
-        ),
-        parts[0].true_bins,
+    return ResponseParts(
+        scaled([part.matrix for part in parts], factors),
+        true_bins,
         reco_bins,
-        next((part.simulated for part in parts if part.simulated is not None), None),
-        variance=variances
-        and stack([scale_columns(v, ones * factor**2) for v, factor in zip(variances, factors, strict=True)], 0),
-        outside=_joined_outside(sides),
-        fine=_joined_fine(responses, exposures),
+        simulated,
+        None if variances is None else scaled(variances, factors**2),
+        outside=outside if outside is None or simulated is None else outside.on_scale_of(simulated),
+        exposures=factors,
         probabilities=False,
     )
 
 
-def _joined_fine(responses: Mapping[str, Response], exposures: Any) -> Response | None:
-    """The data sets on the subdivided edges that all of them have."""
-    fines: dict[str, Any] = {name: response.fine for name, response in responses.items()}
-    if any(fine is None for fine in fines.values()) or is_traced(fines):
+def _fine_bins(parts: Sequence[ResponseParts], factors: Array, simulated: Array | None) -> Binning | None:
+    """Those of the data set that expects the most events, among those that have any."""
+    found = [(part.fine.true_bins, k) for k, part in enumerate(parts) if part.fine is not None]
+    if not found:
         return None
-    edges = functools.reduce(np.intersect1d, [fine.true_bins.edges for fine in fines.values()])
-    for name, fine in fines.items():
-        if len(fine.true_bins.edges) > len(edges):
-            spectrum = fine.true_bins.widths if fine.simulated is None else None
-            fines[name] = rebin(fine, edges, spectrum, keep_fine=False)
-    return join_datasets(fines, exposures)
+    if is_traced(parts):
+        return found[0][0] if len(found) == len(parts) and all(found[0][0].matches(b) for b, _ in found) else None
+    spectrum = np.ones(parts[0].true_bins.size) if simulated is None else simulated
+    events = [(part.matrix @ spectrum).sum() for part in parts] * (np.ones(1) if is_traced(factors) else factors)
+    return max(found, key=lambda pair: events[pair[1]])[0]
 
 
-def join_species(responses: Mapping[str, Response]) -> Response:
-    parts = _parts(responses, "reco_bins")
-    true_bins = Stacked({name: part.true_bins for name, part in responses.items()})
-    sides = [
-        (
-            name,
-            part.outside,
-            part.outside.columns,
-            _placed(part.outside.anchors, span, true_bins.size),
-            part.outside.variance,
+def _on_bins(part: ResponseParts, bins: Binning) -> ResponseParts:
+    """The response on other true bins of the same range. A bin that is split hands its column to all its parts."""
+    if bins.matches(part.true_bins):
+        return part
+    old = part.true_bins.in_units_of(bins)
+    # A bin that the simulation left empty keeps its column too.
+    spectrum = np.ones(old.size) if part.simulated is None else np.maximum(part.simulated, 1e-100)
+    shares = bins.overlap(old) if part.simulated is None else old.shares_in(bins, part.simulated)
+    totals = shares @ spectrum
+    weights = shares.data * ratio(spectrum[shares.columns], totals[shares.rows])
+    means = Sparse(weights, shares.rows, shares.columns, shares.shape)
+    of_variances = Sparse(ratio(weights**2, shares.data), shares.rows, shares.columns, shares.shape)
+    outside = part.outside
+    if outside is not None:
+        anchors = np.stack([means @ row for row in outside.anchors])
+        scale = ratio(outside.anchors @ spectrum, anchors @ totals)[:, None]
+        outside = replace(
+            outside, anchors=anchors, columns=outside.columns * scale, variance=outside.variance * scale**2
         )
-        for (name, span), part in zip(true_bins.slices.items(), parts, strict=True)
-        if part.outside is not None
-    ]
+    return ResponseParts(
+        share_columns(part.matrix, means),
+        bins,
+        part.reco_bins,
+        None if part.simulated is None else shares @ part.simulated,
+        None if part.variance is None else share_columns(part.variance, of_variances),
+        outside=outside,
+    )
+
+
+def join_species(responses: Mapping[str, ResponseParts]) -> ResponseParts:
+    parts = _parts(responses)
+    reco_bins = _shared_bins("reco_bins", responses, [part.reco_bins for part in parts])
+    joined = _side_by_side(dict(zip(responses, parts, strict=True)), reco_bins)
+    if all(part.fine is None for part in parts):
+        return joined
+    return replace(joined, fine=_side_by_side({name: r.fine or r for name, r in responses.items()}, reco_bins))
+
+
+def _side_by_side(responses: Mapping[str, ResponseParts], reco_bins: Binning) -> ResponseParts:
+    parts = list(responses.values())
+    true_bins = Stacked({name: part.true_bins for name, part in responses.items()})
+
+    def placed(outside: Outside, span: slice, number: int) -> Outside:
+        shells = outside.shells
+        if shells is not None:
+            positions = _padded(shells.positions, slice(0, shells.positions.shape[1]), true_bins.ndim)
+            shells = replace(shells, positions=positions, part=np.full(len(positions), number))
+        return replace(outside, anchors=_padded(outside.anchors, span, true_bins.size), shells=shells)
 
     def joined(vectors: list[Array | None]) -> Array | None:
-        return None if any(vector is None for vector in vectors) else stack(vectors, 0)
+        return None if any(vector is None for vector in vectors) else namespace(vectors).concatenate(vectors)
 
+    spans = enumerate(zip(true_bins.slices.items(), parts, strict=True))
+    outside = _joined_outside({name: placed(p.outside, span, k) for k, ((name, span), p) in spans if p.outside})
     variances = _variances(parts)
-    return Response(
+    exposures = parts[0].exposures
+    if not is_traced(parts) and not all(np.array_equal(np.asarray(p.exposures), np.asarray(exposures)) for p in parts):
+        exposures = None
+    return ResponseParts(
         stack([part.matrix for part in parts], 1),
         true_bins,
-        parts[0].reco_bins,
+        reco_bins,
         joined([part.simulated for part in parts]),
-        variance=variances and stack(variances, 1),
-        generated_variance=joined([part.generated_variance for part in parts]),
-        outside=_joined_outside(sides),
+        None if variances is None else stack(variances, 1),
+        joined([part.generated_variance for part in parts]),
+        outside,
+        exposures=exposures,
         probabilities=all(part.probabilities for part in parts),
     )
 
 
-def _parts(responses: Mapping[str, Response], shared: str) -> list[Response]:
-    if not (isinstance(responses, Mapping) and responses and all(isinstance(r, Response) for r in responses.values())):
+def _parts(responses: Mapping[str, ResponseParts]) -> list[ResponseParts]:
+    parts = list(responses.values()) if isinstance(responses, Mapping) else []
+    if not parts or not all(isinstance(part, ResponseParts) for part in parts):
         raise InputError("responses must be a dict from names to responses")
-    (first, model), *others = responses.items()
-    for name, other in others:
-        if not _same(getattr(model, shared), getattr(other, shared)):
-            raise InputError(f"responses must have the same {shared}, but {first!r} and {name!r} differ")
-    return list(responses.values())
+    return parts
 
 
-def _same(one: Binning, other: Binning) -> bool:
-    a, b = jax.tree.leaves(one), jax.tree.leaves(other)
-    if one.size != other.size or list(map(np.shape, a)) != list(map(np.shape, b)):
-        return False
-    return is_traced(a, b) or all(np.allclose(x, y, rtol=1e-6, atol=0) for x, y in zip(a, b, strict=True))
+def _shared_bins(kind: str, responses: Mapping[str, ResponseParts], binnings: list[Binning]) -> Binning:
+    """The bins that all responses have. A matrix of zeros, as of a control region, needs only their number."""
+    named = list(zip(responses.items(), binnings, strict=True))
+    blank = [
+        isinstance(b, Numbered) and not is_traced(r.matrix) and not r.matrix.sum(axis=0).any() for (_, r), b in named
+    ]
+    (first, _), shared = named[int(np.argmin(blank))]
+    for ((name, _), bins), is_blank in zip(named, blank, strict=True):
+        if not (bins.size == shared.size if is_blank else shared.matches(bins)):
+            raise InputError(f"responses must have the same {kind}, but {first!r} and {name!r} differ")
+    return shared
 
 
-def _variances(parts: list[Response]) -> list[Any] | None:
+def _variances(parts: Sequence[ResponseParts]) -> list[Matrix] | None:
     if all(part.variance is None for part in parts):
         return None
     return [
-        scale_columns(part.matrix, np.zeros(part.shape[1])) if part.variance is None else part.variance
+        scale_columns(part.matrix, np.zeros(part.true_bins.size)) if part.variance is None else part.variance
         for part in parts
     ]
 
 
-def _placed(rows: Array, span: slice, size: int) -> Array:
+def _padded(rows: Float[Array, "row column"], span: slice, size: int) -> Float[Array, "row size"]:
     return namespace(rows).pad(rows, ((0, 0), (span.start, size - span.stop)))
 
 
-def _joined_outside(sides: list[tuple[str, Outside, Array, Array, Array]]) -> Outside | None:
-    """From each part's name, its `Outside`, and its columns, anchors and variance on the joined bins."""
-    if not sides:
+def _joined_outside(outsides: Mapping[str, Outside]) -> Outside | None:
+    """The rows of all, which are on the joined bins already, each named after its part."""
+    if not outsides:
         return None
-    names, outsides, *blocks = zip(*sides, strict=True)
-    columns, anchors, variance = (stack(list(block), 0) for block in blocks)
-    uncertainty = namespace(outsides).asarray([outside.uncertainty for outside in outsides]).max()
-    labels = tuple(f"{name} {side}" for name, outside in zip(names, outsides, strict=True) for side in outside.names)
-    return Outside(columns, anchors, variance, namespace(uncertainty).asarray(uncertainty), labels)
+    xp = namespace(list(outsides.values()))
+    firsts = np.cumsum([0, *(len(outside.names) for outside in outsides.values())])
+    shells = [
+        replace(o.shells, row=o.shells.row + k) for o, k in zip(outsides.values(), firsts, strict=False) if o.shells
+    ]
+    rows = zip(*((o.columns, o.anchors, o.variance, o.uncertainty) for o in outsides.values()), strict=True)
+    columns, anchors, variance, uncertainty = map(xp.concatenate, rows)
+    names = tuple(f"{name} {side}" for name, outside in outsides.items() for side in outside.names)
+    joined = jax.tree.map(lambda *leaves: xp.concatenate(leaves), *shells) if shells else None
+    return Outside(columns, anchors, variance, uncertainty, names, joined)

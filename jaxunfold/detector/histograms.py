@@ -1,60 +1,125 @@
 """Reading histograms that follow the UHI protocol: hist, boost-histogram and uproot."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeGuard
 
 import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import as_floats, is_traced, name_bins
-from jaxunfold.detector.binning import Binning, Grid
+from jaxunfold._core.arrays import Array, as_floats, is_traced
+from jaxunfold._core.units import type_name
+from jaxunfold.detector.binning import Binning, Boxes, Grid
+from jaxunfold.detector.counts import Counts
+from jaxunfold.detector.matrices import add_at
+from jaxunfold.detector.tally import Totals
 from jaxunfold.errors import InputError, warn
+
+
+class Traits(Protocol):
+    @property
+    def discrete(self) -> bool: ...
+
+
+class Axis(Protocol):
+    @property
+    def traits(self) -> Traits: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> tuple[float, float]: ...
+
+
+class HistogramLike(Protocol):
+    """The part of UHI's `PlottableHistogram` that is read here."""
+
+    @property
+    def axes(self) -> Sequence[Axis]: ...
+
+    def values(self) -> np.ndarray: ...
+
+    def variances(self) -> np.ndarray | None: ...
 
 
 class Histogram(NamedTuple):
     """Contents with an underflow and an overflow bin on every axis. Axes of categories have no edges."""
 
-    values: np.ndarray
-    variances: np.ndarray | None
+    values: Float[Array, "*bin"]
+    variances: Float[Array, "*bin"] | None
     edges: list[np.ndarray | None]
 
     @property
     def inner(self) -> tuple[slice, ...]:
         return (slice(1, -1),) * self.values.ndim
 
+    def own_bins(self, like: Binning) -> tuple[Grid, Totals] | None:
+        """Its bins, with the flow bins as open ones, and their contents; None unless its axes are those of `like`."""
+        axes = [edges for edges in self.edges if edges is not None]
+        if not isinstance(like, Boxes) or not like.ndim == len(axes) == self.values.ndim or is_traced(like):
+            return None
+        kept = tuple(slice(int(np.isinf(edges[0])), len(edges) + int(np.isfinite(edges[-1]))) for edges in axes)
+        grid = Grid(*(np.union1d(edges, [-np.inf, np.inf]) for edges in axes), units=like.units)
+        return grid, Totals(self.values, self.variances).mapped(lambda part: part[kept].ravel())
 
-def is_histogram(value: Any) -> bool:
+    def counts(self, name: str, bins: Binning) -> Counts:
+        """The contents in `bins`, each of which must be one or several of the histogram's."""
+        if (own := self.own_bins(bins)) is not None and isinstance(bins, Boxes):
+            try:
+                groups = bins.groups_of(own[0])
+            except InputError as error:
+                raise InputError(f"{name} has other bin edges than the response: {error}") from None
+            slots = own[1].mapped(lambda part: add_at(groups + 1, part, bins.size + 1))
+            left_out = slots.sums[0]
+            totals = slots.mapped(lambda part: part[1:])
+        else:
+            shape = self.values[self.inner].shape
+            if shape != bins.shape and (isinstance(bins, Boxes) or np.prod(shape) != bins.size):
+                raise InputError(f"{name} must have {bins.shape} bins, like the response, but has {shape}")
+            flow = np.array(self.values)
+            flow[self.inner] = 0
+            left_out = flow.sum()
+            totals = Totals(self.values, self.variances).mapped(lambda part: part[self.inner].ravel())
+        unweighted = totals.squares is None or np.array_equal(totals.squares, totals.sums)
+        return Counts(totals.sums, None if unweighted else totals.squares, left_out)
+
+
+def is_histogram(value: object) -> TypeGuard[HistogramLike]:
     return hasattr(value, "axes") and callable(getattr(value, "values", None))
 
 
-def read_histogram(name: str, histogram: Any) -> Histogram:
+def read_histogram(name: str, histogram: object) -> Histogram:
     if not is_histogram(histogram):
-        raise InputError(f"{name} must be a histogram (hist, boost-histogram, uproot), not {type(histogram)}")
+        raise InputError(f"{name} must be a histogram (hist, boost-histogram, uproot), not a {type_name(histogram)}")
     if getattr(histogram, "kind", "COUNT") == "MEAN":
         raise InputError(f"{name} is a profile: it holds means, not counts")
     values = as_floats(name, _with_flow(histogram, histogram.values))
     variances = _with_flow(histogram, histogram.variances)
-    # A histogram that keeps no variances reports its values instead: true of whole counts only.
     keeps_variances = getattr(getattr(histogram, "storage_type", None), "__name__", "") == "Weight"
-    if variances is None or (
-        not keeps_variances and np.array_equal(variances, values) and np.any(values != np.round(values))
-    ):
-        variances = None
+    # A histogram whose contents were set, not filled, has sums of squares that are all zero.
+    if variances is not None and not variances.any():
+        variances = np.asarray(values)
+        keeps_variances = False
+    # One that keeps no variances reports its values instead: true of whole counts only.
+    is_count = (values == np.round(values)) & (values >= 0)
+    edges = [_edges(axis) for axis in histogram.axes]
+    if variances is None or (not keeps_variances and np.array_equal(variances, values) and not is_count.all()):
         warn(
             f"{name} is weighted but holds no variances, so the errors cannot allow for its weights: "
             "fill it with Weight storage (Sumw2 in ROOT)"
         )
-    else:
-        variances = as_floats(f"the variances of {name}", variances, nonnegative=True)
-    return Histogram(values, variances, [_edges(axis) for axis in histogram.axes])
+        return Histogram(values, None, edges)
+    return Histogram(values, as_floats(f"the variances of {name}", variances, nonnegative=True), edges)
 
 
-def _edges(axis: Any) -> np.ndarray | None:
+def _edges(axis: Axis) -> np.ndarray | None:
     if axis.traits.discrete:
         return None
     bounds = np.array([axis[k] for k in range(len(axis))], dtype=np.float64)
     return np.append(bounds[:, 0], bounds[-1, 1])
 
 
-def _with_flow(histogram: Any, read: Any) -> np.ndarray | None:
+def _with_flow(histogram: HistogramLike, read: Callable[..., np.ndarray | None]) -> np.ndarray | None:
     try:
         contents = read(flow=True)
     except TypeError:  # The protocol leaves flow bins optional.
@@ -67,24 +132,3 @@ def _with_flow(histogram: Any, read: Any) -> np.ndarray | None:
         underflow = flow_bins == 2 or (flow_bins == 1 and getattr(axis.traits, "underflow", False))
         padding.append((1 - underflow, 1 - (flow_bins - underflow)))
     return np.pad(contents, padding)
-
-
-def check_axes(name: str, histogram: Histogram, binning: Binning) -> None:
-    """Refuses a histogram whose bins are not those of `binning`."""
-    shape = histogram.values[histogram.inner].shape
-    wanted = binning.shape if isinstance(binning, Grid) else (binning.size,)
-    if shape != wanted and (isinstance(binning, Grid) or np.prod(shape) != binning.size):
-        raise InputError(f"{name} must have {wanted} bins, like the response, but has {shape}")
-    if not isinstance(binning, Grid) or is_traced(binning):
-        return
-    for edges, expected in zip(histogram.edges, binning.axes, strict=True):
-        if edges is None:
-            continue
-        # Edges that went through float32 or text are still the same edges.
-        off = np.abs(edges - expected) > 1e-3 * np.abs(np.gradient(expected))
-        if off.any():
-            k = np.argmax(off)
-            raise InputError(
-                f"{name} has other bin edges than the response: {edges[k]:g} for {expected[k]:g} "
-                f"at the start of {name_bins(off)}"
-            )

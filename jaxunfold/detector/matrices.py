@@ -1,31 +1,34 @@
 """Operations that treat dense and sparse matrices alike, concrete or traced."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, as_floats, is_traced, namespace
-from jaxunfold._core.sparse import Sparse, dense
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, namespace
+from jaxunfold._core.sparse import Matrix, Sparse, dense
 from jaxunfold.errors import InputError
 
-# A matrix that the library builds is sparse when it has more cells than this.
+# A matrix that the library builds is sparse when it has more cells than this, which take 80 MB.
 MAX_DENSE_CELLS = 10_000_000
 
 
-def add_at(index: Array, values: Array | None, size: int) -> Array:
+def add_at(index: Int[Array, " entry"], values: Float[Array, " entry"] | None, size: int) -> Float[Array, " size"]:
     """The sum of `values`, or the number of entries, at each index."""
     if not is_traced(index, values):
         return np.bincount(index, values, size).astype(np.float64, copy=False)
     return namespace(index, values).zeros(size).at[index].add(1.0 if values is None else values)
 
 
-def ratio(above: Array, below: Array) -> Array:
+def ratio(above: Scalar, below: Array) -> Array:
     """`above / below`, and 0 where `below` is 0, with finite gradients."""
     xp = namespace(above, below)
     return xp.where(below == 0, 0.0, above / xp.where(below == 0, 1.0, below))
 
 
-def as_matrix(name: str, matrix: Any, *, nonnegative: bool = True) -> Array | Sparse:
+def as_matrix(name: str, matrix: ArrayLike | Sparse, *, nonnegative: bool = True) -> Float[Matrix, "row column"]:
     """A checked float64 array, or a `Sparse` for sparse input."""
     if hasattr(matrix, "tocsr"):
         matrix = Sparse.from_scipy(matrix)
@@ -42,28 +45,39 @@ def as_matrix(name: str, matrix: Any, *, nonnegative: bool = True) -> Array | Sp
     return matrix
 
 
-def entries(matrix: Array | Sparse) -> Sparse:
+def above_one(matrix: Float[Matrix, "reco true"]) -> Bool[Array, " true"]:
+    """The columns that sum to more than 1, by more than rounding each entry to three digits can explain."""
+    sums = matrix.sum(axis=0)
+    if sums.max() <= 1.005:
+        return np.zeros(len(sums), bool)
+    filled = np.bincount(entries(matrix).columns, minlength=len(sums))
+    return sums > 1 + np.clip(5e-4 * filled, 0.005, 0.02)
+
+
+def entries(matrix: Float[Matrix, "row column"]) -> Float[Sparse, "row column"]:
     """The cells of a matrix as a list; those known to be zero are left out."""
     if isinstance(matrix, Sparse):
         return matrix
     rows, columns = np.nonzero(np.ones(matrix.shape, bool) if is_traced(matrix) else matrix)
-    return Sparse(matrix[rows, columns], rows, columns, matrix.shape)
+    return Sparse(matrix[rows, columns], rows, columns, (matrix.shape[0], matrix.shape[1]))
 
 
-def assemble(cells: Sparse, *, sparse: bool = False) -> Array | Sparse:
+def assemble(cells: Float[Sparse, "row column"], *, sparse: bool = False) -> Float[Matrix, "row column"]:
     """The matrix with these cells, repeated ones added: sparse when asked, or when it is huge."""
     if not sparse and cells.shape[0] * cells.shape[1] <= MAX_DENSE_CELLS:
         return dense(cells)
     return cells if is_traced(cells) else Sparse.from_scipy(cells.to_scipy())
 
 
-def scale_columns(matrix: Array | Sparse, factors: Array) -> Array | Sparse:
+def scale_columns(matrix: Float[Matrix, "row column"], factors: Float[Array, " column"]) -> Float[Matrix, "row column"]:
     if not isinstance(matrix, Sparse):
         return matrix * factors
     return Sparse(matrix.data * factors[matrix.columns], matrix.rows, matrix.columns, matrix.shape)
 
 
-def merge_columns(matrix: Array | Sparse, groups: np.ndarray, size: int) -> Array | Sparse:
+def merge_columns(
+    matrix: Float[Matrix, "row column"], groups: Int[np.ndarray, " column"], size: int
+) -> Float[Matrix, "row size"]:
     """Adds column j into column `groups[j]` of `size`; a group of -1 drops it."""
     cells = entries(matrix)
     columns = groups[cells.columns]
@@ -72,13 +86,38 @@ def merge_columns(matrix: Array | Sparse, groups: np.ndarray, size: int) -> Arra
     return assemble(merged, sparse=isinstance(matrix, Sparse))
 
 
-def stack(matrices: list[Array | Sparse], axis: int) -> Array | Sparse:
-    xp = namespace(matrices)
+def share_columns(matrix: Float[Matrix, "row column"], shares: Float[Sparse, "new column"]) -> Float[Matrix, "row new"]:
+    """`matrix @ shares.T`."""
+    if isinstance(matrix, Sparse):
+        return Sparse.from_scipy(matrix.to_scipy() @ shares.to_scipy().T)
+    return matrix @ dense(shares).T
+
+
+def stack(matrices: Sequence[Matrix], axis: int) -> Matrix:
+    """The matrices below each other (axis 0) or side by side (axis 1)."""
     if not any(isinstance(matrix, Sparse) for matrix in matrices):
-        return xp.concatenate(matrices, axis)
+        return namespace(matrices).concatenate(matrices, axis)
+    count = len(matrices)
+    pattern = Sparse(np.ones(count), np.zeros(count, int), np.arange(count), (1, count))
+    lengths = [matrix.shape[axis] for matrix in matrices]
+    across = [matrices[0].shape[1 - axis]]
     parts = list(map(entries, matrices))
-    starts = np.cumsum([0] + [part.shape[axis] for part in parts]).tolist()
-    rows = xp.concatenate([part.rows + starts[k] * (axis == 0) for k, part in enumerate(parts)])
-    columns = xp.concatenate([part.columns + starts[k] * (axis == 1) for k, part in enumerate(parts)])
-    shape = (parts[0].shape[0], starts[-1]) if axis else (starts[-1], parts[0].shape[1])
-    return Sparse(xp.concatenate([part.data for part in parts]), rows, columns, shape)
+    return blocks(pattern, parts, across, lengths) if axis else blocks(pattern.T, parts, lengths, across)
+
+
+def blocks(pattern: Sparse, parts: Sequence[Sparse], heights: Sequence[int], widths: Sequence[int]) -> Sparse:
+    """A block matrix, in which entry k of `pattern` stands for itself times `parts[k]`."""
+    xp = namespace(parts)
+    sizes = [len(part.data) for part in parts]
+    tops = np.cumsum([0, *heights])
+    lefts = np.cumsum([0, *widths])
+    return Sparse(
+        xp.concatenate([part.data for part in parts]) * np.repeat(pattern.data, sizes),
+        xp.concatenate([part.rows for part in parts]) + np.repeat(tops[pattern.rows], sizes),
+        xp.concatenate([part.columns for part in parts]) + np.repeat(lefts[pattern.columns], sizes),
+        (int(tops[-1]), int(lefts[-1])),
+    )
+
+
+def kronecker(a: Sparse, b: Sparse) -> Sparse:
+    return blocks(a, [b] * len(a.data), [b.shape[0]] * a.shape[0], [b.shape[1]] * a.shape[1])

@@ -1,86 +1,70 @@
-"""From counts of simulated events to a response."""
+"""From counts of simulated events to the parts of a response."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, as_floats, is_traced, name_bins, namespace
-from jaxunfold._core.sparse import Sparse, dense
-from jaxunfold.detector.binning import Binning, Grid, Numbered
-from jaxunfold.detector.histograms import read_histogram
-from jaxunfold.detector.matrices import as_matrix, entries, merge_columns, ratio, scale_columns
-from jaxunfold.detector.measured import as_measured
-from jaxunfold.detector.response import OUTSIDE_UNCERTAINTY, Outside, Response, above_one, bins_of
-from jaxunfold.detector.sides import from_positions, outermost, side_names
+from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, namespace
+from jaxunfold._core.sparse import Matrix, Sparse, dense
+from jaxunfold.detector.binning import Binning, BinsLike, Grid, Numbered
+from jaxunfold.detector.binning.boxes import side_of
+from jaxunfold.detector.counts import Counts
+from jaxunfold.detector.generated import GeneratedLike, as_generated
+from jaxunfold.detector.histograms import HistogramLike, read_histogram
+from jaxunfold.detector.matrices import above_one, as_matrix, entries, ratio, scale_columns
+from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.outside import FeedIn
+from jaxunfold.detector.parts import ResponseParts, bins_of
+from jaxunfold.detector.tally import Tally, Totals
 from jaxunfold.errors import InputError, warn
 
+AxisNames: TypeAlias = int | str | Sequence[int | str] | None
 
-class Tally(NamedTuple):
-    """Sums of weights and of squared weights, the latter None where unknown.
-
-    Both are arrays or `Sparse`. The last axis runs over the true bins, then over the sides outside them.
-    """
-
-    sums: Array
-    squares: Array
-
-    def merged(self, groups: np.ndarray, size: int) -> "Tally":
-        """Adds column j into column `groups[j]` of `size`; a group of -1 drops it."""
-        return Tally(*(None if part is None else merge_columns(part, groups, size) for part in self))
-
-    def scaled(self, factors: Array) -> "Tally":
-        squares = None if self.squares is None else scale_columns(self.squares, factors**2)
-        return Tally(scale_columns(self.sums, factors), squares)
-
-    def columns(self, start: int, stop: int) -> "Tally":
-        if not isinstance(self.sums, Sparse):
-            return Tally(*(None if part is None else part[..., start:stop] for part in self))
-        groups = np.arange(self.sums.shape[1]) - start
-        return self.merged(np.where((groups >= 0) & (groups < stop - start), groups, -1), stop - start)
-
-    def transposed(self) -> "Tally":
-        return Tally(*(None if part is None else part.T for part in self))
-
-    def totals(self) -> "Tally":
-        return Tally(*(None if part is None else part.sum(axis=0) for part in self))
+# Histograms of float32, as ROOT's often are, agree to no more than this once their bins are added up.
+_FLOAT32_SUMS = 1e-5
 
 
 def normalise(
     migrations: Tally,
-    generated: Tally,
+    generated: Totals,
     true_bins: Binning,
     reco_bins: Binning,
+    feed_in: FeedIn | None = None,
     *,
-    outside_uncertainty: Any = OUTSIDE_UNCERTAINTY,
-    fine: Response | None = None,
     quiet: bool = False,
-) -> Response:
-    """The response that `migrations[reco, true or side]` out of `generated[true]` events make."""
+) -> ResponseParts:
+    """The response that `migrations` out of `generated` events make. `feed_in` names the columns past the true bins."""
     totals = generated.sums
     if not is_traced(totals) and (totals < 0).any():
         raise InputError(f"the weights sum to less than zero in true {name_bins(totals < 0)}: use wider bins")
     migrations = Tally(_without_negative_cells(migrations.sums, quiet), migrations.squares)
     inverse = ratio(1.0, totals)
     matrix, variance = migrations.columns(0, true_bins.size).scaled(inverse)
-    subset = variance is not None and generated.squares is not None
-    return Response(
+    outside = None
+    if feed_in is not None:
+        beyond = migrations.columns(true_bins.size, migrations.width)
+        outside = feed_in.outside(beyond, true_bins, matrix.sum(axis=0) > 0, totals)
+    return ResponseParts(
         matrix,
         true_bins,
         reco_bins,
         totals,
-        variance=variance,
-        generated_variance=generated.squares * inverse**2 if subset else None,
-        outside=_outside(migrations, matrix.sum(axis=0) > 0, totals, true_bins, outside_uncertainty),
-        fine=fine,
-        # Lost events of negative weight can lift an efficiency above 1.
+        variance,
+        None if variance is None or generated.squares is None else generated.squares * inverse**2,
+        outside,
+        # Split tracks, reco weights and lost events of negative weight can lift an efficiency above 1.
         probabilities=is_traced(matrix) or not above_one(matrix).any(),
     )
 
 
-def _without_negative_cells(sums: Array, quiet: bool) -> Array:
+def _without_negative_cells(sums: Float[Matrix, "reco column"], quiet: bool) -> Float[Matrix, "reco column"]:
     """Negative expected counts have no likelihood: the rest of its column pays for a negative cell."""
-    xp, sparse = namespace(sums), isinstance(sums, Sparse)
-    values = sums.data if sparse else sums
+    xp = namespace(sums)
+    values = sums.data if isinstance(sums, Sparse) else sums
     if xp is np:
         if not (values < 0).any():
             return sums
@@ -95,111 +79,105 @@ def _without_negative_cells(sums: Array, quiet: bool) -> Array:
                 "Wider bins or more simulation avoid negative cells"
             )
     clipped = xp.where(values < 0, 0.0, values)
-    clipped = Sparse(clipped, sums.rows, sums.columns, sums.shape) if sparse else clipped
+    clipped = Sparse(clipped, sums.rows, sums.columns, sums.shape) if isinstance(sums, Sparse) else clipped
     return scale_columns(clipped, ratio(xp.maximum(sums.sum(axis=0), 0.0), clipped.sum(axis=0)))
 
 
-def _outside(
-    migrations: Tally, filled: Array, generated: Array, true_bins: Binning, uncertainty: Any
-) -> Outside | None:
-    uncertainty = as_floats("outside_uncertainty", uncertainty, (), nonnegative=True)
-    if migrations.sums.shape[1] == true_bins.size:
-        return None
-    beyond = migrations.columns(true_bins.size, migrations.sums.shape[1])
-    sums = dense(beyond.sums).T
-    sides = np.arange(len(sums)) if is_traced(sums) else np.flatnonzero(sums.any(axis=1))
-    if len(sides) == 0:
-        return None
-    xp = namespace(migrations, filled, generated)
-    anchors = xp.stack([outermost(true_bins, filled, side) for side in sides.tolist()])
-    scale = ratio(1.0, anchors @ generated)[:, None]
-    squares = 0 * sums if beyond.squares is None else dense(beyond.squares).T
-    names = tuple(side_names(true_bins)[side] for side in sides)
-    return Outside(sums[sides] * scale, anchors, squares[sides] * scale**2, uncertainty, names)
-
-
-def generated_totals(generated: Any, selected: Tally, true_bins: Binning) -> Tally:
-    """The user's generated events per true bin, checked against the totals of those `selected` from them."""
-    given = as_measured("generated", generated, true_bins, nonnegative=True)
-    squares = given.variance
-    if is_traced(given, selected):
-        return Tally(given.counts, squares)
-    if (short := selected.sums > given.counts * 1.005).any():
-        k = np.argmax(short)
-        raise InputError(
-            f"generated must hold at least the selected events, but has {given.counts[k]:g} for "
-            f"{selected.sums[k]:g} in true {name_bins(short)}: give both the same weights and true axis"
-        )
-    if selected.squares is None:
-        return Tally(given.counts, None)
-    if squares is None and np.array_equal(selected.sums, selected.squares):
-        squares = given.counts
-    return Tally(given.counts, None if squares is None else np.maximum(squares, selected.squares))
-
-
-def from_migrations(counts: Any, generated: Any, true_bins: Any, reco_bins: Any, variance: Any) -> Response:
+def from_migrations(
+    counts: ArrayLike,
+    generated: GeneratedLike | None,
+    true_bins: BinsLike | None,
+    reco_bins: BinsLike | None,
+    variance: ArrayLike | None,
+) -> ResponseParts:
     sums = as_matrix("counts", counts, nonnegative=False)
-    true_bins, reco_bins = bins_of(sums.shape, true_bins, reco_bins)
+    true, reco = bins_of(sums.shape, true_bins, reco_bins)
     values = sums.data if isinstance(sums, Sparse) else sums
+    squares = None
+    if variance is None and isinstance(counts, Counts):
+        variance = counts.variance
     if variance is not None:
         squares = as_matrix("variance", variance)
-        if squares.shape != sums.shape or (type(squares) is not type(sums) and not is_traced(sums, squares)):
+        if squares.shape != sums.shape or isinstance(squares, Sparse) != isinstance(sums, Sparse):
             raise InputError(f"variance must be a matrix like counts, of shape {sums.shape}")
     elif is_traced(values) or np.all((values >= 0) & (values == np.round(values))):
         squares = sums
     else:
-        squares = None
         warn(
             "counts are weighted but have no variances, so the errors leave out the simulation's finite "
             "size: pass the sums of squared weights as `variance`"
         )
     migrations = Tally(sums, squares)
-    totals = migrations.totals()
-    if generated is not None:
-        totals = generated_totals(generated, totals, true_bins)
-    return normalise(migrations, totals, true_bins, reco_bins)
+    return normalise(migrations, _totals(generated, migrations.totals(), true), true, reco)
 
 
-def from_histogram(migrations: Any, true_axis: Any, generated: Any, outside_uncertainty: Any) -> Response:
+def from_histogram(
+    migrations: HistogramLike,
+    true_axis: AxisNames,
+    generated: GeneratedLike | None,
+    measured: CountsLike | None,
+    outside_uncertainty: ArrayLike,
+    fakes_uncertainty: ArrayLike,
+) -> ResponseParts:
     histogram = read_histogram("migrations", migrations)
     true_axes = _true_axes(migrations, true_axis)
     reco_axes = [axis for axis in range(histogram.values.ndim) if axis not in true_axes]
-    true_shape, reco_shape = ([histogram.values.shape[k] - 2 for k in axes] for axes in (true_axes, reco_axes))
 
-    def binning(axes: list[int], shape: list[int]) -> Binning:
-        edges = [histogram.edges[k] for k in axes]
-        return Numbered(int(np.prod(shape))) if any(e is None for e in edges) else Grid(*edges)
+    def along(axes: list[int]) -> tuple[Binning, Int[np.ndarray, " cell"]]:
+        """The bins of some axes, and the bin or side of each of their cells, flow bins included."""
+        shape = [histogram.values.shape[axis] - 2 for axis in axes]
+        edges = [each for axis in axes if (each := histogram.edges[axis]) is not None]
+        bins = Grid(*edges) if len(edges) == len(axes) else Numbered(int(np.prod(shape)))
+        positions = np.indices([length + 2 for length in shape]).reshape(len(shape), -1)
+        side = np.minimum(side_of(list(positions), shape), len(bins.sides) - 1)
+        return bins, np.where(side < 0, np.ravel_multi_index(tuple(positions - 1), shape, "clip"), bins.size + side)
 
-    def places(shape: list[int]) -> np.ndarray:
-        return from_positions(tuple(shape), list(np.indices([n + 2 for n in shape]).reshape(len(shape), -1)))
+    true_bins, columns = along(true_axes)
+    reco_bins, rows = along(reco_axes)
+    cells = Tally(histogram.values, histogram.variances)
+    cells = cells.mapped(lambda part: dense(part).transpose(reco_axes + true_axes).reshape(len(rows), len(columns)))
+    cells = cells.merged(columns, true_bins.size + len(true_bins.sides))
+    totals = _totals(generated, cells.totals().first(true_bins.size), true_bins)
+    seen = cells.transposed().merged(np.where(rows < reco_bins.size, rows, -1), reco_bins.size).transposed()
+    if measured is not None:
+        seen = seen.beside(_fakes(as_measured("measured", measured, reco_bins), seen.transposed().totals()))
+    feed_in = FeedIn.around(true_bins, outside_uncertainty, fakes_uncertainty)
+    return normalise(seen, totals, true_bins, reco_bins, feed_in)
 
-    true_bins, reco_bins = binning(true_axes, true_shape), binning(reco_axes, reco_shape)
-    rows, columns = places(reco_shape), places(true_shape)
-    width = true_bins.size + len(side_names(true_bins))
-    tally = Tally(
-        *(
-            None if part is None else part.transpose(reco_axes + true_axes).reshape(len(rows), len(columns))
-            for part in (histogram.values, histogram.variances)
+
+def _totals(generated: GeneratedLike | None, selected: Totals, bins: Binning) -> Totals:
+    if generated is None:
+        return selected
+    weighted = selected.squares is None or is_traced(selected) or not np.array_equal(selected.sums, selected.squares)
+    return as_generated(generated, selected, bins, weighted=weighted).totals
+
+
+def _fakes(measured: Counts, matched: Totals) -> Tally:
+    """The simulation's measured events that its matrix lacks, as one column."""
+    fakes = measured.counts - matched.sums
+    fakes = np.where(np.abs(fakes) > _FLOAT32_SUMS * np.abs(matched.sums), fakes, 0.0)
+    squares = np.maximum(measured.variances() - (matched.sums if matched.squares is None else matched.squares), 0.0)
+    # Fakes of negative weight can make a bin negative, but only within their error.
+    if (short := fakes < -3 * np.sqrt(squares)).any():
+        k = np.argmax(short)
+        raise InputError(
+            f"measured must hold at least the events of migrations, but has {measured.counts[k]:g} for "
+            f"{matched.sums[k]:g} in reco {name_bins(short)}: it is the simulation's reco spectrum, not the data"
         )
-    ).merged(np.minimum(columns, width - 1), width)
-    totals = tally.totals().columns(0, true_bins.size)
-    if generated is not None:
-        totals = generated_totals(generated, totals, true_bins)
-    seen = tally.transposed().merged(np.where(rows < reco_bins.size, rows, -1), reco_bins.size).transposed()
-    return normalise(seen, totals, true_bins, reco_bins, outside_uncertainty=outside_uncertainty)
+    return Tally(fakes[:, None], np.where(fakes != 0, squares, 0.0)[:, None])
 
 
-def _true_axes(histogram: Any, true_axis: Any) -> list[int]:
+def _true_axes(histogram: HistogramLike, true_axis: AxisNames) -> list[int]:
     count = len(histogram.axes)
     if count < 2:
         raise InputError("migrations must have a true and a reco axis, but has only one")
-    known: dict[Any, int] = {k: k % count for k in range(-count, count)}
+    known: dict[object, int] = {k: k % count for k in range(-count, count)}
     known |= dict(zip("xyz", range(count), strict=False))
-    known |= {axis.name: k for k, axis in enumerate(histogram.axes) if getattr(axis, "name", "")}
+    known |= {name: k for k, axis in enumerate(histogram.axes) if (name := getattr(axis, "name", ""))}
     wanted = list(true_axis) if isinstance(true_axis, list | tuple) else [true_axis]
     axes = [known.get(axis, -1) for axis in wanted]
     if -1 in axes or not 0 < len(set(axes)) == len(axes) < count:
-        choices = [key for key in known if isinstance(key, str) or key >= 0]
+        choices = [key for key in known if not isinstance(key, int) or key >= 0]
         raise InputError(
             f"true_axis must say which axis of the histogram holds the truth, out of {choices}, "
             f"and leave one for reco, but is {true_axis!r}"

@@ -3,88 +3,134 @@
 Each edge is a logistic step of scale `width`. As the width shrinks, the results become the hard ones.
 """
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
-from jaxunfold.detector.binning import Binning, Grid, as_binning
-from jaxunfold.detector.columns import as_column
-from jaxunfold.detector.migrations import Tally, normalise
-from jaxunfold.detector.response import Response
-from jaxunfold.detector.sides import bin_or_side, side_names
+from jaxunfold._core.indexes import aligned
+from jaxunfold._core.units import split_unit
+from jaxunfold.detector.binning import Binning, BinsLike, Boxes, Grid, as_binning
+from jaxunfold.detector.columns import Columns, Events, as_column
+from jaxunfold.detector.migrations import normalise
+from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
+from jaxunfold.detector.parts import ResponseParts
+from jaxunfold.detector.tally import Tally, Totals
 from jaxunfold.errors import InputError
 
-# Every event has a share in every bin, so events times bins is what takes memory.
+# Every event has a share in every bin, so events times bins is what takes memory: here 1.6 GB.
 MAX_SOFT_SHARES = 200_000_000
 
 
-def soft_cut(x: ArrayLike, threshold: ArrayLike, width: ArrayLike) -> Array:
-    """A smooth `x > threshold`, between 0 and 1. For the opposite cut, take 1 minus this."""
-    distance = as_floats("x", x) - as_floats("threshold", threshold)
-    return _logistic(distance / as_floats("width", width, positive=True))
+def soft_cut(x: ArrayLike, threshold: ArrayLike, width: ArrayLike) -> Float[Array, "*event"]:
+    """A smooth `x > threshold`: 1 / (1 + exp((threshold - x) / width)). For the opposite cut, take 1 minus this."""
+    unit = split_unit(x, "x")[1]
+    if np.ndim(threshold):
+        x, threshold = aligned(x=x, threshold=threshold)
+    values = as_floats("x", x, unit=unit, per_bin=False)
+    distance = values - as_floats("threshold", threshold, unit=unit, per_bin=False)
+    return _logistic(distance / as_floats("width", width, positive=True, unit=unit, per_bin=False))
 
 
-def soft_histogram(x: ArrayLike, bins: Grid | ArrayLike, width: ArrayLike, weights: ArrayLike | None = None) -> Array:
-    """Counts per bin. On several axes, `width` may hold one number for each."""
-    grid = _grid("bins", bins)
-    shares = _shares(grid, grid.columns("x", x), width)
+def soft_histogram(
+    x: Events, bins: BinsLike, width: ArrayLike, weights: ArrayLike | None = None
+) -> Float[Array, " bin"]:
+    """Counts per bin, to which each event adds the difference of two `soft_cut`s along each axis.
+
+    On several axes, `width` may hold one number for each.
+    """
+    boxes = _with_edges("bins", bins)
+    x, weights = aligned(x=x, weights=weights)
+    shares = _shares(boxes, boxes.columns("x", x), width)
     return shares.sum(axis=0) if weights is None else as_column("weights", weights, len(shares)) @ shares
 
 
 def from_soft_events(
-    true: Any,
-    reco: Any,
-    true_bins: Any,
-    reco_bins: Any,
-    width: Any,
-    weights: Any,
-    detected: Any,
-    true_width: Any,
-) -> Response:
-    true_bins, reco_bins = as_binning("true_bins", true_bins), _grid("reco_bins", reco_bins)
-    true = true_bins.columns("true", true)
-    length = len(true[0])
-    weights = np.ones(length) if weights is None else as_column("weights", weights, length)
+    true: Events,
+    reco: Events,
+    true_bins: BinsLike,
+    reco_bins: BinsLike,
+    width: ArrayLike,
+    weights: ArrayLike | None,
+    detected: ArrayLike | None,
+    true_width: ArrayLike | None,
+) -> ResponseParts:
+    true_binning = as_binning("true_bins", true_bins)
+    reco_binning = _with_edges("reco_bins", reco_bins)
+    true, reco, weights, detected = aligned(true=true, reco=reco, weights=weights, detected=detected)
+    x = true_binning.columns("true", true, nan=True)
+    length = len(x[0])
+    w = np.ones(length) if weights is None else as_column("weights", weights, length)
     passing = np.ones(length) if detected is None else as_column("detected", detected, length)
     if not is_traced(passing) and np.any((passing < 0) | (passing > 1)):
         raise InputError("detected must be a mask, or probabilities between 0 and 1")
-    reco = reco_bins.columns("reco", reco, passing > 0)
-    xp = namespace(reco, passing)
-    measured = _shares(reco_bins, [xp.where(xp.isfinite(y), y, 0.0) for y in reco], width) * passing[:, None]
-    generated = _true_shares(true_bins, true, true_width) * weights[:, None]
+    y = reco_binning.columns("reco", reco, passing > 0)
+    xp = namespace(y, passing)
+    measured = _shares(reco_binning, [xp.where(xp.isfinite(each), each, 0.0) for each in y], width) * passing[:, None]
+    generated = _true_shares(true_binning, x, true_width) * w[:, None]
     # An event is taken to fall into one cell, with its shares as probabilities, as it will once binned hard.
-    migrations = Tally(measured.T @ generated, measured.T @ (generated * weights[:, None]))
-    totals = Tally(generated.sum(axis=0), weights @ generated).columns(0, true_bins.size)
-    return normalise(migrations, totals, true_bins, reco_bins)
+    migrations = Tally(measured.T @ generated, measured.T @ (generated * w[:, None]))
+    totals = Totals(generated.sum(axis=0), w @ generated).first(true_binning.size)
+    return normalise(migrations, totals, true_binning, reco_binning, FeedIn.around(true_binning, OUTSIDE_UNCERTAINTY))
 
 
-def _true_shares(bins: Binning, true: list[Array], width: Any) -> Array:
-    """[event, true bin or side]; the sides are left off when no event lies there."""
+def _true_shares(bins: Binning, true: Columns, width: ArrayLike | None) -> Float[Array, "event origin"]:
+    """In the true bins, the sides and the fakes. The last are left off where no event is known to lie there."""
     _check_size(len(true[0]), bins.size)
+    xp = namespace(bins, true, width)
+    fake = namespace(true).isnan(namespace(true).stack(true)).any(axis=0)
+    has_fakes = is_traced(fake) or fake.any()
+    true = [namespace(true).where(fake, 0.0, x) for x in true]
     if width is None:
-        index = bin_or_side(bins, true)
-        outside = is_traced(index) or np.any(index >= bins.size)
-        return index[:, None] == np.arange(bins.size + len(side_names(bins)) * outside)
-    grid = _grid("true_bins", bins)
-    sides = [soft_cut(grid.edges[0], true[0], width), soft_cut(true[0], grid.edges[-1], width)]
-    return namespace(sides).column_stack([_shares(grid, true, width), *sides])
+        index = bins.locate_or_side(true)
+        outside = has_fakes or is_traced(index) or np.any(index >= bins.size)
+        shares = index[:, None] == np.arange(bins.size + len(bins.sides) * outside)
+    elif isinstance(bins, Grid) and bins.ndim == 1:
+        (scale,) = _scales(bins, width)
+        first = bins.edges[:1]
+        last = bins.edges[-1:]
+        below = _along(xp.append(-np.inf, first), true[0], scale) * xp.isfinite(first)
+        above = _along(xp.append(last, np.inf), true[0], scale) * xp.isfinite(last)
+        shares = xp.column_stack([_along(bins.edges, true[0], scale), below, above])
+    else:
+        raise InputError("true_width needs true bins with edges along one axis")
+    return xp.column_stack([shares * ~fake[:, None], fake]) if has_fakes else shares
 
 
-def _shares(grid: Grid, columns: list[Array], width: ArrayLike) -> Array:
-    """[event, bin]: the share of each event in each bin."""
-    _check_size(len(columns[0]), grid.size)
-    width = as_floats("width", width, positive=True)
-    if width.shape not in ((), (grid.ndim,)):
-        raise InputError(f"width must be a number, or one for each axis, but has shape {width.shape}")
-    xp = namespace(grid, columns, width)
-    shares = xp.ones((len(columns[0]), 1))
-    for edges, x, scale in zip(grid.axes, columns, xp.broadcast_to(width, (grid.ndim,)), strict=True):
-        z = (x[:, None] - edges) / scale
-        # The difference of two logistic steps as a product, which stays positive far from the bin.
-        along = _logistic(z[:, :-1]) * _logistic(-z[:, 1:]) * -xp.expm1(-xp.diff(edges) / scale)
-        shares = (shares[:, :, None] * along[:, None, :]).reshape(len(x), shares.shape[1] * along.shape[1])
-    return shares
+def _shares(bins: Boxes, columns: Columns, width: ArrayLike) -> Float[Array, "event bin"]:
+    _check_size(len(columns[0]), bins.size)
+    scales = _scales(bins, width)
+    xp = namespace(bins, columns, scales)
+    leading, last = bins.runs
+    across = xp.ones((len(columns[0]), 1))
+    for edges, x, scale in zip(leading, columns, scales, strict=False):
+        along = _along(edges, x, scale)
+        across = (across[:, :, None] * along[:, None, :]).reshape(len(x), across.shape[1] * along.shape[1])
+    # The runs of a grid share their edges.
+    distinct = {key: _along(edges, columns[-1], scales[-1]) for key, edges in {id(e): e for e in last}.items()}
+    return xp.concatenate([across[:, k, None] * distinct[id(edges)] for k, edges in enumerate(last)], axis=1)
+
+
+def _scales(bins: Boxes, width: ArrayLike) -> list[Array]:
+    """The width along each axis, in its unit."""
+    given = list(width) if np.iterable(width) else [width] * bins.ndim
+    if len(given) != bins.ndim:
+        raise InputError(f"width must be a number, or one for each axis, but has {len(given)}")
+    return [
+        as_floats("width", each, (), positive=True, unit=unit) for each, unit in zip(given, bins.units, strict=True)
+    ]
+
+
+def _along(edges: Float[Array, " edge"], x: Float[Array, " event"], scale: Array) -> Float[Array, "event bin"]:
+    """The difference of two logistic steps, as a product that stays positive far from the bin."""
+    xp = namespace(edges, x, scale)
+    is_open = xp.isinf(edges)
+    edges = xp.where(is_open, 0.0, edges)
+    z = (x[:, None] - edges) / scale
+    rise = xp.where(is_open[:-1], 1.0, _logistic(z[:, :-1]))
+    fall = xp.where(is_open[1:], 1.0, _logistic(-z[:, 1:]))
+    return rise * fall * xp.where(is_open[:-1] | is_open[1:], 1.0, -xp.expm1(-abs(xp.diff(edges)) / scale))
 
 
 def _logistic(z: Array) -> Array:
@@ -94,11 +140,11 @@ def _logistic(z: Array) -> Array:
     return jax.nn.sigmoid(z) if is_traced(z) else scipy.special.expit(z)
 
 
-def _grid(name: str, bins: Any) -> Grid:
-    grid = as_binning(name, bins)
-    if not isinstance(grid, Grid):
-        raise InputError(f"{name} must have edges to be soft, but is a {type(grid).__name__}")
-    return grid
+def _with_edges(name: str, bins: BinsLike) -> Boxes:
+    binning = as_binning(name, bins)
+    if not isinstance(binning, Boxes):
+        raise InputError(f"{name} must have edges to be soft, but is a {type(binning).__name__}")
+    return binning
 
 
 def _check_size(events: int, bins: int) -> None:

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxunfold._core.arrays import ArrayLike
 from jaxunfold.detector.events import ResponseBuilder
+from jaxunfold.detector.matrices import above_one
 from jaxunfold.detector.measured import Measured
-from jaxunfold.detector.response import Response, above_one
+from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.io.binned import read_histogram, read_matrix, read_vector
 from jaxunfold.io.files import FilePath, locate, reading

@@ -18,8 +18,6 @@ import jax
 import numpy as np
 
 from jaxunfold._core.arrays import is_traced
-from jaxunfold.detector.binning import Counts
-from jaxunfold.detector.measured import Measured
 from jaxunfold.errors import InputError
 from jaxunfold.io.files import FilePath, reading, replacing
 from jaxunfold.io.missing import Missing, original_class, record, with_answers
@@ -134,8 +132,6 @@ class _Describer:
     def describe(self, obj: Any, key: str) -> Any:
         if obj is None or type(obj) in (bool, int, float) or isinstance(obj, str):
             return obj
-        if isinstance(obj, Counts) and (obj.variance is not None or obj.left_out):
-            obj = Measured(obj, obj.variance, obj.left_out)
         if isinstance(obj, np.ndarray | np.generic | jax.Array):
             if obj.dtype.kind not in "biufcU":
                 raise InputError(f"cannot save {key}: it holds {obj.dtype}, not numbers")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxunfold._core.arrays import Array, as_floats
+from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning, Grid, Stacked, is_logarithmic
 from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.response import Response
@@ -29,7 +30,7 @@ def stressed(model: Any, truth: Array, own: dict[str, Any]) -> dict[str, tuple[A
     """
     response = model.response
     fine = response if response.fine is None else response.fine
-    groups = np.arange(len(truth)) if fine is response else response.true_bins.index(fine.true_bins.centers)
+    groups = dense(response.true_bins.overlap(fine.true_bins)).argmax(axis=0)
     place, length = _places(fine.true_bins)
     weights = {"nominal": np.ones(len(groups))} | {name: shape(place, length) for name, shape in _SHAPES.items()}
     for name, stress in own.items():

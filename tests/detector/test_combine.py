@@ -4,6 +4,7 @@ import pytest
 import scipy.sparse
 
 import jaxunfold as ju
+from jaxunfold._core.arrays import replace
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.measured import as_measured
 
@@ -25,8 +26,9 @@ def fold(response):
 @pytest.mark.parametrize("edges", [[0, 2, 6], [1, 2, 4], [0.5, 1, 3]])
 def test_rebinning_equals_binning_anew(edges):
     rebinned, anew = build().rebin(edges), build(edges)
-    for field in ("matrix", "variance", "simulated", "generated_variance", "outside"):
-        jax.tree.map(np.testing.assert_allclose, getattr(rebinned, field), getattr(anew, field))
+    for field in ("matrix", "variance", "simulated", "generated_variance"):
+        np.testing.assert_allclose(getattr(rebinned, field), getattr(anew, field))
+    jax.tree.map(np.testing.assert_allclose, *(replace(each.outside, shells=None) for each in (rebinned, anew)))
     np.testing.assert_allclose(fold(rebinned.fine), fold(anew))
 
 

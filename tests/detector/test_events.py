@@ -146,3 +146,62 @@ def test_effective_area_has_binomial_errors():
         np.testing.assert_allclose(area.errors, [50 * np.sqrt(0.2 * 0.8 / 100), 0], atol=1e-6)
     with pytest.raises(ju.InputError, match="`detected` or `generated`"):
         ju.effective_area(true, [0, 1, 2], 50.0)
+
+
+def test_reco_weights_fill_the_matrix_and_true_weights_its_denominator():
+    true, reco, weights, detected = simulate(9000)
+    at_reco = np.where(detected, weights * (1 + 0.1 * true), np.nan)
+    response = build(true, reco, weights, detected, reco_weights=at_reco)
+    sums, squares = (
+        np.histogram2d(reco[detected], true[detected], (RECO_EDGES, TRUE_EDGES), weights=at_reco[detected] ** k)[0]
+        for k in (1, 2)
+    )
+    generated = np.histogram(true, TRUE_EDGES, weights=weights)[0]
+    np.testing.assert_allclose(response.simulated, generated)
+    np.testing.assert_allclose([response.matrix, response.variance], [sums / generated, squares / generated**2])
+    same = build(true, reco, weights, detected, reco_weights=weights)
+    jax.tree.map(np.testing.assert_allclose, same, build(true, reco, weights, detected))
+
+
+def test_fakes_scale_with_the_signal():
+    true, reco, weights, detected = simulate(9000)
+    fake = np.arange(9000) % 5 == 0
+    response = build(
+        np.where(fake, np.nan, true), reco, np.where(fake, np.nan, weights), detected, reco_weights=weights
+    )
+    real = build(*(column[~fake] for column in (true, reco, weights, detected)))
+    np.testing.assert_allclose(response.matrix, real.matrix)
+    outside = response.outside
+    assert outside.names == ("underflow", "overflow", "fakes") and outside.uncertainty.tolist() == [0.5, 0.5, 0]
+    assert outside.anchors[2].all() and response.fine.outside.anchors[2].all() and 2 not in outside.shells.row
+    counts = 3 * np.histogram(reco[detected], RECO_EDGES, weights=weights[detected])[0]
+    np.testing.assert_allclose(ju.fit(ju.Model(response), counts).values, 3 * response.simulated, rtol=1e-5)
+    rebinned = build(np.where(fake, np.nan, true), reco, weights, detected, fakes_uncertainty=0.2).rebin(TRUE_EDGES[1:])
+    assert dict(zip(rebinned.outside.names, rebinned.outside.uncertainty, strict=True))["fakes"] == 0.2
+    np.testing.assert_allclose(3 * ju.Model(rebinned).fold(rebinned.simulated), counts)
+
+
+def test_an_efficiency_a_little_above_one_is_accepted_from_events():
+    true = np.linspace(0, 1, 10_200)
+    for response in (
+        ju.Response.from_events(true, true, [0, 1], [0, 1], generated=[10_000]),
+        ju.Response.from_events(true, true, [0, 1], [0, 1], reco_weights=np.full(10_200, 1.02)),
+        ju.Response.from_migrations([[10_200]], [10_000]),
+    ):
+        np.testing.assert_allclose((response.fine or response).efficiency, 1.02)
+        fit = ju.fit(ju.Model(response), [510])
+        assert fit.values[0] == pytest.approx(500) and fit.errors[0] == pytest.approx(510**0.5 / 1.02, rel=0.05)
+
+
+@pytest.mark.parametrize("bins", [ju.Grid([0, 1, 2], [0, np.inf]), ju.Slices([0, 1, 2], [[0, 1, 3], [0, np.inf]])])
+def test_traced_truth_gives_the_same_response(bins):
+    true = np.random.default_rng(0).uniform(-0.5, 3.5, (300, 2))
+    reco = true + 0.6
+    true[::7, 1] = np.nan
+
+    def folded(true):
+        response = ju.Response.from_events(true, reco, bins, bins)
+        return response.matrix, (response.outside.anchors @ response.simulated) @ response.outside.columns
+
+    jax.tree.map(np.testing.assert_allclose, jax.jit(folded)(true), folded(true))
+    assert folded(true)[1].sum() == np.sum((bins.index(np.nan_to_num(true, nan=-1)) < 0) & (bins.index(reco) >= 0))

@@ -101,9 +101,10 @@ def sandwich(slope: Array, variance: Array) -> Array:
 def outside_covariance(outside: Outside, slope_along: Callable[[Array], Array]) -> Array:
     """What events from outside the true range add. `slope_along(anchor)` is d values / d a side's column."""
     covariance = 0.0
-    for column, anchor, variance in zip(outside.columns, outside.anchors, outside.variance, strict=True):
+    rows = zip(outside.columns, outside.anchors, outside.variance, outside.uncertainty, strict=True)
+    for column, anchor, variance, uncertainty in rows:
         slope = slope_along(anchor)
-        shift = outside.uncertainty * (slope @ column)
+        shift = uncertainty * (slope @ column)
         covariance = covariance + sandwich(slope, variance) + shift[..., None] * shift[..., None, :]
     return covariance
 

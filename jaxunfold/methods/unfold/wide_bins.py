@@ -23,8 +23,7 @@ def subdivided(model: Model) -> tuple[Model, Array | None]:
     response, fine = model.response, model.response.fine
     if fine is None or response.shape[0] < FEWEST_RECO_BINS_TO_SUBDIVIDE:
         return model, None
-    assert isinstance(fine.true_bins, Grid)
-    parents = response.true_bins.index(fine.true_bins.centers)
+    parents = dense(response.true_bins.overlap(fine.true_bins)).argmax(axis=0)
     members = parents == np.arange(response.shape[1])[:, None]
     if fine.simulated is not None:
         # The events of a part that the simulation left empty are assigned to its neighbours already.

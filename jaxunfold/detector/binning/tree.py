@@ -1,71 +1,89 @@
 """Reco bins as the leaves of a decision tree that estimates the target from several proxies."""
 
+from __future__ import annotations
+
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced
 from jaxunfold._core.display import Displayed
+from jaxunfold._core.indexes import aligned
 from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.columns import as_column, as_columns, as_mask, column_names
-from jaxunfold.detector.holdout import Holdout
-from jaxunfold.detector.lookup import CHUNK
+from jaxunfold.detector.binning.base import Binning
+from jaxunfold.detector.binning.holdout import Holdout
+from jaxunfold.detector.binning.lookup import CHUNK
+from jaxunfold.detector.binning.merged import merge_sparse
+from jaxunfold.detector.columns import (
+    Columns,
+    Events,
+    Units,
+    as_column,
+    as_columns,
+    as_mask,
+    column_names,
+    column_units,
+)
 from jaxunfold.detector.matrices import add_at, ratio
-from jaxunfold.detector.merged import merge_sparse
 from jaxunfold.errors import InputError
 
+# scikit-learn keeps a number for each node and class, and so many take 1.6 GB.
 MAX_LEAVES = 100_000
 MAX_CLASSES = 1_000
+# Enough slices of the target to even out a spectrum that falls over decades, with many events in each.
 _SLICES = 20
 
 
 class Nodes(Pytree):
     """Node k sends an event to `children[k, x[feature[k]] > threshold[k]]`; a leaf sends it to itself."""
 
-    feature: Array
-    threshold: Array
-    children: Array
+    feature: Int[Array, " node"]
+    threshold: Float[Array, " node"]
+    children: Int[Array, "node 2"]
 
-    def descend(self, columns: Sequence[Array]) -> np.ndarray:
+    def descend(self, columns: Columns) -> Int[np.ndarray, " event"]:
         """The last node of each event."""
         feature, threshold, children = map(np.asarray, (self.feature, self.threshold, self.children))
         ends = np.zeros(len(columns[0]), np.intp)
         for start in range(0, len(ends), CHUNK):
             values = np.column_stack([column[start : start + CHUNK] for column in columns])
-            moving, node = np.arange(len(values)), np.zeros(len(values), np.intp)
+            moving = np.arange(len(values))
+            node = np.zeros(len(values), np.intp)
             while len(moving):
                 rows = moving * len(columns)
+                # A few steps at a time, since sorting out the finished events costs as much as a step.
                 for _ in range(4):
                     above = values.take(rows + feature.take(node)) > threshold.take(node)
                     node = children.take(2 * node + above)
                 ends[start + moving] = node
                 unfinished = np.flatnonzero(children.take(2 * node) != node)
-                moving, node = moving.take(unfinished), node.take(unfinished)
+                moving = moving.take(unfinished)
+                node = node.take(unfinished)
         return ends
 
 
 class TreeBinning(Displayed, Binning):
     """Bins in any number of proxies, ordered by their estimate of the target. Build one with `fit`.
 
-    `estimates` holds that estimate for each bin, and `bounds[feature]` the range seen in `fit`.
+    `estimates` holds that estimate for each bin, in `target_unit`, and `bounds` the range of each feature in `fit`.
     """
 
     nodes: Nodes
-    bin_of_node: Array
-    estimates: Array
-    bounds: Array
+    bin_of_node: Int[Array, " node"]
+    estimates: Float[Array, " bin"]
+    bounds: Float[Array, "feature 2"]
     holdout: Holdout
     labels: tuple[str, ...] | None = eqx.field(static=True)
+    units: Units | None = eqx.field(static=True, default=None)
+    target_unit: str | None = eqx.field(static=True, default=None)
 
     @classmethod
     def fit(
         cls,
-        features: ArrayLike,
+        features: Events,
         target: ArrayLike,
         weights: ArrayLike | None = None,
         leaves: int = 100,
@@ -74,7 +92,7 @@ class TreeBinning(Displayed, Binning):
         detected: ArrayLike | None = None,
         min_events: float = 20,
         classify: bool = False,
-    ) -> "TreeBinning":
+    ) -> TreeBinning:
         """Grows a tree on a third of the simulated events.
 
         `Response.from_events` recognises that third and leaves it out, so the same events may
@@ -92,7 +110,9 @@ class TreeBinning(Displayed, Binning):
         if not isinstance(leaves, int | np.integer) or not 2 <= leaves <= MAX_LEAVES:
             raise InputError(f"leaves must be a whole number from 2 to {MAX_LEAVES:,}, but is {leaves}")
         least = float(as_floats("min_events", min_events, (), positive=True))
-        columns, target, weights = _checked_events(features, target, weights, detected)
+        units = column_units("features", features)
+        target_unit = column_units("target", target)[0]
+        columns, target, weights = _checked_events(features, units, target, target_unit, weights, detected)
         holdout, grown = Holdout.draw(columns, target, seed)
         if grown.sum() < 2 or np.ptp(target[grown]) == 0:
             raise InputError(f"a tree needs more events with different targets than these {len(target)}")
@@ -105,14 +125,16 @@ class TreeBinning(Displayed, Binning):
         smallest = math.ceil(least / 2 + math.sqrt(least))
         nodes = _grow([x[grown] for x in columns], goal, evened, int(leaves), smallest, seed, classify)
 
-        ends, count = nodes.descend(columns), len(nodes.feature)
+        ends = nodes.descend(columns)
+        count = len(nodes.feature)
         terminal = np.flatnonzero(nodes.children[:, 0] == np.arange(count))
         terminal = terminal[np.argsort(_means(ends[grown], goal, evened, count)[terminal], kind="stable")]
         samples = [weights, np.where(grown, 0.0, weights)]
         sums, squares = (np.array([add_at(ends, w**k, count)[terminal] for w in samples]) for k in (1, 2))
         bin_of_node = np.full(count, -1)
         bin_of_node[terminal] = merge_sparse(sums, squares, itertools.pairwise(range(len(terminal))), least)
-        bins, size = bin_of_node[ends[grown]], int(bin_of_node.max()) + 1
+        bins = bin_of_node[ends[grown]]
+        size = int(bin_of_node.max()) + 1
         if size == 1:
             raise InputError(
                 f"these {len(target)} events allow no cut that leaves min_events={min_events:g} effective "
@@ -121,23 +143,40 @@ class TreeBinning(Displayed, Binning):
         estimates = _modes(bins, goal, evened, size) if classify else _means(bins, goal, evened, size)
         bounds = np.array([[x.min(), x.max()] for x in columns])
         estimates = np.exp(estimates) if logarithmic else estimates
-        return cls(nodes, bin_of_node, estimates, bounds, holdout, column_names(features))
+        return cls(nodes, bin_of_node, estimates, bounds, holdout, column_names(features), units, target_unit)
 
     @property
     def size(self) -> int:
         return self.estimates.shape[-1]
 
-    def columns(self, name: str, x: ArrayLike, detected: Array | None = None) -> list[Array]:
-        columns = as_columns(name, x, len(self.bounds), self.labels, detected)
+    @property
+    def ndim(self) -> int:
+        return self.bounds.shape[-2]
+
+    @property
+    def axis_labels(self) -> tuple[str, ...]:
+        return self.labels or super().axis_labels
+
+    @property
+    def axis_units(self) -> Units:
+        return self.units or super().axis_units
+
+    def held_out(self) -> Holdout:
+        return self.holdout
+
+    def columns(
+        self, name: str, x: Events, detected: Bool[Array, " event"] | None = None, *, nan: bool = False
+    ) -> list[Float[Array, " event"]]:
+        columns = super().columns(name, x, detected, nan=nan)
         if is_traced(columns, detected):
             raise InputError(f"a tree cannot bin traced {name}: use Response.from_soft_events for gradients")
         return columns
 
-    def locate(self, columns: Sequence[Array]) -> Array:
+    def locate(self, columns: Columns) -> Int[Array, " event"]:
         return np.take(self.bin_of_node, self.nodes.descend(columns))
 
-    def predict(self, features: ArrayLike) -> np.ndarray:
-        """The tree's estimate of the target for each event."""
+    def predict(self, features: Events) -> Float[np.ndarray, " event"]:
+        """The tree's estimate of the target for each event, in `target_unit`."""
         return np.take(self.estimates, self.index(features))
 
     def summary(self) -> dict[str, str]:
@@ -145,17 +184,28 @@ class TreeBinning(Displayed, Binning):
         return {"leaves": str(self.size), "proxies": ", ".join(self.labels or [str(len(self.bounds))])}
 
 
-def _checked_events(features: Any, target: Any, weights: Any, detected: Any) -> tuple[list[Array], Array, Array]:
-    (target,) = as_columns("target", target, 1)
-    detected = None if detected is None else as_mask("detected", detected, len(target))
-    columns = as_columns("features", features, detected=detected)
-    if len(columns[0]) != len(target):
-        raise InputError(f"features must have a row for each of the {len(target)} targets, not {len(columns[0])}")
-    weights = np.ones(len(target)) if weights is None else as_column("weights", weights, len(target))
-    used = (weights != 0) & (True if detected is None else detected)
+def _checked_events(
+    features: Events,
+    units: Units,
+    target: ArrayLike,
+    target_unit: str | None,
+    weights: ArrayLike | None,
+    detected: ArrayLike | None,
+) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    """The features, target and weight of the events that count."""
+    if not units:
+        raise InputError("features must have at least one column")
+    features, target, weights, detected = aligned(features=features, target=target, weights=weights, detected=detected)
+    (goal,) = as_columns("target", target, (target_unit,))
+    mask = None if detected is None else as_mask("detected", detected, len(goal))
+    columns = as_columns("features", features, units, detected=mask)
+    if len(columns[0]) != len(goal):
+        raise InputError(f"features must have a row for each of the {len(goal)} targets, not {len(columns[0])}")
+    w = np.ones(len(goal)) if weights is None else as_column("weights", weights, len(goal))
+    used = (w != 0) & (True if mask is None else mask)
     if not used.any():
         raise InputError("a tree needs detected events whose weight is not zero")
-    return [x[used] for x in columns], target[used], weights[used] / np.abs(weights).max()
+    return [np.asarray(x[used]) for x in columns], np.asarray(goal[used]), w[used] / np.abs(w).max()
 
 
 def _skewness(x: np.ndarray) -> float:
@@ -172,13 +222,13 @@ def _slices(goal: np.ndarray, classify: bool) -> np.ndarray:
     return index
 
 
-def _evened(weights: np.ndarray, slices: np.ndarray) -> np.ndarray:
+def _evened(weights: np.ndarray, slices: np.ndarray) -> Array:
     """Each slice of the target weighs the root of its number of events, however rare it is in nature."""
     return weights * ratio(np.sqrt(np.bincount(slices)), np.bincount(slices, weights))[slices]
 
 
 def _grow(
-    columns: list[Array], goal: Array, weights: Array, leaves: int, smallest: int, seed: int, classify: bool
+    columns: Columns, goal: np.ndarray, weights: Array, leaves: int, smallest: int, seed: int, classify: bool
 ) -> Nodes:
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
@@ -197,11 +247,11 @@ def _grow(
     return Nodes(np.maximum(tree.feature, 0).astype(np.intp), threshold, np.where(children < 0, itself, children))
 
 
-def _means(index: np.ndarray, values: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
+def _means(index: np.ndarray, values: np.ndarray, weights: Array, size: int) -> Array:
     return ratio(add_at(index, weights * values, size), add_at(index, weights, size))
 
 
-def _modes(index: np.ndarray, values: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
+def _modes(index: np.ndarray, values: np.ndarray, weights: Array, size: int) -> Array:
     classes, member = np.unique(values, return_inverse=True)
     votes = add_at(index * len(classes) + member, weights, size * len(classes))
     return classes[votes.reshape(size, -1).argmax(axis=1)]

@@ -15,6 +15,9 @@ EDGES = {
     "negative": -np.geomspace(100, 0.1, 12),
     "many": np.sort(np.random.default_rng(0).normal(size=5000)),
     "open ends": np.array([-1e308, 0, 1, 2, 1e308]),
+    "open bins": np.array([-np.inf, -3, 0, 1, 2, np.inf]),
+    "logarithmic, then open": np.append(np.geomspace(1e-3, 1e3, 13), np.inf),
+    "two open bins": np.array([-np.inf, 0, np.inf]),
     "far from zero": 1e15 + np.arange(20.0),
     "one bin": np.array([1.0, 2.0]),
 }
@@ -25,6 +28,7 @@ def test_counts_equal_numpy_even_on_and_beside_edges(edges):
     random = np.random.default_rng(1)
     spread = random.choice([-1, 1], 70_000) * random.lognormal(0, 6, 70_000)
     x = np.concatenate([spread, edges, *(np.nextafter(edges, end) for end in (-np.inf, np.inf)), [-1e308, 1e308]])
+    x = x[np.isfinite(x)]
     for events in (x, x[-100:], x[::2]):
         np.testing.assert_array_equal(ju.Grid(edges).count(events), np.histogram(events, edges)[0])
 
@@ -40,11 +44,11 @@ def test_grids_count_in_c_order_from_any_table():
     np.testing.assert_array_equal(grid.widths, [1, 3] * 4)
 
 
-def test_weighted_counts_keep_their_variance_until_they_are_changed():
+def test_weighted_counts_keep_their_variance():
     counts = ju.Grid([0, 1, 2]).count([0.5, 0.5, 0.5, 1.5, 9], [1, 1, -1, 2, 5])
     assert (counts.tolist(), counts.variance.tolist(), counts.left_out) == ([1, 2], [3, 4], 5)
     counts *= 2
-    assert getattr(counts, "variance", None) is None
+    assert counts.variance.tolist() == [12, 16]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,9 @@ def test_bad_events_are_refused_by_name(events, message):
     [
         ([0, 2, 1], "my_bins must increase.*bin 1"),
         ([0, 1, 1], "increase"),
-        ([0, np.inf], "finite"),
+        ([-np.inf, np.inf], "finite"),
+        ([0, np.nan], "must be a number"),
+        ([0, np.inf, np.inf], "increase"),
         ([0], "two edges"),
         (10, "edges or a binning"),
         ([np.arange(1000)] * 3, "limit"),

@@ -1,27 +1,33 @@
 """Finding bins several times faster than a binary search, with exactly its answers."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, is_traced
 
 # Events handled at a time: the temporaries of so many stay in the processor's cache.
 CHUNK = 1 << 16
+# Fewer events are searched faster than a table is built.
+_FEWEST_FOR_A_TABLE = 2048
 
 _Slots = Callable[[np.ndarray], np.ndarray]
 
 
-def position(edges: Array, x: Array) -> Array:
+def position(edges: Float[Array, " edge"], x: Float[Array, " event"]) -> Int[Array, " event"]:
     """0 below the edges, i + 1 in bin i, len(edges) above. The last edge belongs to the last bin.
 
     NaN, as in events that were not detected, gets some valid position.
     """
     if is_traced(edges, x):
         return jnp.searchsorted(jnp.asarray(edges), x, side="right") - (x == edges[-1])
-    if len(x) < max(2048, len(edges)):
+    x = np.asarray(x)
+    if len(x) < max(_FEWEST_FOR_A_TABLE, len(edges)) or np.isfinite(edges[:3]).sum() < 2:
         return np.searchsorted(edges, x, side="right") - (x == edges[-1])
     find = _finder(np.asarray(edges).tobytes())
     if len(x) <= CHUNK:
@@ -34,14 +40,16 @@ def _finder(packed_edges: bytes) -> _Slots:
     """A table gives the edges in all slots below that of x; one comparison settles its own slot."""
     edges = np.frombuffer(packed_edges).copy()
     edges[-1] = np.nextafter(edges[-1], np.inf)
+    finite = edges[np.isfinite(edges)]
+    # Several slots to a bin, so that few slots hold two edges.
     size = max(8192, 8 * len(edges))
-    choices = [_linear_slots(edges[0], edges[-1], size)]
-    if edges[-2] > 0:
-        choices.append(_logarithmic_slots(edges[edges > 0][0], edges[-1], size))
-    slots = max(choices, key=lambda choice: len(np.unique(choice(edges))))
-    edges_in_slot = np.bincount(slots(edges))
+    choices = [_linear_slots(finite[0], finite[-1], size)]
+    if finite[-2] > 0:
+        choices.append(_logarithmic_slots(finite[finite > 0][0], finite[-1], size))
+    slots = max(choices, key=lambda choice: len(np.unique(choice(finite))))
+    edges_in_slot = np.bincount(slots(finite))
     crowded = edges_in_slot > 1
-    below = np.where(crowded, -1, np.cumsum(edges_in_slot) - edges_in_slot)
+    below = np.where(crowded, -1, np.cumsum(edges_in_slot) - edges_in_slot + np.isinf(edges[0]))
     bounds = np.append(edges, np.inf)
     any_crowded = crowded.any()
 

@@ -6,9 +6,12 @@ which later carry the weight of the first. Whatever mixture of these and other e
 response, it is that of events which the tree never saw.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array, is_traced
 from jaxunfold._core.pytree import Pytree
@@ -17,22 +20,25 @@ OTHER, GROWN, STAND_IN = range(3)
 ROLES = 3
 # More events than this hardly improve a tree, and only slow its growth.
 MAX_GROWN_EVENTS = 200_000
+# Far more than there are events, and exact as a float.
 _LOTS = 2**52
 
 
 class Holdout(Pytree):
     """The sorted `lots` of the grown events, which lie below `threshold`, and of their stand-ins."""
 
-    lots: Array
-    threshold: Array
-    salt: Array
-    uses_target: Array
+    lots: Int[Array, " lot"]
+    threshold: Int[Array, ""]
+    salt: Int[Array, ""]
+    uses_target: Bool[Array, ""]
 
     @classmethod
-    def draw(cls, features: Sequence[Array], target: Array, seed: int) -> tuple["Holdout", np.ndarray]:
+    def draw(
+        cls, features: Sequence[Array], target: Float[Array, " event"], seed: int
+    ) -> tuple[Holdout, Bool[np.ndarray, " event"]]:
         """The record of a random choice of events to grow a tree on, and their mask."""
         random = np.random.default_rng(seed)
-        salt = random.integers(_LOTS)
+        salt = int(random.integers(_LOTS))
         threshold = int(_LOTS * min(1 / 3, MAX_GROWN_EVENTS / len(target)))
         for uses_target in (False, True):
             lots = _lots([*features, target] if uses_target else features, salt)
@@ -47,7 +53,7 @@ class Holdout(Pytree):
         record = cls(distinct[~common], np.asarray(threshold), np.asarray(salt), np.asarray(uses_target))
         return record, lots < threshold
 
-    def roles(self, features: Sequence[Array], true: Array) -> np.ndarray:
+    def roles(self, features: Sequence[Array], true: Float[Array, " event"]) -> Int[np.ndarray, " event"]:
         """OTHER, GROWN or STAND_IN for each event."""
         keys = [features]
         if self.uses_target and not is_traced(true):
@@ -62,12 +68,12 @@ class Holdout(Pytree):
         return roles
 
 
-def _lots(columns: Sequence[Array], salt: Array) -> np.ndarray:
+def _lots(columns: Sequence[Array], salt: Array | int) -> Int[np.ndarray, " event"]:
     """A number below `_LOTS` for each row, by multiplying and folding the bits of its values."""
     state = np.full(len(columns[0]), int(salt), np.uint64)
     for column in columns:
-        state ^= (column + 0.0).view(np.uint64)
+        state ^= np.asarray(column + 0.0).view(np.uint64)
         for _ in range(3):
             state ^= state >> np.uint64(32)
-            state *= np.uint64(0x9E3779B97F4A7C15)
+            state *= np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, which mixes bits well
     return (state >> np.uint64(12)).astype(np.int64)

@@ -1,14 +1,20 @@
 """Grids whose sparse cells are merged with their neighbours."""
 
+from __future__ import annotations
+
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
-from jaxunfold.detector.binning import Binning, Grid, as_binning
+from jaxunfold.detector.binning.base import Binning
+from jaxunfold.detector.binning.grid import BinsLike, Grid, as_grid
+from jaxunfold.detector.columns import Columns, Events, Units
 from jaxunfold.errors import InputError
 
+# Merging visits each cell in Python, and so many take seconds.
 MAX_MERGED_CELLS = 1_000_000
 
 
@@ -16,30 +22,36 @@ class MergedGrid(Binning):
     """A `grid` whose cell k belongs to bin `groups[k]`. Build one with `MergedGrid.fit`."""
 
     grid: Grid
-    groups: Array
-    first_cells: Array
+    groups: Int[Array, " cell"]
+    first_cells: Int[Array, " bin"]
 
-    def __init__(self, grid: Grid | ArrayLike, groups: ArrayLike):
-        self.grid = _as_grid(grid)
-        numbers = as_floats("groups", np.ravel(groups), (self.grid.size,), nonnegative=True)
+    def __init__(self, grid: BinsLike, groups: ArrayLike):
+        self.grid = as_grid("grid", grid)
+        numbers = as_floats("groups", as_floats("groups", groups).ravel(), (self.grid.size,), nonnegative=True)
         _, self.first_cells, self.groups = np.unique(numbers, return_index=True, return_inverse=True)
 
     @classmethod
     def fit(
         cls,
-        features: ArrayLike,
-        bins: Grid | ArrayLike,
+        features: Events,
+        bins: BinsLike,
         weights: ArrayLike | None = None,
         min_events: float = 20,
-    ) -> "MergedGrid":
-        """Merges touching cells of `bins` until each bin holds `min_events` effective events."""
+    ) -> MergedGrid:
+        """Merges touching cells of `bins` until each bin holds `min_events` effective events.
+
+        Args:
+            features: the events, with a column for each axis of `bins`.
+            weights: of the events. The effective number of events is (sum w)^2 / sum w^2.
+        """
         from scipy.ndimage import distance_transform_edt
 
-        grid = _as_grid(bins)
+        grid = as_grid("bins", bins)
         if grid.size > MAX_MERGED_CELLS:
             raise InputError(f"a grid of {grid.shape} cells is past the limit of {MAX_MERGED_CELLS:,} for merging")
-        sums = grid.count(features, weights)
-        squares = sums if weights is None else sums.variance
+        cells = grid.count(features, weights)
+        sums = cells.values()
+        squares = cells.variances()
         filled = squares > 0
         if not filled.any():
             raise InputError("no event lies inside the bins: are they in the events' units?")
@@ -62,28 +74,33 @@ class MergedGrid(Binning):
     def labels(self) -> tuple[str, ...] | None:
         return self.grid.labels
 
-    def columns(self, name: str, x: ArrayLike, detected: Array | None = None) -> list[Array]:
-        return self.grid.columns(name, x, detected)
+    @property
+    def ndim(self) -> int:
+        return self.grid.ndim
 
-    def locate(self, columns: Sequence[Array]) -> Array:
+    @property
+    def axis_labels(self) -> tuple[str, ...]:
+        return self.grid.axis_labels
+
+    @property
+    def axis_units(self) -> Units:
+        return self.grid.units
+
+    def locate(self, columns: Columns) -> Int[Array, " event"]:
         cell = self.grid.locate(columns)
         xp = namespace(cell, self.groups)
         return xp.where(cell < 0, -1, xp.take(self.groups, cell))
 
 
-def _as_grid(bins: Grid | ArrayLike) -> Grid:
-    grid = as_binning("bins", bins)
-    if not isinstance(grid, Grid):
-        raise InputError(f"bins must be a Grid, or the edges of each axis, not a {type(grid).__name__}")
-    return grid
-
-
 def merge_sparse(
-    sums: np.ndarray, squares: np.ndarray, pairs: Iterable[tuple[int, int]], min_events: float
-) -> np.ndarray:
+    sums: Float[np.ndarray, "sample cell"],
+    squares: Float[np.ndarray, "sample cell"],
+    pairs: Iterable[tuple[int, int]],
+    min_events: float,
+) -> Int[np.ndarray, " cell"]:
     """A bin number for each cell, joining the neighbours in `pairs` until every bin is full enough.
 
-    `sums` and `squares` of the weights are [sample, cell]; a bin must be full in every sample.
+    `sums` and `squares` are those of the weights. A bin must be full in every sample.
     """
     least = float(as_floats("min_events", min_events, (), positive=True)) * (1 - 1e-12)
     moments = np.stack([sums.T, squares.T], axis=-1).tolist()
@@ -115,7 +132,8 @@ def merge_sparse(
             raise InputError(f"there are {count:.3g} effective events in all, fewer than min_events={min_events}")
         into = min(preference(cell, other) for other in neighbours[cell])[-1]
         moments[into] = joined(cell, into)
-        events[into], events[cell] = effective(moments[into]), -1.0
+        events[into] = effective(moments[into])
+        events[cell] = -1.0
         for other in neighbours[cell]:
             neighbours[other].discard(cell)
             if other != into:

@@ -1,0 +1,167 @@
+"""What every binning provides."""
+
+from __future__ import annotations
+
+import abc
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxunfold._core.arrays import Array, is_traced, namespace
+from jaxunfold._core.indexes import aligned
+from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.sparse import Sparse
+from jaxunfold.detector.binning.holdout import Holdout
+from jaxunfold.detector.columns import Columns, Events, Units, as_column, as_columns
+from jaxunfold.detector.counts import Counts
+from jaxunfold.detector.matrices import add_at
+from jaxunfold.errors import InputError
+
+# An array of so many numbers takes 80 MB.
+MAX_BINS = 10_000_000
+
+# The numbers of the bins, as [line, place along it], and the edges that these lines share.
+Lines: TypeAlias = tuple[np.ndarray, Array]
+
+
+class Binning(Pytree):
+    """Sorts events into the bins 0 to `size` - 1.
+
+    A subclass provides `size` and `locate`. The other members have defaults that suit bins without edges.
+    """
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The number of bins."""
+
+    @abc.abstractmethod
+    def locate(self, columns: Columns) -> Int[Array, " event"]:
+        """`index` for the checked `columns` of some events."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that an array with an entry per bin may have, other than flat."""
+        return (self.size,)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes, which is that of an event's coordinates."""
+        return 1
+
+    @property
+    def axis_labels(self) -> tuple[str, ...]:
+        """The name of each axis, or "" where it has none."""
+        return ("",) * self.ndim
+
+    @property
+    def axis_units(self) -> Units:
+        """The unit of each axis, or None where it has none."""
+        return (None,) * self.ndim
+
+    @property
+    def species(self) -> tuple[Binning, ...]:
+        """The binnings whose bins, one after another, are these: itself, or the parts of `Stacked`."""
+        return (self,)
+
+    @property
+    def ends(self) -> tuple[Float[Array, "bin axis"], Float[Array, "bin axis"]] | None:
+        """The lower and upper end of each bin, infinite where it is open; None without edges."""
+        return None
+
+    @property
+    def widths(self) -> Float[Array, " bin"] | None:
+        """The width, area or volume of each bin, infinite for an open one; None without edges."""
+        return None
+
+    def label(self, index: int) -> str:
+        """A bin's range on each axis, after the name of its species; without edges, its number."""
+        return str(index)
+
+    def lines(self) -> list[Lines]:
+        """The runs of neighbouring bins along each axis. Without edges, one run between the edges 0 to `size`."""
+        return [(np.arange(self.size)[None], np.arange(self.size + 1.0))]
+
+    def subdivided(self, ways: int) -> Binning:
+        """With each bin split into `ways` equal parts along each axis (equal in ln x on a logarithmic one).
+
+        Open bins, leaves of trees and merged cells stay whole. `self.overlap(result)` tells the parts of each bin.
+        """
+        return self
+
+    def overlap(self, other: Binning) -> Float[Sparse, "bin other_bin"]:
+        """The share of the volume of each of `other`'s bins that lies in each of these.
+
+        Volumes are in ln x along the logarithmic axes of `other`, and edges within rounding count as equal. These
+        bins must lie inside the range of `other`, which is checked unless edges are traced.
+        """
+        if not self.matches(other):
+            raise self._no_overlap(other)
+        return Sparse.identity(self.size)
+
+    def shares_in(self, other: Binning, totals: Float[Array, " bin"]) -> Float[Sparse, "other_bin bin"]:
+        """`other.overlap(self)`, but as shares of a smooth spectrum that has these `totals`."""
+        return other.overlap(self)
+
+    def in_units_of(self, other: Binning) -> Binning:
+        """With edges converted to the units of `other`. Plain numbers are taken to be in those already."""
+        return self
+
+    def matches(self, other: Binning) -> bool:
+        """Whether `other` has the same bins, within rounding."""
+        own = jax.tree.leaves(self)
+        others = jax.tree.leaves(other.in_units_of(self))
+        if self.size != other.size or list(map(np.shape, own)) != list(map(np.shape, others)):
+            return False
+        # float32 keeps seven digits.
+        return is_traced(own, others) or all(map(lambda a, b: np.allclose(a, b, rtol=1e-6, atol=0), own, others))
+
+    def columns(
+        self, name: str, x: Events, detected: Bool[Array, " event"] | None = None, *, nan: bool = False
+    ) -> list[Float[Array, " event"]]:
+        """The columns that `locate` needs: finite in every `detected` event, or NaN where `nan` allows it."""
+        labels = self.axis_labels if all(self.axis_labels) else None
+        return as_columns(name, x, self.axis_units, labels, detected, nan=nan)
+
+    def index(self, x: Events) -> Int[Array, " event"]:
+        """The bin of each event, or -1 for one outside every bin."""
+        return self.locate(self.columns("events", x))
+
+    def count(self, x: Events, weights: Events | None = None) -> Counts:
+        """The number of events, or their summed weights, in each bin."""
+        if weights is None:
+            sums = add_at(self.index(x) + 1, None, self.size + 1)
+            return Counts(sums[1:], None, sums[0])
+        x, weights = aligned(events=x, weights=weights)
+        slots = self.index(x) + 1
+        column = as_column("weights", weights, len(slots))
+        sums = add_at(slots, column, self.size + 1)
+        return Counts(sums[1:], add_at(slots, column**2, self.size + 1)[1:], sums[0])
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """The names of the sides on which an event can lie outside these bins."""
+        return ("outside",)
+
+    @property
+    def depths(self) -> Int[np.ndarray, "side bin"]:
+        """How many bins lie between each bin and each side."""
+        return np.zeros((1, self.size), int)
+
+    def locate_or_side(self, columns: Columns) -> Int[Array, " event"]:
+        """The bin of each event; for one outside, `size` plus the number of its side."""
+        index = self.locate(columns)
+        return namespace(index).where(index < 0, self.size, index)
+
+    def held_out(self) -> Holdout | None:
+        """The events that these bins were fitted to, which a response must not use."""
+        return None
+
+    def _no_overlap(self, other: Binning) -> InputError:
+        own, others = (f"{type(each).__name__} of {each.size} bins, ndim {each.ndim}" for each in (self, other))
+        return InputError(
+            f"the bins ({own}) cannot be made from the others ({others}): both must have edges along the same "
+            "axes, or be the same bins"
+        )

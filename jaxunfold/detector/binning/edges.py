@@ -1,0 +1,151 @@
+"""The edges of one axis. The first may be -inf and the last inf, which makes an open bin."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.indexes import is_pandas
+from jaxunfold._core.sparse import Sparse
+from jaxunfold._core.units import split_unit
+from jaxunfold.errors import InputError
+
+# Edges that went through float32 or text are the same edges. They may differ by this share of a bin, or by the
+# rounding to four digits where that is no more than ten times as much.
+ROUNDING = 1e-3
+_FOUR_DIGITS = 5e-4
+
+
+def as_edges(name: str, values: object, unit: str | None = None) -> tuple[Float[Array, " edge"], str | None]:
+    """Checked edges and their unit, which is `unit` or else their own."""
+    unit = unit or split_unit(values, name)[1]
+    # Edges that rise are in order, whatever their index says.
+    in_order = is_pandas(values) and values.ndim == 1 and values.is_monotonic_increasing
+    edges = as_floats(name, values, (None,), infinite=True, unit=unit, per_bin=not in_order)
+    if len(edges) < 2:
+        raise InputError(f"{name} must hold at least two edges, but holds {len(edges)}")
+    if is_traced(edges):
+        return edges, unit
+    if (backward := edges[1:] <= edges[:-1]).any():
+        first = np.argmax(backward)
+        raise InputError(
+            f"{name} must increase, but go from {edges[first]:g} to {edges[first + 1]:g} in {name_bins(backward)}"
+        )
+    if np.isinf(edges).all():
+        raise InputError(f"{name} must hold at least one finite edge")
+    return edges, unit
+
+
+def is_logarithmic(edges: Float[ArrayLike, " edge"]) -> Bool[Array, ""]:
+    """Whether the finite edges are positive, and closer to equally spaced in ln x than in x."""
+    xp = namespace(edges)
+    x = xp.asarray(edges, dtype=float)
+    finite = xp.isfinite(x)
+    closed = finite[1:] & finite[:-1]
+    x = xp.where(finite, x, 1.0)
+    positive = (x > 0).all()
+
+    def unevenness(places: Array) -> Array:
+        logarithms = xp.log(xp.maximum(places[1:] - places[:-1], 1e-300)) * closed
+        return ((logarithms - logarithms.sum() / xp.maximum(closed.sum(), 1)) ** 2 * closed).sum()
+
+    return positive & (unevenness(scaled(x, positive)) < unevenness(x))
+
+
+def scaled(x: Array, logarithmic: Array) -> Array:
+    """ln x where the axis is `logarithmic`, else x. What is not positive lies far below every edge."""
+    xp = namespace(x, logarithmic)
+    return xp.where(logarithmic, xp.log(xp.maximum(x, 1e-300)), x)
+
+
+def unscaled(u: Array, logarithmic: Array) -> Array:
+    """The inverse of `scaled`, kept short of overflow."""
+    xp = namespace(u, logarithmic)
+    return xp.where(logarithmic, xp.exp(xp.clip(u, -690.0, 690.0)), u)
+
+
+def finite_edges(edges: Float[ArrayLike, " edge"]) -> Float[Array, " edge"]:
+    """The edges with each open bin as wide as its neighbour (in ln x on logarithmic edges), to smooth and draw.
+
+    One without a finite neighbour gets the width 1, or the size of its edge if that is larger.
+    """
+    xp = namespace(edges)
+    x = xp.asarray(edges, dtype=float)
+    finite = xp.isfinite(x)
+    if xp is np and finite.all():
+        return x
+    logarithmic = is_logarithmic(x)
+    u = scaled(xp.where(finite, x, 1.0), logarithmic)
+
+    def outer(edge: int, inner: int, direction: int) -> Array:
+        step = xp.maximum(abs(u[edge]), 1.0)
+        if len(x) > 2:
+            step = xp.where(finite[inner], abs(u[edge] - u[inner]), step)
+        return unscaled(u[edge] + direction * step, logarithmic)
+
+    return xp.where(finite, x, xp.where(x < 0, outer(1, 2, -1), outer(-2, -3, 1)))
+
+
+def midpoints(edges: Float[Array, " edge"]) -> Float[Array, " bin"]:
+    """The middle of each bin of `finite_edges`, in ln x on logarithmic edges."""
+    logarithmic = is_logarithmic(edges)
+    u = scaled(finite_edges(edges), logarithmic)
+    return unscaled(u[1:] / 2 + u[:-1] / 2, logarithmic)
+
+
+def parts_per_bin(edges: Float[Array, " edge"], ways: int) -> Int[np.ndarray, " bin"]:
+    """Into how many parts `subdivide` splits each bin. Traced edges are taken to have no open bin."""
+    if is_traced(edges):
+        return np.full(len(edges) - 1, ways)
+    return np.where(np.isinf(edges[1:]) | np.isinf(edges[:-1]), 1, ways)
+
+
+def subdivide(edges: Float[Array, " edge"], ways: int) -> Float[Array, " fine_edge"]:
+    """Edges that split each bin but the open ones equally, in ln x where the edges are logarithmic."""
+    xp = namespace(edges)
+    parts = parts_per_bin(edges, ways)
+    bins = np.repeat(np.arange(len(parts)), parts)
+    share = (np.arange(len(bins)) - (np.cumsum(parts) - parts)[bins]) / ways
+    logarithmic = is_logarithmic(edges)
+    u = scaled(finite_edges(edges), logarithmic)
+    inner = unscaled(u[bins] * (1 - share) + u[bins + 1] * share, logarithmic)
+    return xp.append(xp.where(share == 0, edges[bins], inner), edges[-1])
+
+
+def snapped(edges: Float[Array, " edge"], known: Float[Array, " known"]) -> Float[np.ndarray, " edge"]:
+    """`edges`, of which those within rounding of a `known` edge are replaced by it."""
+    widths = np.diff(finite_edges(known))
+    room = np.minimum(np.append(widths, np.inf), np.append(np.inf, widths))
+    tolerance = np.clip(_FOUR_DIGITS * np.abs(known), ROUNDING * room, 10 * ROUNDING * room)
+    near = np.minimum(np.searchsorted(known + tolerance, edges), len(known) - 1)
+    is_near = (edges >= (known - tolerance)[near]) & (edges <= (known + tolerance)[near])
+    return np.where(is_near, known[near], edges)
+
+
+def overlap(edges: Float[Array, " edge"], other: Float[Array, " other_edge"]) -> Float[Sparse, "bin other_bin"]:
+    """`Binning.overlap` along one axis."""
+    edges = snapped(edges, other)
+    if edges[0] < other[0] or edges[-1] > other[-1]:
+        raise InputError(
+            f"the bins reach from {edges[0]:g} to {edges[-1]:g}, which is outside the range of those that they "
+            f"are made from, {other[0]:g} to {other[-1]:g}"
+        )
+    cuts = np.union1d(edges, other[(other > edges[0]) & (other < edges[-1])])
+    rows = np.searchsorted(edges, cuts[:-1], side="right") - 1
+    columns = np.searchsorted(other, cuts[:-1], side="right") - 1
+    whole = (cuts[:-1] == other[columns]) & (cuts[1:] == other[columns + 1])
+    if (cut_open := ~whole & np.isinf(np.diff(other))[columns]).any():
+        low, high = other[columns[cut_open][0] + np.arange(2)]
+        raise InputError(f"the bins have an edge inside the open bin {range_label(low, high)}, which cannot be split")
+    logarithmic = is_logarithmic(other)
+    finite = finite_edges(other)
+    lengths = np.diff(scaled(np.clip(cuts, finite[0], finite[-1]), logarithmic))
+    shares = np.where(whole, 1.0, lengths / np.diff(scaled(finite, logarithmic))[columns])
+    return Sparse(shares, rows, columns, (len(edges) - 1, len(other) - 1))
+
+
+def range_label(low: float, high: float) -> str:
+    """'[1, 10)', with enough digits to tell the ends apart."""
+    digits = next((n for n in range(4, 17) if f"{low:.{n - 1}g}" != f"{high:.{n - 1}g}"), 17)
+    return f"[{low:.{digits}g}, {high:.{digits}g})"

@@ -1,0 +1,188 @@
+"""Simulated events, tallied into the parts of a response."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced, namespace, replace
+from jaxunfold._core.indexes import aligned
+from jaxunfold._core.sparse import Sparse
+from jaxunfold.detector.binning import BinsLike, Boxes, as_binning
+from jaxunfold.detector.binning.holdout import GROWN, ROLES, STAND_IN
+from jaxunfold.detector.binning.lookup import CHUNK
+from jaxunfold.detector.cells import Cells
+from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
+from jaxunfold.detector.fine import refined
+from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated
+from jaxunfold.detector.matrices import add_at, assemble, ratio
+from jaxunfold.detector.migrations import normalise
+from jaxunfold.detector.origins import Origins
+from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
+from jaxunfold.detector.parts import ResponseParts
+from jaxunfold.detector.tally import Tally, Totals
+from jaxunfold.errors import InputError
+
+
+class EventCollector:
+    """Tallies simulated events by their reco bin and their origin, in memory that the bins alone set."""
+
+    def __init__(self, true_bins: BinsLike, reco_bins: BinsLike):
+        self.true_bins = as_binning("true_bins", true_bins)
+        self.reco_bins = as_binning("reco_bins", reco_bins)
+        self._origins = Origins(self.true_bins, self.reco_bins)
+        self._holdout = self.reco_bins.held_out()
+        # Row 0 takes the events that are lost; the columns repeat for each role in a tree's growth.
+        roles = 1 if self._holdout is None else ROLES
+        self._cells = Cells.of_shape((self.reco_bins.size + 1, self._origins.size * roles))
+        self._weighted = False
+        self._may_have_fakes = False
+
+    def add(
+        self,
+        true: Events,
+        reco: Events,
+        weights: ArrayLike | None = None,
+        detected: ArrayLike | None = None,
+        *,
+        reco_weights: ArrayLike | None = None,
+    ) -> None:
+        """Adds events; the arguments are those of `Response.from_events`."""
+        if len(self.true_bins.species) == len(self.reco_bins.species) == 1:
+            true, reco, weights, detected, reco_weights = aligned(
+                true=true, reco=reco, weights=weights, detected=detected, reco_weights=reco_weights
+            )
+        x = self.true_bins.columns("true", true, nan=True)
+        length = len(x[0])
+        mask = None if detected is None else as_mask("detected", detected, length)
+        y = self.reco_bins.columns("reco", reco, mask)
+        if len(y[0]) != length:
+            raise InputError(f"true and reco must hold the same events, but hold {length} and {len(y[0])}")
+        at_reco = None if reco_weights is None else as_column("reco_weights", reco_weights, length, mask)
+        needed = None if at_reco is None else ~_is_fake(x)
+        at_true = None if weights is None else as_column("weights", weights, length, needed)
+        traced = is_traced(x, y, at_true, at_reco, mask, self.true_bins, self.reco_bins)
+        step = max(length, 1) if traced else CHUNK
+        for start in range(0, length, step):
+            part = slice(start, start + step)
+            self._add_chunk(
+                [column[part] for column in x],
+                [column[part] for column in y],
+                *(None if column is None else column[part] for column in (mask, at_true, at_reco)),
+            )
+
+    def _add_chunk(
+        self,
+        true: Columns,
+        reco: Columns,
+        detected: Bool[Array, " event"] | None,
+        weights: Float[Array, " event"] | None,
+        reco_weights: Float[Array, " event"] | None,
+    ) -> None:
+        if weights is not None and not self._weighted:
+            self._weighted = is_traced(weights) or bool((weights != 1).any())
+        origin = self._origin_of(true)
+        offsets = self.reco_bins.locate(reco)
+        offsets += 1
+        offsets *= self._cells.shape[1]
+        if self._holdout is not None:
+            offsets += self._origins.size * self._holdout.roles(reco, true[0])
+        if detected is not None:
+            offsets = offsets * detected
+        if reco_weights is None:
+            self._cells.add(origin + offsets, weights)
+            return
+        # An event is measured with its reco weight, and lost with the rest of its true weight.
+        xp = namespace(origin, offsets, weights, reco_weights)
+        measured = xp.where(offsets >= self._cells.shape[1], reco_weights, 0.0)
+        lost = xp.where(_is_fake(true), 0.0, (1.0 if weights is None else weights) - measured)
+        self._cells.add(origin + offsets, measured)
+        self._cells.add(origin + offsets % self._cells.shape[1], lost)
+
+    def _origin_of(self, true: Columns) -> Int[Array, " event"]:
+        fake = _is_fake(true)
+        if not is_traced(fake) and not fake.any():
+            return self._origins.locate(true)
+        self._may_have_fakes = True
+        xp = namespace(true, self.true_bins)
+        return xp.where(fake, self._origins.size - 1, self._origins.locate([xp.where(fake, 0.0, x) for x in true]))
+
+    def parts(
+        self,
+        generated: GeneratedLike | None = None,
+        outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
+        fakes_uncertainty: ArrayLike = 0.0,
+    ) -> ResponseParts:
+        """Of the response of the events so far; the arguments are those of `Response.from_events`."""
+        origins = self._origins
+        size = self.true_bins.size
+        events, unthinned = self._events()
+        feed_in = FeedIn.around(self.true_bins, outside_uncertainty, fakes_uncertainty)
+        feed_in = feed_in._replace(shells=origins.shells(_measured(events)))
+        # Under a trace empty rows cannot be dropped, so that of the fakes is there only if it may be filled.
+        rows = len(self.true_bins.sides) + self._may_have_fakes
+        coarse = events.merged(
+            np.append(origins.parents, np.where(origins.rows < rows, size + origins.rows, -1)), size + rows
+        )
+        coarse = coarse.mapped(lambda part: assemble(part) if isinstance(part, Sparse) else part)
+        totals = coarse.totals().first(size)
+        given = None if generated is None else self._generated(generated, totals, unthinned)
+        parts = normalise(
+            _measured(coarse), totals if given is None else given.totals, self.true_bins, self.reco_bins, feed_in
+        )
+        if origins.ways == 1 or is_traced(events, parts.matrix):
+            return parts
+        assert isinstance(self.true_bins, Boxes) and isinstance(origins.fine, Boxes)
+        found = refined(events.columns(0, origins.fine.size), self.true_bins, origins.fine, origins.ways, given)
+        if found is None:
+            return parts
+        fine_events, fine_totals, fine_bins = found
+        fine_events = _measured(fine_events.beside(coarse.columns(size, coarse.width)))
+        return replace(parts, fine=normalise(fine_events, fine_totals, fine_bins, self.reco_bins, feed_in, quiet=True))
+
+    def _events(self) -> tuple[Tally, Totals | None]:
+        """The tally without the events that grew a tree; if there is one, also the totals per fine bin with them."""
+        events = self._cells.tally()
+        origins = np.arange(events.width) % self._origins.size
+        if events.squares is not None and not is_traced(events):
+            _refuse_empty(_measured(events).totals(), origins < self._origins.fine.size)
+        if self._holdout is None:
+            return events, None
+        unthinned = events.merged(origins, self._origins.size).totals().first(self._origins.fine.size)
+        return events.scaled(_role_factors(events.sums.sum(axis=0))).merged(origins, self._origins.size), unthinned
+
+    def _generated(self, given: GeneratedLike, selected: Totals, unthinned: Totals | None) -> Generated:
+        if unthinned is None:
+            return as_generated(given, selected, self.true_bins, weighted=self._weighted)
+        unthinned = unthinned.mapped(lambda part: add_at(self._origins.parents, part, self.true_bins.size))
+        generated = as_generated(given, unthinned, self.true_bins, weighted=self._weighted)
+        sums, squares = generated.totals
+        if squares is None or selected.squares is None or unthinned.squares is None:
+            return generated
+        return generated._replace(totals=Totals(sums, squares + selected.squares - unthinned.squares))
+
+
+def _is_fake(true: Columns) -> Bool[Array, " event"]:
+    return functools.reduce(operator.or_, map(namespace(true).isnan, true))
+
+
+def _measured(events: Tally) -> Tally:
+    """Without the row of the lost events."""
+    return events.transposed().columns(1, events.sums.shape[0]).transposed()
+
+
+def _refuse_empty(measured: Totals, inside: Bool[np.ndarray, " column"]) -> None:
+    if measured.squares is not None and not measured.squares[inside].any():
+        raise InputError("no detected event lies inside both true_bins and reco_bins: are they in the events' units?")
+
+
+def _role_factors(sums: Float[Array, " role*origin"]) -> Float[Array, " role*origin"]:
+    """Hands the weight of the events that grew a tree to their stand-ins, true bin by true bin."""
+    xp = namespace(sums)
+    sums = sums.reshape(ROLES, -1)
+    replaced = (sums[STAND_IN] > 0) & (sums[STAND_IN] + sums[GROWN] > 0)
+    factors = {GROWN: 1.0 - replaced, STAND_IN: 1 + replaced * ratio(sums[GROWN], sums[STAND_IN])}
+    return xp.concatenate([factors.get(role, xp.ones(sums.shape[1])) for role in range(ROLES)])

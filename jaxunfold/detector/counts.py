@@ -1,0 +1,207 @@
+"""Counts per bin that carry their variances."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, as_numbers, is_traced, namespace, replace
+from jaxunfold._core.pytree import Pytree
+
+# These move or add up bins, so they do the same to the variances.
+_REARRANGING_METHODS = {"copy", "cumsum", "flatten", "ravel", "reshape", "squeeze", "sum", "take", "transpose"}
+_REARRANGING_FUNCTIONS = _REARRANGING_METHODS | {
+    *("append", "array_split", "concatenate", "delete", "flip", "hstack", "moveaxis", "roll", "split", "stack"),
+    *("swapaxes", "vstack"),
+}
+# These change a count by its sign, by rounding or at a limit, and leave its variance.
+_ADJUSTING = {"absolute", "around", "astype", "ceil", "clip", "floor", "maximum", "minimum", "negative", "positive"}
+_ADJUSTING |= {"nan_to_num", "rint", "round"}
+
+
+class Counts(NDArrayOperatorsMixin, Pytree):
+    """Counts per bin with their variances: what `count` returns. It serves as an array of the counts.
+
+    Slices, copies, sums and differences of `Counts`, and their products with numbers, are `Counts` again:
+    var(a x + b y) = a^2 var(x) + b^2 var(y), for independent x and y. Plain numbers that are added stand for
+    unweighted events, and those that are subtracted for an exact background. What is no longer a count, such
+    as a root, a ratio of counts or a single number, is a plain array.
+
+    Args:
+        counts: the number of events, or the sum of their weights.
+        variance: the sum of squared weights; None for unweighted events, whose variance is their count.
+        left_out: the number of events outside every bin.
+    """
+
+    counts: Float[Array, "*bin"]
+    variance: Float[Array, "*bin"] | None
+    left_out: Float[Array, ""]
+
+    def __init__(self, counts: ArrayLike, variance: ArrayLike | None = None, left_out: ArrayLike = 0.0):
+        self.counts = as_floats("counts", counts)
+        if variance is None and isinstance(counts, Counts):
+            variance = counts.variance
+        shape = self.counts.shape
+        self.variance = None if variance is None else as_floats("variance", variance, shape, nonnegative=True)
+        self.left_out = as_floats("left_out", left_out)
+
+    @staticmethod
+    def join(parts: Sequence[Counts]) -> Counts:
+        """The bins of all parts, one after another."""
+        xp = namespace(parts)
+        weighted = any(part.variance is not None for part in parts)
+        return Counts(
+            xp.concatenate([part.counts for part in parts]),
+            xp.concatenate([part.variances() for part in parts]) if weighted else None,
+            sum(part.left_out for part in parts),
+        )
+
+    def values(self) -> Float[Array, "*bin"]:
+        """The counts, as other histogram libraries name them."""
+        return self.counts
+
+    def variances(self) -> Float[Array, "*bin"]:
+        """The variance of each count, weighted or not."""
+        return namespace(self.counts).abs(self.counts) if self.variance is None else self.variance
+
+    def __repr__(self) -> str:
+        return f"Counts({self.counts!r}, variance={self.variance!r}, left_out={self.left_out})"
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.counts, dtype=dtype, copy=copy)
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.asarray(self.counts)
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __bool__(self) -> bool:
+        return bool(self.counts)
+
+    def __iter__(self) -> Iterator[Counts | Array]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: object) -> Any:
+        return self._rearranged(operator.itemgetter(key), (self,), {})
+
+    def __setitem__(self, key: Any, value: ArrayLike) -> None:
+        given = value if isinstance(value, Counts) else Counts(value)
+        counts = np.array(self.counts)
+        counts[key] = given.counts
+        variance = np.array(self.variances())
+        variance[key] = given.variances()
+        vars(self).update(vars(self._with(counts, variance)))
+
+    def __getattr__(self, name: str) -> Any:
+        """The attributes and methods of an array."""
+        if name.startswith("_") or "counts" not in vars(self):
+            raise AttributeError(name)
+        if name == "T":
+            return self.transpose()
+        if name not in _REARRANGING_METHODS | _ADJUSTING or not hasattr(self.counts, name):
+            # Read-only, since sorting or filling in place would part the counts from their variances.
+            return getattr(namespace(self).broadcast_to(self.counts, self.counts.shape), name)
+
+        def method(array: Array, *arguments: object, **options: object) -> Array:
+            return getattr(array, name)(*arguments, **options)
+
+        apply = self._adjusted if name in _ADJUSTING else self._rearranged
+        return lambda *arguments, **options: apply(method, (self, *arguments), options)
+
+    def __array_function__(
+        self, function: Callable[..., Array], types: object, arguments: Sequence[object], options: Mapping[str, object]
+    ) -> object:
+        if function.__name__ in _REARRANGING_FUNCTIONS:
+            return self._rearranged(function, arguments, options)
+        if function.__name__ in _ADJUSTING:
+            return self._adjusted(function, arguments, options)
+        return function(*_plain(arguments), **_plain(options))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any) -> object:
+        name = ufunc.__name__
+        function = getattr(namespace(inputs), name, ufunc)
+        # `counts += more` makes new counts. An array that is added to is filled, and counts take its place.
+        out = options.pop("out", (None,))[0]
+        if method != "__call__":
+            function = getattr(function, method)
+            adds_bins = name == "add" and method in ("reduce", "reduceat", "accumulate")
+            result = self._rearranged(function, inputs, options) if adds_bins else function(*_plain(inputs), **options)
+        elif name in _ADJUSTING:
+            result = self._adjusted(function, inputs, options)
+        else:
+            result = self._combined(name, function(*_plain(inputs), **options), inputs)
+        if isinstance(out, np.ndarray):
+            np.copyto(out, _plain(result))
+            return result if isinstance(result, Counts) else out
+        return result
+
+    def _combined(self, name: str, counts: Array, inputs: Sequence[ArrayLike]) -> Counts | Array:
+        """The `counts` that an operation gave, with their variance if it is linear."""
+        histograms = [each for each in inputs if isinstance(each, Counts)]
+        scales = name in ("multiply", "matmul") or (name == "divide" and inputs[0] is self)
+        if name not in ("add", "subtract") and not (scales and len(histograms) == 1):
+            return counts
+        xp = namespace(inputs)
+        plain = [as_numbers("what counts are combined with", each) for each in inputs if not isinstance(each, Counts)]
+        if scales:
+            operation = getattr(xp, name)
+            variance = operation(*(self.variances() if each is self else plain[0] ** 2 for each in inputs))
+            same_factor = plain[0].ndim == 0
+            return self._with(counts, variance, operation(self.left_out, plain[0]) if same_factor else self.left_out)
+        left_out = getattr(xp, name)(self.left_out, histograms[1].left_out if len(histograms) == 2 else 0.0)
+        variance = sum(each.variances() for each in histograms) + xp.zeros_like(counts)
+        if name == "add":
+            if all(each.variance is None for each in histograms) and (xp is jnp or (counts >= 0).all()):
+                return self._with(counts, None, left_out)
+            variance += sum(xp.maximum(each, 0.0) for each in plain)
+        return self._with(counts, variance, left_out)
+
+    def _rearranged(
+        self, function: Callable[..., Array], arguments: Sequence[object], options: Mapping[str, object]
+    ) -> object:
+        counts = function(*_plain(arguments), **_plain(options))
+        histograms = [leaf for leaf in jax.tree.leaves(arguments, _is_counts) if _is_counts(leaf)]
+        left_out = sum(each.left_out for each in histograms)
+        if all(each.variance is None for each in histograms):
+            return jax.tree.map(lambda part: self._with(part, None, left_out), counts)
+        variances = jax.tree.map(lambda x: x.variances() if _is_counts(x) else x, arguments, is_leaf=_is_counts)
+        variance = function(*variances, **{**_plain(options), **({"out": None} if "out" in options else {})})
+        return jax.tree.map(lambda part, own: self._with(part, own, left_out), counts, variance)
+
+    def _adjusted(
+        self, function: Callable[..., Array], arguments: Sequence[object], options: Mapping[str, object]
+    ) -> Counts | Array:
+        counts = function(*_plain(arguments), **_plain(options))
+        if sum(map(_is_counts, arguments)) != 1 or counts.shape != self.counts.shape:
+            return counts
+        if self.variance is not None:
+            return self._with(counts, self.variance)
+        # Unweighted counts as integers or booleans are for indexing and drawing, and need no variances.
+        return self._with(counts, self.variances()) if counts.dtype.kind == "f" else counts
+
+    def _with(self, counts: Array, variance: Array | None, left_out: ArrayLike | None = None) -> Counts | Array:
+        if counts.ndim == 0:
+            return counts
+        xp = namespace(counts, variance, left_out)
+        if variance is not None and not is_traced(counts, variance) and np.array_equal(counts, variance):
+            variance = None
+        left_out = xp.asarray(self.left_out if left_out is None else left_out, dtype=np.float64)
+        return replace(self, counts=counts, variance=variance, left_out=left_out)
+
+
+def _is_counts(value: object) -> bool:
+    return isinstance(value, Counts)
+
+
+def _plain(tree: object) -> Any:
+    """`tree` with arrays in place of its `Counts`."""
+    return jax.tree.map(lambda leaf: leaf.counts if _is_counts(leaf) else leaf, tree, is_leaf=_is_counts)
