@@ -57,6 +57,8 @@ def _warn_of_thousands(name: str, counts: Array) -> None:
     Expected counts are fractional too, but have more digits or just one decimal; steps for finite differences lie next
     to whole numbers.
     """
+    if (counts == np.rint(counts)).all():
+        return
     possible = (counts == np.round(counts, 3)) & (counts < 1000) & ((counts >= 1) | (counts == 0))
     suspect = (counts != np.round(counts, 1)) & (np.abs(counts - np.round(counts)) > 0.0105)
     if possible.all() and suspect.any():

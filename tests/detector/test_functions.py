@@ -47,3 +47,13 @@ def test_gradients_reach_the_resolution():
 def test_bad_functions_are_refused(efficiency, resolution, message):
     with pytest.raises(ju.InputError, match=message):
         ju.Response.from_functions(efficiency, resolution, TRUE_EDGES, RECO_EDGES)
+
+
+def test_open_reco_bins_take_the_tails():
+    def matrix(sigma):
+        return ju.Response.from_functions(1.0, sigma, [0, 2], [-np.inf, 0, 3, np.inf], points=1).matrix[:, 0]
+
+    np.testing.assert_allclose(matrix(1.0), np.diff(stats.norm.cdf([-np.inf, -1, 2, np.inf])))
+    np.testing.assert_allclose(jax.jit(jax.jacobian(matrix))(1.0)[0], stats.norm.pdf(1))
+    with pytest.raises(ju.InputError, match="open true bin"):
+        ju.Response.from_functions(1.0, 1.0, [0, 2, np.inf], [0, 1])

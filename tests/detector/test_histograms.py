@@ -86,3 +86,26 @@ def test_a_matrix_of_event_counts():
     np.testing.assert_allclose(response.matrix, [[0.9, 0.15], [0.1, 0.35]])
     np.testing.assert_allclose(response.variance, response.matrix / [100, 200])
     np.testing.assert_allclose(ju.Response.from_migrations([[90, 0], [10, 0]]).efficiency, [1, 0])
+
+
+def test_the_measured_spectrum_beyond_the_matrix_is_fakes():
+    true = np.where(np.arange(2000) % 4 == 0, np.nan, TRUE)
+    real = np.isfinite(true)
+    migrations = filled().reset().fill(true[real], RECO[real], weight=WEIGHTS[real])
+    response = ju.Response.from_histogram(migrations, "truth", measured=filled().project("reco"))
+    events = ju.Response.from_events(true, RECO, TRUE_EDGES, RECO_EDGES, WEIGHTS)
+    for field in ("columns", "anchors", "variance", "uncertainty"):
+        np.testing.assert_allclose(getattr(response.outside, field), getattr(events.outside, field))
+    assert "fakes" not in ju.Response.from_histogram(filled(), 0, measured=filled().project("reco")).outside.names
+    with pytest.raises(ju.InputError, match="measured must hold at least"):
+        ju.Response.from_histogram(filled(), 0, measured=migrations.project("reco"))
+
+
+def test_histograms_fill_open_bins_and_slices():
+    for bins, histogram, events in [
+        (ju.Grid([*RECO_EDGES, np.inf]), filled().project("reco"), RECO),
+        (ju.Slices([0, 1, 7], [[0, 3, 6], [-np.inf, 2, 5]]), filled(), (TRUE, RECO)),
+    ]:
+        measured, counts = as_measured("counts", histogram, bins), bins.count(events, WEIGHTS)
+        np.testing.assert_allclose([measured.counts, measured.variance], [counts, counts.variance])
+        assert measured.left_out == pytest.approx(counts.left_out)

@@ -32,3 +32,21 @@ def test_half_of_miniboone_unfolds_with_the_other_half(public_data):
     for result in (ju.fit(ju.Model(response), counts), ju.unfold(response, counts)):
         assert np.all(np.abs(result.values - truth) < 2 * result.errors)
         assert np.all(result.errors[1:-1] < 0.15 * truth[1:-1])
+
+
+def test_the_power_law_in_the_headers_of_fact_events(public_data):
+    with h5py.File(public_data / "fact-events" / "gamma_predictions_dl2.hdf5") as file:
+        events = file["events"]
+        slope, low, high = (
+            events[f"corsika_run_header_{k}"][0] for k in ("slope_spectrum", "energy_min", "energy_max")
+        )
+        true, reco = events["corsika_event_header_total_energy"][:], events["gamma_energy_prediction"][:]
+    # The file lacks the number of showers, which only scales the efficiency.
+    generated = ju.GeneratedPowerLaw(-slope, (low, high), 100_000)
+    edges = np.geomspace(low, high, 5)
+    response = ju.Response.from_events(true, reco, edges, np.geomspace(100, 1e5, 9), generated=generated)
+    for each in (response, response.fine):
+        cuts = each.true_bins.edges
+        np.testing.assert_allclose(each.simulated, 1e5 * np.diff(cuts**-1.7) / (5e4**-1.7 - 200**-1.7), rtol=1e-5)
+        np.testing.assert_allclose(each.efficiency * each.simulated, np.histogram(true, cuts)[0])
+    assert response.fine.shape[1] > 8 and (np.diff(response.efficiency[:3]) > 0).all()

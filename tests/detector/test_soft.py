@@ -48,3 +48,18 @@ def test_gradients_reach_cut_edges_weights_and_observable():
 def test_too_many_shares_are_refused():
     with pytest.raises(ju.InputError, match="limited"):
         soft_histogram(np.zeros(100_000), np.arange(10_000), 0.1)
+
+
+def test_slices_open_bins_and_fakes_can_be_soft():
+    slices = ju.Slices([0, 1, np.inf], [[-np.inf, 1, 2], [0.5, 1.5]])
+    true = np.where(np.arange(400) % 9 == 0, np.nan, TRUE)
+    arguments = true, (RECO, QUALITY), [0, 1, np.inf], slices
+    hard = ju.Response.from_events(*arguments)
+    soft = ju.Response.from_soft_events(*arguments, 1e-9, true_width=1e-9)
+    np.testing.assert_allclose(soft.matrix, hard.matrix)
+    np.testing.assert_allclose(soft.outside.columns, hard.outside.columns)
+
+    def first(width):
+        return soft_histogram((RECO, QUALITY), slices, width)[0]
+
+    assert jax.jit(jax.grad(first))(0.2) == pytest.approx((first(0.2001) - first(0.1999)) / 2e-4, rel=1e-4)
