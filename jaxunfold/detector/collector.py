@@ -11,16 +11,15 @@ from jaxtyping import Bool, Float, Int
 from jaxunfold._core.arrays import Array, ArrayLike, is_traced, namespace, replace
 from jaxunfold._core.indexes import aligned
 from jaxunfold._core.sparse import Sparse
-from jaxunfold.detector.binning import BinsLike, Boxes, as_binning
+from jaxunfold.detector.binning import BinsLike, as_binning
 from jaxunfold.detector.binning.holdout import GROWN, ROLES, STAND_IN
 from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.cells import Cells
 from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
-from jaxunfold.detector.fine import refined
 from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated
 from jaxunfold.detector.matrices import add_at, assemble, ratio
 from jaxunfold.detector.migrations import normalise
-from jaxunfold.detector.origins import Origins
+from jaxunfold.detector.origins import origins_of
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.detector.tally import Tally, Totals
@@ -33,7 +32,7 @@ class EventCollector:
     def __init__(self, true_bins: BinsLike, reco_bins: BinsLike):
         self.true_bins = as_binning("true_bins", true_bins)
         self.reco_bins = as_binning("reco_bins", reco_bins)
-        self._origins = Origins(self.true_bins, self.reco_bins)
+        self._origins = origins_of(self.true_bins, self.reco_bins.size)
         self._holdout = self.reco_bins.held_out()
         # Row 0 takes the events that are lost; the columns repeat for each role in a tree's growth.
         roles = 1 if self._holdout is None else ROLES
@@ -133,10 +132,9 @@ class EventCollector:
         parts = normalise(
             _measured(coarse), totals if given is None else given.totals, self.true_bins, self.reco_bins, feed_in
         )
-        if origins.ways == 1 or is_traced(events, parts.matrix):
+        if origins.subdivision is None or is_traced(events, parts.matrix):
             return parts
-        assert isinstance(self.true_bins, Boxes) and isinstance(origins.fine, Boxes)
-        found = refined(events.columns(0, origins.fine.size), self.true_bins, origins.fine, origins.ways, given)
+        found = origins.subdivision.refined(events.columns(0, origins.fine.size), given)
         if found is None:
             return parts
         fine_events, fine_totals, fine_bins = found

@@ -51,7 +51,7 @@ def from_functions(
         )
     if points is not None and not (isinstance(points, int) and 1 <= points <= MAX_POINTS):
         raise InputError(f"points must be a whole number from 1 to {MAX_POINTS}, but is {points}")
-    ways = fine_ways(true, reco) if points is None else 1
+    ways = fine_ways(true, reco.size) if points is None else 1
     grid = true if ways == 1 else true.subdivided(ways)
     (unit,) = true.units
     reco_edges = reco.in_units_of(true).edges

@@ -28,6 +28,12 @@ def ratio(above: Scalar, below: Array) -> Array:
     return xp.where(below == 0, 0.0, above / xp.where(below == 0, 1.0, below))
 
 
+def shares_of(groups: Int[np.ndarray, " entry"], amounts: Float[Array, " entry"]) -> Float[Array, " entry"]:
+    """Each amount's share of its group's sum; equal shares where that is zero."""
+    sums = np.bincount(groups, amounts)[groups]
+    return np.where(sums > 0, ratio(amounts, sums), 1 / np.bincount(groups)[groups])
+
+
 def as_matrix(name: str, matrix: ArrayLike | Sparse, *, nonnegative: bool = True) -> Float[Matrix, "row column"]:
     """A checked float64 array, or a `Sparse` for sparse input."""
     if hasattr(matrix, "tocsr"):
@@ -79,6 +85,10 @@ def merge_columns(
     matrix: Float[Matrix, "row column"], groups: Int[np.ndarray, " column"], size: int
 ) -> Float[Matrix, "row size"]:
     """Adds column j into column `groups[j]` of `size`; a group of -1 drops it."""
+    steps = np.diff(groups, prepend=-1, append=size)
+    if isinstance(matrix, np.ndarray) and size and steps[0] == steps[-1] == 1 and ((steps == 0) | (steps == 1)).all():
+        # The usual case, runs of neighbours, needs no list of the cells.
+        return np.add.reduceat(matrix, np.searchsorted(groups, np.arange(size)), axis=1)
     cells = entries(matrix)
     columns = groups[cells.columns]
     kept = np.flatnonzero(columns >= 0)

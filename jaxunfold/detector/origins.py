@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -11,7 +13,7 @@ from jaxunfold._core.arrays import Array, is_traced, namespace
 from jaxunfold.detector.binning import Binning, Boxes, Grid
 from jaxunfold.detector.binning.lookup import CHUNK, position
 from jaxunfold.detector.columns import Columns
-from jaxunfold.detector.fine import MAX_FINE_CELLS, fine_ways
+from jaxunfold.detector.fine import MAX_FINE_BINS, MAX_FINE_CELLS, Subdivision, fine_ways
 from jaxunfold.detector.outside import Shells
 from jaxunfold.detector.shells import SHELLS_PER_SIDE, Surroundings, gather_shells
 from jaxunfold.detector.tally import Tally
@@ -20,18 +22,16 @@ from jaxunfold.detector.tally import Tally
 class Origins:
     """The columns in which events are tallied: the `fine` bins, the shells (or else the sides), and last the fakes."""
 
-    def __init__(self, bins: Binning, reco_bins: Binning):
+    def __init__(self, bins: Binning, reco: int):
         self.bins = bins
-        self.ways = 1
-        self.fine = bins
-        self.parents = np.arange(bins.size)
+        self.subdivision = None
         self._surroundings = None
-        if isinstance(bins, Boxes) and not is_traced(bins) and bins.size * reco_bins.size <= MAX_FINE_CELLS:
-            self.ways = fine_ways(bins, reco_bins)
-            self.fine = bins.subdivided(self.ways)
-            self.parents = bins.parents(self.fine)
-            surroundings = Surroundings(bins, self.ways)
-            self._surroundings = surroundings if surroundings.fits(reco_bins.size) else None
+        if isinstance(bins, Boxes) and _is_subdivided(bins, reco):
+            self.subdivision = Subdivision(bins, fine_ways(bins, reco))
+            surroundings = Surroundings(bins, self.subdivision.ways)
+            self._surroundings = surroundings if surroundings.fits(reco) else None
+        self.fine = bins if self.subdivision is None else self.subdivision.finest
+        self.parents = np.arange(bins.size) if self.subdivision is None else self.subdivision.parents
         sides = np.arange(len(bins.sides)) if self._surroundings is None else self._surroundings.sides
         # The row of `FeedIn.around` for each column past the fine bins.
         self.rows = np.append(sides, len(bins.sides))
@@ -53,7 +53,7 @@ class Origins:
         if self._surroundings is None or is_traced(events):
             return None
         beyond = events.columns(self.fine.size, self.size - 1)
-        return gather_shells(beyond, np.arange(beyond.width), self.rows[:-1], self._surroundings.centres())
+        return gather_shells(beyond, np.arange(beyond.width), self.rows[:-1], self._surroundings.centres)
 
     def _search(self, columns: Columns) -> Int[Array, " event"]:
         index = self.fine.locate_or_side(columns)
@@ -84,3 +84,20 @@ class Origins:
         far = np.finfo(float).max
         points = [np.r_[-far, along[1:-1] / 2 + along[:-2] / 2, far, far] for along in cuts]
         return cuts, np.asarray(self._search([x.ravel() for x in np.meshgrid(*points, indexing="ij")]))
+
+
+def origins_of(bins: Binning, reco: int) -> Origins:
+    """For `reco` reco bins. Varied simulations come in the same bins again and again, so small ones are remembered."""
+    if not (isinstance(bins, Boxes) and _is_subdivided(bins, reco) and bins.size <= MAX_FINE_BINS):
+        return Origins(bins, reco)
+    edges, structure = jax.tree.flatten(bins)
+    return _remembered(structure, tuple(np.asarray(each, float).tobytes() for each in edges), reco)
+
+
+@functools.lru_cache(maxsize=8)
+def _remembered(structure: jax.tree_util.PyTreeDef, edges: tuple[bytes, ...], reco: int) -> Origins:
+    return Origins(jax.tree.unflatten(structure, map(np.frombuffer, edges)), reco)
+
+
+def _is_subdivided(bins: Boxes, reco: int) -> bool:
+    return not is_traced(bins) and bins.size * reco <= MAX_FINE_CELLS

@@ -65,7 +65,7 @@ def rebin(response: ResponseParts, true_bins: BinsLike, spectrum: CountsLike | N
         parts = normalise(migrations.merged(groups, new.size).beside(beyond), kept, new, source.reco_bins, feed_in)
         return replace(parts, exposures=source.exposures, probabilities=parts.probabilities and source.probabilities)
 
-    fine = _fine_bins(old, bins, inside, fine_ways(bins, source.reco_bins))
+    fine = _fine_bins(old, bins, inside, fine_ways(bins, source.reco_bins.size))
     return replace(merged(bins), fine=merged(fine) if fine.size > bins.size else None)
 
 
@@ -86,7 +86,7 @@ def _from_outside(outside: Outside, old: Boxes, generated: Float[Array, " old"])
     events = Tally(outside.columns[rows].T, outside.variance[rows].T).scaled(outside.anchors[rows] @ generated)
     # Such a row is taken to lie just beyond the middle of its side.
     surroundings = Surroundings(old, 1)
-    positions = surroundings.centres()[surroundings.middle_of(np.maximum(sides[rows], 0))]
+    positions = surroundings.centres[surroundings.middle_of(np.maximum(sides[rows], 0))]
     if shells is not None:
         events = events.beside(Tally(shells.counts.T, shells.variance.T))
         positions = np.vstack([positions, shells.positions])
@@ -99,7 +99,7 @@ def _feed_in(sources: list[_Sources], bins: Boxes, source: ResponseParts) -> tup
     events = sources[0].events if len(sources) == 1 else sources[0].events.beside(sources[1].events)
     positions = np.vstack([each.positions for each in sources])
     has_side = np.concatenate([each.has_side for each in sources])
-    surroundings = Surroundings(bins, fine_ways(bins, source.reco_bins))
+    surroundings = Surroundings(bins, fine_ways(bins, source.reco_bins.size))
     shell = np.zeros(len(has_side), int)
     shell[has_side] = surroundings.locate(list(positions[has_side].T))
     sides = np.where(has_side, surroundings.sides[shell], -1).tolist()

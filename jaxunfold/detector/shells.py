@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -47,6 +49,7 @@ class Surroundings:
         """Whether these shells take no more memory than fine bins may, with so many reco bins."""
         return self.size * reco <= MAX_FINE_CELLS
 
+    @functools.cached_property
     def centres(self) -> Float[np.ndarray, "shell axis"]:
         centres = np.repeat(np.asarray(self.bins.midpoints)[self._border], SHELLS_PER_SIDE, axis=0)
         along = self._at(1.5 * 2.0 ** np.arange(SHELLS_PER_SIDE) - 1).ravel()

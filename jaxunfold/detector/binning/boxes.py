@@ -17,7 +17,7 @@ from jaxunfold._core.units import convert
 from jaxunfold.detector.binning import edges as axis
 from jaxunfold.detector.binning.base import MAX_BINS, Binning
 from jaxunfold.detector.columns import Columns, Units
-from jaxunfold.detector.matrices import blocks, entries, kronecker, ratio
+from jaxunfold.detector.matrices import blocks, entries, kronecker, shares_of
 from jaxunfold.errors import InputError
 
 # Bins so many that their parts would pass this are narrow enough to be taken as flat.
@@ -158,8 +158,7 @@ class Boxes(Binning):
         ways = 4 if self.size * 4**self.ndim <= _MOST_PARTS else 1
         parts = self.subdivided(ways)
         parents = self.parents(parts)
-        amounts = self.split(np.asarray(totals), ways)
-        shares = np.where(totals[parents] > 0, ratio(amounts, totals[parents]), 1 / np.bincount(parents)[parents])
+        shares = shares_of(parents, self.split(np.asarray(totals), ways))
         inside = other.overlap(parts)
         shape = (other.size, self.size)
         return Sparse(inside.data * shares[inside.columns], inside.rows, parents[inside.columns], shape)
