@@ -117,6 +117,13 @@ def replace(module: Module, **changes: object) -> Module:
     return copy
 
 
+def assembled(cls: type[Module], **fields: object) -> Module:
+    """A frozen module from all its fields. It skips the constructor, which takes as long as a small fit's step."""
+    module = object.__new__(cls)
+    vars(module).update(fields)
+    return module
+
+
 def to_host(tree: Value) -> Value:
     """`tree` with NumPy leaves, unless it is traced."""
     return tree if is_traced(tree) else jax.tree.map(np.array, tree)
@@ -131,7 +138,7 @@ def memoized(method: Callable[[Module], Value]) -> Any:
         if id(self) in known:
             return known[id(self)]
         value = method(self)
-        if not is_traced(value):
+        if not is_traced(value, self):
             known[id(self)] = value
             weakref.finalize(self, known.pop, id(self), None)
         return value

@@ -1,47 +1,65 @@
 """`jax.jit`, set up for programs of many small kernels."""
 
+from __future__ import annotations
+
 import functools
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, ParamSpec, TypeVar
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxunfold._core.arrays import is_traced
+from jaxunfold.errors import InputError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def is_staging(*arguments: Any) -> bool:
+def is_staging(*arguments: object) -> bool:
     """Whether a call is part of a caller's transformation, as under `jit` it is even with concrete arguments."""
     # The cheapest operation there is: it does nothing, yet a trace records it.
-    return is_traced(arguments) or is_traced(checkpoint_name(0.0, "probe"))
+    return is_traced(checkpoint_name(0.0, "probe")) or is_traced(arguments)
 
 
-def _options() -> dict[str, Any]:
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
+def refuse_fork() -> None:
+    """A forked process has none of the threads that JAX waits for, and would hang."""
+    if _first_process() != os.getpid():
+        raise InputError(
+            'JAX cannot run in a process that was forked after a fit: use multiprocessing.get_context("spawn"), '
+            "or fit_each, scan and toys, which use every core"
+        )
+
+
+def _options() -> dict[str, int | bool | str]:
     """On a CPU these compile our programs up to three times faster, and run them no slower."""
     if jax.default_backend() != "cpu":
         return {}
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    options: dict[str, int | bool | str] = {"xla_backend_optimization_level": 1}
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 
-class Compiled:
+class compiled(Generic[Arguments, Result]):
     """A jitted function. Only the outermost `jit` may have compiler options, so there are two versions."""
 
-    def __init__(self, function: Callable, static_argnums: tuple[int, ...] = ()):
+    def __init__(self, function: Callable[Arguments, Result], static_argnums: tuple[int, ...] = ()):
         functools.update_wrapper(self, function)
         self.jit = functools.partial(jax.jit, function, static_argnums=static_argnums)
         self.nested = self.jit()
 
     @functools.cached_property
-    def outermost(self) -> Any:
+    def outermost(self) -> jax.stages.Wrapped:
         # Asking for the backend starts it, which an import must not do.
         return self.jit(compiler_options=_options())
 
-    def __call__(self, *arguments: Any) -> Any:
-        return (self.nested if is_staging(arguments) else self.outermost)(*arguments)
-
-
-def compiled(function: Callable) -> Callable:
-    return Compiled(function)
+    def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        refuse_fork()
+        return (self.nested if is_staging(arguments, keywords) else self.outermost)(*arguments, **keywords)

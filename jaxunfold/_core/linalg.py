@@ -5,8 +5,11 @@ each thread. Batches of small matrices are therefore eliminated here, all lanes 
 go to LAPACK one at a time. Every result is NaN unless the matrix is positive definite.
 """
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +19,9 @@ from jax.scipy.linalg import cho_solve
 
 from jaxunfold._core.arrays import Array
 
+Result = TypeVar("Result")
+
+# Up to this size, eliminating all lanes at once beats a LAPACK call for each.
 LARGEST_IN_LANES = 26
 
 
@@ -31,25 +37,26 @@ def inverse_and_logdet(matrix: Array) -> tuple[Array, Array]:
 
 
 @inverse_and_logdet.defjvp
-def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    (change,), (inverse, logdet) = tangents, inverse_and_logdet(*primals)
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    (change,) = tangents
+    inverse, logdet = inverse_and_logdet(*primals)
     return (inverse, logdet), (-inverse @ change @ inverse, jnp.sum(inverse * change))
 
 
-def _on_stacks(lapack: Callable, in_lanes: Callable) -> Callable:
+def _on_stacks(lapack: Callable[..., Result], in_lanes: Callable[..., Result] | None) -> Callable[..., Result]:
     """A function of stacked matrices, whose stack absorbs the axes that `vmap` adds."""
 
     @custom_vmap
-    def function(*stacks: Array) -> Any:
+    def function(*stacks: Array) -> Result:
         count, size = stacks[0].shape[:2]
-        if count > 1 and size <= LARGEST_IN_LANES:
+        if in_lanes is not None and count > 1 and size <= LARGEST_IN_LANES:
             return in_lanes(*stacks)
         if count > 1 and jax.default_backend() == "cpu":
             return lax.map(lambda one: lapack(*one), stacks)
         return jax.vmap(lapack)(*stacks)
 
     @function.def_vmap
-    def flatten(size: int, batched: list[bool], *stacks: Array) -> Any:
+    def flatten(size: int, batched: list[bool], *stacks: Array) -> tuple[Result, Result]:
         full = [x if b else jnp.broadcast_to(x, (size, *x.shape)) for x, b in zip(stacks, batched, strict=True)]
         flat = function(*(x.reshape(-1, *x.shape[2:]) for x in full))
         return jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), flat), jax.tree.map(lambda _: True, flat)
@@ -89,3 +96,32 @@ def _invert_one(matrix: Array) -> tuple[Array, Array]:
 
 _solve_stack = _on_stacks(_solve_one, _solve_in_lanes)
 _invert_stack = _on_stacks(_invert_one, _invert_in_lanes)
+
+
+def weigh(weights: Array, x: Array) -> Array:
+    """`weights @ x`, where a vector of weights stands for a diagonal matrix."""
+    return weights @ x if weights.ndim == 2 else (weights * x.T).T
+
+
+def diagonal_of(weights: Array) -> Array:
+    """The diagonal of what `weigh` takes."""
+    return weights.diagonal() if weights.ndim == 2 else weights
+
+
+def times(matrix: Array, vector: Array) -> Array:
+    """`matrix @ vector`, where either may have leading batch axes."""
+    return (matrix @ vector[..., None])[..., 0]
+
+
+@jax.custom_jvp
+def cholesky(matrix: Array) -> Array:
+    """The lower triangular root."""
+    return _factor_stack(matrix[None])[0]
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return jax.jvp(jnp.linalg.cholesky, primals, tangents)
+
+
+_factor_stack = _on_stacks(functools.partial(lax.linalg.cholesky, symmetrize_input=False), None)

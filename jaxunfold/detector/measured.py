@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
 from jaxunfold._core.indexes import is_pandas
-from jaxunfold.detector.binning import Binning, Stacked
+from jaxunfold.detector.binning import Binning, Numbered, Stacked
 from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.histograms import HistogramLike, is_histogram, read_histogram
 from jaxunfold.detector.series import by_index
@@ -49,6 +49,14 @@ def as_measured(name: str, counts: CountsLike, binning: Binning, *, nonnegative:
     if nonnegative and name.partition("[")[0] == "counts" and not is_traced(values):
         _warn_of_thousands(name, values)
     return Counts(values.ravel())
+
+
+def as_flat_counts(name: str, counts: CountsLike, *, nonnegative: bool = False) -> Counts:
+    """`as_measured`, where the bins are not known yet."""
+    if is_histogram(counts):
+        return as_measured(name, counts, Numbered(np.size(counts.values())), nonnegative=nonnegative)
+    given = counts if isinstance(counts, Counts) else Counts(as_floats(name, counts))
+    return as_measured(name, given.ravel(), Numbered(given.counts.size), nonnegative=nonnegative)
 
 
 def _warn_of_thousands(name: str, counts: Array) -> None:

@@ -1,26 +1,27 @@
 """Fitting a model to counts."""
 
-import contextlib
-from typing import Any
+from __future__ import annotations
 
-from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, replace, require_x64, to_host
+from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, replace, to_host
 from jaxunfold._core.compiling import compiled
+from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError, warn
+from jaxunfold.methods.minimum import solved
 from jaxunfold.model.model import Model
-from jaxunfold.model.spectra.base import Bins
-from jaxunfold.model.trial import Trial, lanes_of
+from jaxunfold.model.trial import Trial
 from jaxunfold.results.fit import Fit
-from jaxunfold.results.outcome import Outcome, outcome
-from jaxunfold.solver.batching import map_batched, one_blas_thread
+from jaxunfold.results.nonnegative import nonnegative
+from jaxunfold.results.outcome import Outcome
+from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.newton import ADVICE, Status
-from jaxunfold.solver.optimum import optimum
+from jaxunfold.solver.threads import blas_threads_for
 
-# From this many parameters on, a Cholesky factorisation gains from several threads.
-SHARED_FACTORISATION = 1000
+# Small fits take less time than the call of a compiled function, so each call runs this many sets of lanes.
+ROUNDS = 16
 
 
-def fit(model: Model, counts: Any, *, covariance: str = "hessian") -> Fit:
-    """The spectrum that minimises the model's objective, with its uncertainty.
+def fit(model: Model, counts: CountsLike, *, covariance: str = "hessian") -> Fit:
+    """The spectrum that minimises misfit + penalty + the nuisances' constraints, with its uncertainty.
 
     Works under `jit`, `vmap` and `grad`, where it reports through `.converged` instead of warning.
 
@@ -29,12 +30,11 @@ def fit(model: Model, counts: Any, *, covariance: str = "hessian") -> Fit:
         covariance: "hessian" for the inverse Hessian, which allows for the penalty's bias, or
             "propagated" for the scatter of the values over experiments alone, as TUnfold reports.
     """
-    require_x64()
     if covariance not in ("hessian", "propagated"):
         raise InputError(f'covariance must be "hessian" or "propagated", not {covariance!r}')
     trial = Trial.single(model, counts)
-    with one_blas_thread() if model.spectrum.size < SHARED_FACTORISATION else contextlib.nullcontext():
-        result = Fit.of(model, trial, to_host(_fit(model.bare(), trial)))
+    with blas_threads_for(model.size):
+        result = Fit.of(model, trial, finished(model, to_host(_solved(model.bare, trial))))
     if covariance == "propagated":
         result = replace(result, covariance=result.propagated(), covariance_kind="propagated (no bias term)")
     return checked(result)
@@ -45,28 +45,40 @@ def fit_each(model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = 
 
     Nothing warns: read `.converged`. `off_counts[toy, reco]` replace those of an `OffRegion`.
     """
-    require_x64()
     trials = Trial.stacked(model, counts, off_counts)
-    found = map_batched(_fit, model.bare(), trials, lanes=lanes_of(model), rounds=16, progress="fits")
-    return Fit.of(model, trials, found)
+    lanes = lanes_for(model.floats_per_fit)
+    return Fit.of(
+        model, trials, map_batched(fit_trial, model.bare, trials, lanes=lanes, rounds=ROUNDS, progress="fits")
+    )
+
+
+def fit_trial(model: Model, trial: Trial) -> Outcome:
+    """One whole fit, for use inside compiled code."""
+    return finished(model, _solved(model, trial))
 
 
 @compiled
-def _fit(model: Model, trial: Trial) -> Outcome:
-    problem = trial.problem(model)
-    x, status, _ = optimum(problem)
-    return outcome(problem, x, status)
+def _solved(model: Model, trial: Trial) -> Outcome:
+    return solved(trial.problem(model))
+
+
+def finished(model: Model, found: Outcome) -> Outcome:
+    """With no negative values, if the model's fit can give them and its spectrum cannot have them."""
+    reporting = model.spectrum.reporting
+    return found if reporting is None else nonnegative(found, reporting.folding)
 
 
 def checked(result: Fit) -> Fit:
     """Warns of all that is wrong with a concrete fit."""
-    if is_traced(result):
+    if is_traced(result.status, result.record.unmeasured):
         return result
-    if isinstance(result.model.spectrum, Bins) and result.unmeasured.any():
-        how = "nothing is known of it" if result.model.regularizer is None else "only the regularizer fills it"
+    model = result.model
+    if (model.spectrum.is_binned or result.assume) and result.unmeasured.any():
+        filled = model.regularizer is not None and not result.assume
+        how = "only the regularizer fills it" if filled else "nothing is known of it"
         warn(f"true {name_bins(result.unmeasured)} unmeasured: the response's column is zero, so {how}")
-    if not result.converged:
-        warn(f"the fit failed: {ADVICE[Status(int(result.status))]}")
+    if result.converged:
+        result.refolding.goodness.warn_if_poor()
     else:
-        result.goodness.warn_if_poor()
+        warn(f"the fit failed: {ADVICE[Status(int(result.status))]}")
     return result

@@ -1,39 +1,65 @@
-"""Backgrounds that are measured themselves."""
+"""Backgrounds: expected, or measured in a region without signal."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, name_bins, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
 from jaxunfold._core.pytree import Pytree
+from jaxunfold.detector.binning import Binning, Stacked
+from jaxunfold.detector.counts import Counts
+from jaxunfold.detector.measured import CountsLike, as_flat_counts, as_measured
 from jaxunfold.errors import InputError
+from jaxunfold.model.pooling import Windows
+
+# With so many off counts in a channel, a free background there biases the signal by under 1% of its error.
+PLENTY = 10.0
+UNNAMED = "background"
 
 
 class OffRegion(Pytree):
-    """Poisson `counts` from a region without signal; `alpha` times their mean is the background.
+    """A background that is measured: `alpha` times the mean of Poisson `counts` from a region without signal.
 
-    The mean of each bin is profiled in closed form. A bin with no counts and an `alpha` of zero has
-    no background.
+    Where the off counts are plenty, each channel's mean is profiled in closed form: the W statistic of XSPEC. Where
+    they are sparse that would bias the signal low, so they are subtracted, and a channel's variance is taken
+    from its neighbours' off counts.
+
+    Args:
+        counts: the off counts per reco bin.
+        alpha: the ratio of on to off exposure, one for all or one for each. Zero marks a bin without background.
+        grouped: False gives the W statistic in every channel, to reproduce published fits.
     """
 
-    counts: Array
-    alpha: Array
+    counts: Float[Array, " reco"]
+    alpha: Float[Array, " reco"]
+    grouped: bool = eqx.field(static=True)
 
-    def __init__(self, counts: ArrayLike, alpha: ArrayLike):
-        self.counts = as_floats("off counts", counts, nonnegative=True).ravel()
-        alpha = as_floats("alpha", alpha, nonnegative=True).ravel()
-        if alpha.size not in (1, self.counts.size):
-            raise InputError(f"alpha must be one number or one for each of the {self.counts.size} off counts")
-        xp = namespace(alpha, self.counts)
-        self.alpha = alpha * xp.ones(self.counts.size)
-        if xp is np and (unused := (self.alpha == 0) & (self.counts > 0)).any():
+    def __init__(self, counts: CountsLike, alpha: ArrayLike, grouped: bool = True):
+        measured = as_flat_counts("off counts", counts, nonnegative=True)
+        size = len(measured)
+        if measured.variance is not None and not is_traced(measured) and (measured.variance != measured.counts).any():
+            raise InputError("off counts are weighted, so not Poisson: pass alpha * counts as the background")
+        ratios = as_floats("alpha", alpha, nonnegative=True).ravel()
+        if ratios.size not in (1, size):
+            raise InputError(f"alpha must be one number or one for each of the {size} off counts")
+        self.counts = measured.counts
+        self.alpha = ratios * np.ones(size)
+        self.grouped = bool(grouped)
+        if namespace(ratios, self.counts) is np and (unused := (self.alpha == 0) & (self.counts > 0)).any():
             raise InputError(f"alpha is zero in {name_bins(unused)}, where there are off counts")
 
     @property
-    def mean(self) -> Array:
+    def mean(self) -> Float[Array, " reco"]:
         """The background as the off counts alone estimate it."""
         return self.alpha * self.counts
 
-    def expected_off(self, signal: Array, on: Array) -> Array:
+    def expected_off(self, signal: Float[Array, " reco"], on: Float[Array, " reco"]) -> Float[Array, " reco"]:
         """The most likely mean of the off counts, given the on counts and all else that is expected there."""
         alpha = jnp.where(self.alpha > 0, self.alpha, 1.0)
         # The larger root of (1 + alpha) alpha b^2 - linear b - off signal, in the form that does not cancel.
@@ -46,3 +72,97 @@ class OffRegion(Pytree):
             2 * self.counts * signal / jnp.where(linear >= 0, 1.0, root - linear),
         )
         return jnp.where(self.alpha > 0, mean, 0.0)
+
+    def pooled(self, sizes: tuple[int, ...]) -> tuple[Bool[Array, " reco"], Float[Array, " reco"]]:
+        """Which channels are sparse, and the mean off counts of each channel's neighbours in its data set."""
+        used = 1.0 * (self.alpha > 0)
+        windows = Windows.holding(self.counts, PLENTY + self.counts, sizes)
+        neighbours = windows.sum(used) - used
+        # Half a count keeps a region without any from claiming that there is no background.
+        mean = (windows.sum(self.counts) - self.counts + 0.5) / jnp.maximum(neighbours, 1.0)
+        is_line = self.counts > mean + 5 * jnp.sqrt(mean) + 5
+        return (mean < PLENTY) & (neighbours * used > 0) & ~is_line, mean
+
+
+Background: TypeAlias = Counts | OffRegion
+BackgroundLike: TypeAlias = CountsLike | OffRegion | Mapping[str, "BackgroundLike"]
+
+
+class Backgrounds(Pytree):
+    """A model's backgrounds, a row for each name.
+
+    `known` is zero in the row of an `OffRegion`, which `measured` marks. `variance` is that of all `known` together.
+    """
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    known: Float[Array, "background reco"]
+    variance: Float[Array, " reco"] | None
+    off: OffRegion | None
+    measured: tuple[bool, ...] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, parts: Mapping[str, Background]) -> Backgrounds:
+        regions = [part for part in parts.values() if isinstance(part, OffRegion)]
+        if len(regions) > 1:
+            raise InputError("only one background can be an OffRegion: give the others as expected counts")
+        rows = [part.counts * isinstance(part, Counts) for part in parts.values()]
+        variances = [part.variance for part in parts.values() if isinstance(part, Counts) and part.variance is not None]
+        return cls(
+            names=tuple(parts),
+            known=namespace(rows).stack(rows),
+            variance=sum(variances[1:], variances[0]) if variances else None,
+            off=regions[0] if regions else None,
+            measured=tuple(isinstance(part, OffRegion) for part in parts.values()),
+        )
+
+    @property
+    def means(self) -> Float[Array, "background reco"]:
+        return self.known if self.off is None else self.known + np.array(self.measured)[:, None] * self.off.mean
+
+    def rows(self, label: str, names: tuple[str, ...] | None) -> Float[np.ndarray, " background"]:
+        """1 for the backgrounds with these names, or for all, and 0 for the others."""
+        for name in names or ():
+            if name not in self.names:
+                raise InputError(f"{label} names the background {name!r}, but the model has only {list(self.names)}")
+        return np.array([1.0 * (names is None or name in names) for name in self.names])
+
+
+def as_backgrounds(background: BackgroundLike | None, bins: Binning, signed: bool) -> dict[str, Background]:
+    """Checked backgrounds by name. The keys of a dict name data sets if they can, and otherwise backgrounds."""
+    if background is None:
+        return {}
+    if not isinstance(background, Mapping) or _is_by_dataset(background, bins):
+        return {UNNAMED: as_background("background", background, bins, signed)}
+    return {str(name): as_background(f"background[{name!r}]", part, bins, signed) for name, part in background.items()}
+
+
+def _is_by_dataset(parts: Mapping[str, object], bins: Binning) -> bool:
+    return isinstance(bins, Stacked) and len(parts) > 0 and set(map(str, parts)) <= set(bins.names)
+
+
+def as_background(name: str, background: BackgroundLike, bins: Binning, signed: bool) -> Background:
+    """One background. In a dict by data set, those that are left out have none."""
+    if isinstance(background, OffRegion):
+        if len(background.counts) != bins.size:
+            raise InputError(f"{name} has {len(background.counts)} off counts, for {bins.size} reco bins")
+        return background
+    if not isinstance(background, Mapping):
+        return as_measured(name, background, bins, nonnegative=not signed)
+    if not isinstance(bins, Stacked) or not _is_by_dataset(background, bins):
+        known = list(bins.names) if isinstance(bins, Stacked) else "none"
+        raise InputError(f"{name} has the entries {list(background)}, but the response's data sets are: {known}")
+    given = {str(key): part for key, part in background.items()}
+    parts = {key: as_background(f"{name}[{key!r}]", given[key], bins.parts[key], signed) for key in given}
+    regions = {key: part for key, part in parts.items() if isinstance(part, OffRegion)}
+    if not regions:
+        counts = {key: part for key, part in parts.items() if isinstance(part, Counts)}
+        return Counts.join([counts.get(key, Counts(np.zeros(own.size))) for key, own in bins.parts.items()])
+    if len(regions) < len(parts) or len({region.grouped for region in regions.values()}) > 1:
+        raise InputError(f"{name} must hold only OffRegions, all grouped alike, or none: name the others apart")
+    whole = [regions.get(key, OffRegion(np.zeros(own.size), 0.0)) for key, own in bins.parts.items()]
+    xp = namespace(whole)
+    return OffRegion(
+        xp.concatenate([region.counts for region in whole]),
+        xp.concatenate([region.alpha for region in whole]),
+        next(iter(regions.values())).grouped,
+    )

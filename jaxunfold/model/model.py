@@ -1,248 +1,334 @@
-"""The model: a response, a spectrum, a likelihood, a penalty, a background and systematics."""
+"""The model: a response, a spectrum, a likelihood, a penalty, backgrounds and systematics."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from types import UnionType
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, replace, to_host
+from jaxunfold._core.arrays import (
+    Array,
+    ArrayLike,
+    Scalar,
+    as_floats,
+    is_traced,
+    memoized,
+    name_bins,
+    replace,
+    to_host,
+)
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.display import Displayed
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Numbered
-from jaxunfold.detector.measured import Measured, as_measured
+from jaxunfold.detector.binning import Binning, Numbered
+from jaxunfold.detector.counts import Counts
+from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.outside import FAKES
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.model.backgrounds import OffRegion
-from jaxunfold.model.likelihoods import Gaussian, Likelihood, Poisson
+from jaxunfold.model.backgrounds import UNNAMED, Background, BackgroundLike, Backgrounds, OffRegion, as_backgrounds
+from jaxunfold.model.likelihoods.base import Likelihood
+from jaxunfold.model.likelihoods.poisson import Poisson
 from jaxunfold.model.regularizers.base import Cells, Regularizer, Unregularized
-from jaxunfold.model.spectra.base import Bins, Spectrum
-from jaxunfold.model.spectra.smooth import Species
-from jaxunfold.model.systematics.effects import BackgroundScale, Effect
-from jaxunfold.model.systematics.priors import Prior, Uniform
-from jaxunfold.model.systematics.systematic import STANDARD, Systematic
+from jaxunfold.model.spectra.base import Spectrum
+from jaxunfold.model.spectra.bins import Bins
+from jaxunfold.model.spectra.smooth import SmoothSpectrum, Species
+from jaxunfold.model.systematics.effects import Change, FeedIn
+from jaxunfold.model.systematics.nuisances import Nuisances, add_changes
+from jaxunfold.model.systematics.priors import STANDARD, Prior
+from jaxunfold.model.systematics.systematic import Systematic
+from jaxunfold.model.systematics.weights import keep_positive
 
-# Past either of these a binned fit forms no Hessian.
-MOST_DENSE_BINS, MOST_DENSE_CELLS = 2_000, 20_000_000
-MOST_NUISANCES = 1_000
-
-BINS, POISSON = Bins(), Poisson()
+# Past either of these a Hessian takes seconds a step, and a binned fit forms none.
+MOST_DENSE_BINS = 2_000
+MOST_DENSE_CELLS = 20_000_000
+# A summary names no more nuisances than fit on a few lines.
+MOST_NAMES = 12
+BINS = Bins()
+POISSON = Poisson()
+UNREGULARIZED = Unregularized()
 
 
 class Model(Displayed, Pytree):
-    """Expected counts `w(xi) * (A @ f) + b`, and what is minimised to find f.
+    """Expected counts mu = w(xi) * (A(xi) @ f) + b(xi), and what is minimised to find f.
+
+    The parameters x of a model are those of its spectrum, then its profiled nuisances in standard coordinates.
 
     Args:
+        response: A, at nominal nuisances.
         regularizer: `Tikhonov`, `LogTikhonov`, `MaxEnt`, your own, or None.
         spectrum: `Bins()`, `Splines`, `ShapedSplines`, or a dict of splines with one for each species.
-        likelihood: `Poisson()` or `Gaussian(covariance)`.
-        background: expected counts per reco bin, or an `OffRegion`.
+        likelihood: `Poisson()`, `Gaussian(covariance)`, or your own.
+        background: expected counts per reco bin, an `OffRegion`, or a dict of these by name.
         systematics: any number of `Systematic`.
         hessian_free: solve by conjugate gradients; chosen from the size by default.
-
-    The parameters x of a model are those of its spectrum, then its nuisances in standard coordinates.
     """
 
     response: Response
     regularizer: Regularizer | None
     spectrum: Spectrum
     likelihood: Likelihood
-    background: Array | OffRegion | None
-    background_variance: Array | None
+    background: Background | dict[str, Background] | None
     systematics: tuple[Systematic, ...]
+    backgrounds: Backgrounds | None
+    sources: Nuisances
+    dataset_sizes: tuple[int, ...] = eqx.field(static=True)
     hessian_free: bool = eqx.field(static=True)
 
     def __init__(
         self,
         response: Response,
         regularizer: Regularizer | None = None,
-        spectrum: Spectrum | Mapping[str, Any] = BINS,
+        spectrum: Spectrum | Mapping[str, SmoothSpectrum] = BINS,
         likelihood: Likelihood = POISSON,
-        background: ArrayLike | OffRegion | None = None,
+        background: BackgroundLike | None = None,
         systematics: Systematic | Sequence[Systematic] = (),
         *,
         hessian_free: bool | None = None,
     ):
         spectrum = Species(spectrum) if isinstance(spectrum, Mapping) else spectrum
-        systematics = (systematics,) if isinstance(systematics, Systematic) else tuple(systematics)
+        self.systematics = (systematics,) if isinstance(systematics, Systematic) else tuple(systematics)
         _require("response", response, Response, "a Response: wrap a matrix as Response(matrix)")
         _require("regularizer", regularizer, Regularizer | None, "a regularizer, such as LogTikhonov(tau, d)")
         _require("spectrum", spectrum, Spectrum, "a spectrum, such as Bins()")
         _require("likelihood", likelihood, Likelihood, "Poisson() or Gaussian(covariance)")
+        for systematic in self.systematics:
+            _require("each of systematics", systematic, Systematic, "a Systematic")
         reco, true = response.shape
-        if isinstance(likelihood, Gaussian) and len(likelihood.covariance) != reco:
-            raise InputError(f"covariance is for {len(likelihood.covariance)} bins, not the {reco} reco bins")
+        likelihood.check(reco)
         if not is_traced(response.matrix) and not response.efficiency.any():
             raise InputError("the response's matrix is all zeros: it measures nothing")
-
-        signed = isinstance(likelihood, Gaussian) and (regularizer is None or not regularizer.needs_positive)
-        self.response, self.likelihood, self.systematics = response, likelihood, systematics
-        self.spectrum = spectrum.bind(response.true_bins, signed)
-        if regularizer is None or regularizer.scale_free:
-            self.spectrum = self.spectrum.normalised()
-        cells = Cells(*self.spectrum.penalised_cells(response.true_bins), response)
-        if regularizer is not None and not len(cells.index):
-            raise InputError("a shape without breaks leaves nothing to regularise: drop the regularizer")
-        self.regularizer = None if regularizer is None else regularizer.bind(cells)
-        self.background, self.background_variance = _as_background(background, response, likelihood)
         large = true > MOST_DENSE_BINS or reco * true > MOST_DENSE_CELLS
-        self.hessian_free = isinstance(spectrum, Bins) and (large if hessian_free is None else hessian_free)
-        if large and hessian_free is False and isinstance(spectrum, Bins):
+        if large and hessian_free is False and spectrum.is_binned:
             raise InputError(
                 f"a Hessian is formed for up to {MOST_DENSE_BINS:,} true bins and {MOST_DENSE_CELLS:,} matrix "
                 f"cells, but the response is {reco} x {true}: leave hessian_free at its default"
             )
-        self._check_systematics()
 
-    def _check_systematics(self) -> None:
-        for systematic in self.systematics:
-            _require("each of systematics", systematic, Systematic, "a Systematic")
-            systematic.check(self.response)
-            if isinstance(systematic.effect, BackgroundScale) and self.background is None:
-                raise InputError(f"systematic {systematic.name!r} scales a background, but the model has none")
-        names = self.nuisance_names
-        if len(names) > MOST_NUISANCES:
-            raise InputError(f"{len(names)} nuisance parameters are past the limit of {MOST_NUISANCES:,}")
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise InputError(f"two nuisance parameters have the name {repeated[0]!r}")
+        self.response = response
+        self.likelihood = likelihood
+        self.hessian_free = spectrum.is_binned and (large if hessian_free is None else hessian_free)
+        self.dataset_sizes = tuple(part.size for part in response.reco_bins.species)
+        signed = likelihood.signed and (regularizer is None or not regularizer.needs_positive)
+        spectrum = spectrum.bind(response.true_bins, signed)
+        self.spectrum = spectrum.normalised() if regularizer is None or regularizer.scale_free else spectrum
+        self.regularizer = None if regularizer is None else _bound(regularizer, self.spectrum, response)
+        parts = as_backgrounds(background, response.reco_bins, likelihood.signed)
+        self.background = parts[UNNAMED] if list(parts) == [UNNAMED] else parts or None
+        self.backgrounds = Backgrounds.of(parts) if parts else None
+        feed_in = _feed_in(response, spectrum.frees_feed_in)
+        self.sources = Nuisances.of([*self.systematics, *feed_in], response, self.backgrounds)
 
-    def checked_counts(self, counts: Any) -> Measured:
+    def with_regularizer(self, **fields: object) -> Model:
+        """This model with other values for arguments of its regularizer, such as `tau` or `reference`."""
+        if not fields:
+            return self
+        if self.regularizer is None:
+            raise InputError(f"the model has no regularizer, so no {', '.join(fields)} to set")
+        return replace(self, regularizer=_bound(self.regularizer.updated(**fields), self.spectrum, self.response))
+
+    def with_numbers(self, numbers: Mapping[str, Array]) -> Model:
+        """`with_regularizer` for checked values of `Regularizer.numbers`, which need no binning."""
+        return replace(self, regularizer=replace(self.penalizer, **numbers)) if numbers else self
+
+    def with_off_counts(self, counts: Float[Array, " reco"] | None) -> Model:
+        """This model with other counts in its off region."""
+        if counts is None:
+            return self
+        if self.backgrounds is None or self.off is None:
+            raise InputError("off_counts needs a model whose background is an OffRegion")
+        off = replace(self.off, counts=counts)
+        is_off = lambda part: isinstance(part, OffRegion)  # noqa: E731
+        background = jax.tree.map(lambda part: off if is_off(part) else part, self.background, is_leaf=is_off)
+        return replace(self, background=background, backgrounds=replace(self.backgrounds, off=off))
+
+    @memoized
+    def bare(self) -> Model:
+        """Without the binnings, names and inputs that compiled code does not need, and would be compiled for."""
+        outside = self.response.outside
+        outside = None if outside is None else replace(outside, shells=None, names=())
+        return replace(
+            self,
+            response=replace(self.response, true_bins=None, reco_bins=None, fine=None, exposures=None, outside=outside),
+            spectrum=self.spectrum.bare(),
+            background=None,
+            systematics=(),
+            backgrounds=None if self.backgrounds is None else replace(self.backgrounds, names=()),
+            sources=replace(self.sources, labels=(), priors=()),
+        )
+
+    @memoized
+    def _unfed(self) -> Array | None:
+        """The reco bins that nothing can fill, if there are any and they are known."""
+        response = self.response
+        if self.likelihood.signed or is_traced(response.matrix, response.outside, self.backgrounds):
+            return None
+        fed = response.matrix.sum(axis=1) > 0
+        if response.outside is not None:
+            fed |= response.outside.columns.any(axis=0)
+        if self.backgrounds is not None:
+            fed |= self.backgrounds.known.any(axis=0) | (False if self.off is None else self.off.alpha > 0)
+        return None if fed.all() else ~fed
+
+    def checked_counts(self, counts: CountsLike) -> Counts:
         """Counts in any accepted form, refused unless this model can have produced them."""
-        signed = isinstance(self.likelihood, Gaussian)
-        measured = as_measured("counts", counts, self.response.reco_bins, nonnegative=not signed)
-        if signed or is_traced(measured, self.response.matrix, self.response.outside, self.background):
-            return measured
-        fed = self.response.matrix.sum(axis=1) > 0
-        if self.response.outside is not None:
-            fed |= self.response.outside.columns.any(axis=0)
-        if self.background is not None:
-            fed |= (self.background.alpha if isinstance(self.background, OffRegion) else self.background) > 0
-        if (stray := ~fed & (measured.counts > 0)).any():
+        measured = as_measured("counts", counts, self.response.reco_bins, nonnegative=not self.likelihood.signed)
+        if self._unfed is not None and not is_traced(measured) and (stray := self._unfed & (measured.counts > 0)).any():
             raise InputError(
                 f"counts has {measured.counts[stray].sum():g} events in reco {name_bins(stray)}, which neither the "
                 "response nor a background can fill: merge or drop these bins, or give a background"
             )
         return measured
 
-    def bare(self) -> "Model":
-        """This model without the binnings, which compiled code does not need."""
-        return replace(self, response=replace(self.response, true_bins=None, reco_bins=None, fine=None))
-
-    def with_regularizer(self, **fields: Array) -> "Model":
-        """This model with other values for fields of its regularizer, such as `tau`."""
-        return replace(self, regularizer=replace(self.regularizer, **fields)) if fields else self
-
     @property
     def penalizer(self) -> Regularizer:
         """The regularizer, or one that costs nothing."""
-        return Unregularized() if self.regularizer is None else self.regularizer
+        return UNREGULARIZED if self.regularizer is None else self.regularizer
+
+    @property
+    def off(self) -> OffRegion | None:
+        return None if self.backgrounds is None else self.backgrounds.off
+
+    @property
+    def bins(self) -> Binning:
+        """The bins of a result."""
+        return self.spectrum.reported_bins(self.response.true_bins)
 
     @property
     def nuisance_names(self) -> tuple[str, ...]:
         """Those of the systematics, then the sides from which events migrate into the true range."""
-        sides = () if self.response.outside is None else self.response.outside.names
-        return (*(name for systematic in self.systematics for name in systematic.names), *sides)
+        return tuple(label.name for label in self.sources.labels)
 
     @property
     def priors(self) -> tuple[Prior, ...]:
-        given = tuple(prior for systematic in self.systematics for prior in systematic.priors)
-        return given + (STANDARD,) * (len(self.nuisance_names) - len(given))
+        return self.sources.priors
 
     @property
-    def flat(self) -> np.ndarray:
-        """Which nuisances have a flat prior."""
-        return np.array([isinstance(prior, Uniform) for prior in self.priors], bool)
+    def size(self) -> int:
+        """The number of parameters."""
+        return self.spectrum.size + sum(self.sources.profiled)
+
+    @memoized
+    def efficiency(self) -> Float[Array, " true"]:
+        return self.response.efficiency
 
     @property
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and greatest value of each parameter."""
-        reach, size = np.where(self.flat, 1.0, np.inf), self.spectrum.size
-        return np.append(np.full(size, self.spectrum.lower), -reach), np.append(np.full(size, np.inf), reach)
+    def floats_per_fit(self) -> int:
+        """Roughly how many numbers the working arrays of one fit hold, for planning batches."""
+        reco, true = self.response.shape
+        if self.hessian_free:
+            return 32 * (reco + true) + 4 * sum(np.size(leaf) for leaf in jax.tree.leaves(self.response.matrix))
+        rows = reco if self.spectrum.is_binned else reco + 2 * true
+        moved = sum(np.size(leaf) for leaf in jax.tree.leaves(self.sources.stacks))
+        # Each fit inverts the covariance of the counts anew if its first estimate adds to it.
+        correlated = max((np.size(leaf) for leaf in jax.tree.leaves(self.likelihood)), default=0)
+        return rows * (self.size + self.sources.size) + 2 * self.size**2 + moved + 3 * correlated + 8 * reco
 
-    def values(self, x: Array) -> Array:
-        """True events per bin."""
+    def values(self, x: Float[Array, " parameter"]) -> Float[Array, " true"]:
+        """True events in each of the response's bins."""
         return self.spectrum.values(x[: self.spectrum.size], self.penalizer)
 
-    def nuisances(self, x: Array) -> Array:
-        """The nuisance parameters, in their own units; x may have leading axes."""
-        xp = namespace(x, self.priors)
-        centres, widths = (xp.array([getattr(p, name) for p in self.priors]) for name in ("centre", "width"))
-        return centres + widths * x[..., self.spectrum.size :]
+    def reported(self, x: Float[Array, " parameter"]) -> Float[Array, " bin"]:
+        """True events in each of `bins`."""
+        return self.spectrum.reported(x[: self.spectrum.size], self.penalizer)
 
-    def penalty(self, x: Array) -> Array:
+    def nuisances(self, x: Float[Array, "... parameter"]) -> Float[Array, "... nuisance"]:
+        """The nuisance parameters, in their own units."""
+        return self.sources.at(x[..., self.spectrum.size :])
+
+    def penalty(self, x: Float[Array, " parameter"]) -> Float[Array, ""]:
         return self.spectrum.penalty(x[: self.spectrum.size], self.penalizer)
 
-    def expected(self, x: Array) -> Array:
+    def expected(self, x: Float[Array, " parameter"]) -> Float[Array, " reco"]:
         """Expected counts, without a background that an off region measures."""
-        return self.smear(self.values(x), self.nuisances(x))
+        return self.smear(self.values(x), self.nuisances(x), self.spectrum.detail(x[: self.spectrum.size]))
 
-    def fold(self, values: ArrayLike, nuisances: ArrayLike | Mapping[str, float] | None = None) -> Array:
-        """The expected counts of a true spectrum, background included.
+    def fold(
+        self, values: CountsLike, nuisances: ArrayLike | Mapping[str, float] | None = None
+    ) -> Float[Array, " reco"]:
+        """The expected counts of a true spectrum, backgrounds included.
 
-        `nuisances` is a vector in the order of `nuisance_names`, or a dict; the rest are at their centres.
+        Args:
+            values: true events in each of the response's bins.
+            nuisances: a vector in the order of `nuisance_names`, or a dict; the rest are at their centres.
         """
-        values = as_measured("values", values, self.response.true_bins or Numbered(self.response.shape[1])).counts
-        if nuisances is None or isinstance(nuisances, Mapping):
-            given = dict(nuisances or {})
-            nuisances = [given.pop(n, p.centre) for n, p in zip(self.nuisance_names, self.priors, strict=True)]
-            if given:
-                raise InputError(f"the model has no nuisance {next(iter(given))!r}, only {self.nuisance_names}")
-        return to_host(_fold(self.bare(), values, as_floats("nuisances", nuisances, (len(self.priors),))))
+        spectrum = as_measured("values", values, self.response.true_bins or Numbered(self.response.shape[1])).counts
+        xi: object = self.sources.centres if nuisances is None else nuisances
+        if isinstance(nuisances, Mapping):
+            for name in nuisances.keys() - set(self.nuisance_names):
+                raise InputError(f"the model has no nuisance {name!r}, only {self.nuisance_names}")
+            xi = [nuisances.get(*pair) for pair in zip(self.nuisance_names, self.sources.centres, strict=True)]
+        return to_host(fold_at(self.bare, spectrum, as_floats("nuisances", xi, (self.sources.size,))))
 
-    def smear(self, values: Array, xi: Array) -> Array:
-        """`expected` for a spectrum and nuisances in their own units."""
-        nominal = self.response.matrix @ values
-        signal = nominal + sum(share * (matrix @ values - nominal) for share, matrix in self._mixture(xi))
+    def smear(
+        self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
+    ) -> Float[Array, " reco"]:
+        """`expected` for a spectrum, and nuisances in their own units."""
+        return self.combine(self.parts(values, xi, detail))
+
+    def parts(
+        self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
+    ) -> Change:
+        """All that `combine` makes the expected counts of: the nominal signal, and the nuisances' changes."""
+        signal = self.response.matrix @ values
         if (outside := self.response.outside) is not None:
-            signal += (self._outside_factors(xi) * (outside.anchors @ values)) @ outside.columns
-        signal *= self.signal_weights(xi)
-        if self.background is None:
+            signal += (outside.anchors @ values) @ outside.columns
+        return add_changes([Change(signal=signal), Change(signal=detail), self.sources.change(xi, values)])
+
+    def combine(self, parts: Change) -> Float[Array, " reco"]:
+        """The expected counts, each from its own reco bin's parts."""
+        assert parts.signal is not None
+        signal = parts.signal if parts.log_weights is None else parts.signal * jnp.exp(parts.log_weights)
+        if self.backgrounds is None:
             return signal
-        scale = _product(effect.background_weights(own) for effect, own in self._effects(xi))
-        if isinstance(self.background, OffRegion):
-            return signal + (scale - 1) * self.background.mean
-        return signal + scale * self.background
+        means = self.backgrounds.means
+        varied = means if parts.shifts is None else means + parts.shifts
+        varied = varied if parts.rates is None else varied * keep_positive(1 + parts.rates)
+        return signal + (varied - means + self.backgrounds.known).sum(axis=0)
 
-    def signal_weights(self, xi: Array) -> Array:
+    def signal_weights(self, xi: Float[Array, " nuisance"]) -> Scalar:
         """w(xi): the product of the systematics' weights, per reco bin."""
-        return _product(effect.signal_weights(own) for effect, own in self._effects(xi))
+        log_weights = self.sources.change(xi, jnp.zeros(self.response.shape[1])).log_weights
+        return 1.0 if log_weights is None else jnp.exp(log_weights)
 
-    @property
-    def has_fixed_matrix(self) -> bool:
-        """Whether `matrix_at` is the response's own matrix, whatever the nuisances."""
-        return self.response.outside is None and not self._mixture(jnp.zeros(len(self.priors)))
-
-    def matrix_at(self, xi: Array) -> Array:
-        """A(xi), dense, and before the weights."""
-        nominal = dense(self.response.matrix)
-        matrix = nominal + sum(share * (dense(other) - nominal) for share, other in self._mixture(xi))
-        if (outside := self.response.outside) is None:
-            return matrix
-        factors = self._outside_factors(xi)
-        return matrix + sum(factors[k] * jnp.outer(outside.columns[k], outside.anchors[k]) for k in range(len(factors)))
+    def matrix_at(self, xi: Float[Array, " nuisance"] | None) -> Float[Array, "reco true"]:
+        """A(xi), dense, with the feed-in, and before the weights. None stands for no nuisances at all."""
+        matrix = dense(self.response.matrix)
+        if (outside := self.response.outside) is not None:
+            matrix = matrix + outside.columns.T @ outside.anchors
+        change = None if xi is None else self.sources.matrix_change(xi, self.response.shape[1])
+        return matrix if change is None else matrix + change
 
     @property
     def has_prediction_variance(self) -> bool:
-        known = (self.response.variance, self.response.outside, self.background_variance)
-        return any(each is not None for each in known)
+        from_backgrounds = None if self.backgrounds is None else self.backgrounds.variance
+        return any(each is not None for each in (self.response.variance, self.response.outside, from_backgrounds))
 
-    def prediction_variance(self, values: Array) -> Array | None:
+    def prediction_variance(self, values: Float[Array, " true"]) -> Float[Array, " reco"] | None:
         """What the simulation's finite size adds to each reco bin's variance, where it is known."""
-        response, terms = self.response, []
+        response = self.response
+        terms = []
         if response.variance is not None:
             terms.append(response.variance @ values**2)
         if response.outside is not None:
             terms.append((response.outside.anchors @ values) ** 2 @ response.outside.variance)
-        if self.background_variance is not None:
-            terms.append(self.background_variance)
-        return sum(terms) if terms else None
+        if self.backgrounds is not None and self.backgrounds.variance is not None:
+            terms.append(self.backgrounds.variance)
+        return sum(terms[1:], terms[0]) if terms else None
 
-    def simulation_covariance(self, values: Array, gain: Array) -> Array:
+    def simulation_covariance(
+        self, values: Float[Array, " true"], gain: Float[Array, "bin reco"]
+    ) -> Float[Array, "bin bin"]:
         """The covariance that the simulation's finite size gives to `gain @ counts`."""
-        response, variance = self.response, self.prediction_variance(values)
+        response = self.response
+        variance = self.prediction_variance(values)
         if variance is None:
             return np.zeros((len(gain), len(gain)))
         covariance = gain * variance @ gain.T
@@ -254,18 +340,6 @@ class Model(Displayed, Pytree):
         shared = gain @ dense(response.variance) @ scaled.T
         return covariance + scaled * response.generated_variance @ folded.T - shared - shared.T
 
-    def _effects(self, xi: Array) -> Iterator[tuple[Effect, Array]]:
-        start = 0
-        for systematic in self.systematics:
-            yield systematic.effect, xi[start : (start := start + len(systematic.names))]
-
-    def _mixture(self, xi: Array) -> list[tuple[Array, Any]]:
-        return [pair for effect, own in self._effects(xi) for pair in effect.mixture(own)]
-
-    def _outside_factors(self, xi: Array) -> Array:
-        assert self.response.outside is not None
-        return jnp.exp(self.response.outside.uncertainty * xi[-len(self.response.outside.names) :])
-
     def summary(self) -> dict[str, str]:
         facts = {
             "bins": "{} reco, {} true".format(*self.response.shape),
@@ -273,15 +347,16 @@ class Model(Displayed, Pytree):
             "likelihood": type(self.likelihood).__name__,
             "regularizer": "none" if self.regularizer is None else self.regularizer.describe(),
         }
-        if isinstance(self.background, OffRegion):
-            facts["background"] = f"{self.background.mean.sum():.6g} events, from an off region"
-        elif self.background is not None:
-            facts["background"] = f"{self.background.sum():.6g} events"
-        if self.nuisance_names:
-            facts["nuisances"] = ", ".join(self.nuisance_names)
+        if (backgrounds := self.backgrounds) is not None:
+            for name, means, measured in zip(backgrounds.names, backgrounds.means, backgrounds.measured, strict=True):
+                label = name if name == UNNAMED else f"background {name}"
+                facts[label] = f"{means.sum():.6g} events" + ", from an off region" * measured
+        if names := self.nuisance_names:
+            more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+            facts["nuisances"] = ", ".join(names[:MOST_NAMES]) + more
         return facts
 
-    def save(self, path: Any) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
         """Write a file that `jaxunfold.load` reads back."""
         from jaxunfold.io.storage import save
 
@@ -289,33 +364,35 @@ class Model(Displayed, Pytree):
 
 
 @compiled
-def _fold(model: Model, values: Array, xi: Array) -> Array:
+def fold_at(model: Model, values: Float[Array, " true"], xi: Float[Array, " nuisance"]) -> Float[Array, " reco"]:
+    """`Model.fold`, for checked arrays."""
     expected = model.smear(values, xi)
-    if isinstance(model.background, OffRegion):
-        expected += model.background.mean
+    if model.off is not None:
+        expected += model.off.mean
     # A response moved past its alternative can dip below zero in a nearly empty bin.
-    return expected if isinstance(model.likelihood, Gaussian) else jnp.where(expected < 0, 0.0, expected)
+    return expected if model.likelihood.signed else jnp.where(expected < 0, 0.0, expected)
 
 
-def _product(factors: Iterator[Array]) -> Array:
-    product = jnp.ones(())
-    for factor in factors:
-        product *= factor
-    return product
+def _bound(regularizer: Regularizer, spectrum: Spectrum, response: Response) -> Regularizer:
+    cells = Cells(*spectrum.penalised_cells(response.true_bins), response)
+    if not len(cells.index):
+        raise InputError("a shape without breaks leaves nothing to regularise: drop the regularizer")
+    return regularizer.bind(cells)
 
 
-def _require(name: str, value: Any, kind: Any, wanted: str) -> None:
+def _feed_in(response: Response, only_fakes: bool) -> list[Systematic]:
+    """A nuisance for each side from which events migrate in, and for fakes that have an uncertainty."""
+    if (outside := response.outside) is None:
+        return []
+    rows = zip(outside.names, outside.columns, outside.anchors, outside.uncertainty, strict=True)
+    return [
+        Systematic(name, STANDARD, FeedIn(column, anchor, width))
+        for name, column, anchor, width in rows
+        if ((is_traced(width) or width > 0) if name.endswith(FAKES) else not only_fakes)
+    ]
+
+
+def _require(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
     if not isinstance(value, kind):
         found = f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
         raise InputError(f"{name} is {found}, but must be {wanted}")
-
-
-def _as_background(background: Any, response: Response, likelihood: Likelihood) -> tuple[Any, Array | None]:
-    reco = response.shape[0]
-    if isinstance(background, OffRegion) and len(background.counts) != reco:
-        raise InputError(f"background has {len(background.counts)} off counts, for {reco} reco bins")
-    if background is None or isinstance(background, OffRegion):
-        return background, None
-    signed = isinstance(likelihood, Gaussian)
-    given = as_measured("background", background, response.reco_bins, nonnegative=not signed)
-    return given.counts, given.variance

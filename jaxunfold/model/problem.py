@@ -1,221 +1,295 @@
-"""A model together with its data: the objective, and its derivatives."""
+"""A model together with its data: the one objective, and its derivatives."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, replace
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse, dense, diagonal
-from jaxunfold.detector.measured import Measured
-from jaxunfold.model.backgrounds import OffRegion
-from jaxunfold.model.likelihoods import NEXT_TO_NOTHING, GaussianMisfit, Misfit, weigh
+from jaxunfold._core.arrays import Array, Scalar, replace
+from jaxunfold._core.linalg import diagonal_of, weigh
+from jaxunfold._core.objective import Domain, Expansion, Objective, Operator, Walls
+from jaxunfold._core.sparse import Sparse, dense
+from jaxunfold.detector.counts import Counts
+from jaxunfold.model.likelihoods.base import NEXT_TO_NOTHING, Misfit, Observed
 from jaxunfold.model.model import Model
-from jaxunfold.model.spectra.base import Bins, Walls
+from jaxunfold.model.spectra.base import LONGEST_LOG_STEP
+from jaxunfold.model.spectra.bins import logarithm_curvature
+from jaxunfold.model.systematics.effects import Change
 
-ROUGH_STEPS = 4
-LONGEST_LOG_STEP = 3.0
-# The precision of a flat prior: just enough to centre a nuisance that the data say nothing about.
-FLAT_PRECISION = 1e-7
+# Steps of expectation maximisation before a fit. Each saves about half a Newton step, and more save nothing.
+FIRST_STEPS = 4
 # A Hessian that takes no more multiplications than this is cheap, and its terms fit in a CPU's cache.
 CHEAP_HESSIAN = 2**15
 
 
-class Operator(NamedTuple):
-    """A Hessian that is too large to form: its product with a vector, and roughly its diagonal."""
+class Terms(NamedTuple):
+    """The objective is their sum. `constraint` is minus the log prior of the nuisances."""
 
-    product: Callable[[Array], Array]
-    diagonal: Array
+    misfit: Scalar
+    constraint: Scalar
+    penalty: Scalar
+
+    @property
+    def unpenalised(self) -> Float[Array, ""]:
+        return jnp.asarray(self.misfit + self.constraint)
+
+    @property
+    def total(self) -> Float[Array, ""]:
+        return self.unpenalised + self.penalty
 
 
-class Expansion(NamedTuple):
-    value: Array
-    gradient: Array
-    hessian: Array | Operator
+class Problem(Objective):
+    """What a fit minimises. Build it inside compiled code, with `Problem.of`.
 
-
-class Problem(Pytree):
-    """What `newton.minimize` minimises. Build it inside compiled code, with `Problem.of`.
-
-    `rough` is a first estimate of the spectrum. `information` is A'WA, where that never changes.
-    `pairs[reco, true * true]` are the products of a small matrix's columns, which turn W into A'WA.
+    Attributes:
+        estimate: a first estimate of the spectrum.
+        information: A'WA, where that never changes.
+        pairs: the products of a small matrix's columns, which turn W into A'WA.
     """
 
     model: Model
     misfit: Misfit
-    rough: Array
-    information: Array | None
-    pairs: Array | None
+    estimate: Float[Array, " true"]
+    information: Float[Array, "true true"] | None = None
+    pairs: Float[Array, "reco true*true"] | None = None
 
     @classmethod
-    def of(cls, model: Model, measured: Measured) -> "Problem":
-        response, binned = model.response, isinstance(model.spectrum, Bins)
-        if isinstance(response.matrix, Sparse) and binned and not model.hessian_free:
+    def of(cls, model: Model, counts: Counts) -> Problem:
+        response = model.response
+        forms_matrix = model.spectrum.is_binned and not model.hessian_free
+        if isinstance(response.matrix, Sparse) and forms_matrix:
             model = replace(model, response=replace(response, matrix=dense(response.matrix)))
-        centres = model.nuisances(jnp.zeros(len(model.bounds[0])))
-        off = model.background if isinstance(model.background, OffRegion) else None
-        rough = _rough_spectrum(model, measured.counts, centres, 0.0 if off is None else off.mean)
-        misfit = model.likelihood.given(measured, off, model.smear(rough, centres), model.prediction_variance(rough))
-        information = pairs = None
-        if isinstance(misfit, GaussianMisfit) and binned and not (model.priors or model.hessian_free):
-            information = model.response.matrix.T @ weigh(misfit.precision, model.response.matrix)
-        elif binned and not model.hessian_free and model.has_fixed_matrix and _hessian_cost(model) <= CHEAP_HESSIAN:
-            matrix = dense(model.response.matrix)
-            pairs = (matrix[:, :, None] * matrix[:, None]).reshape(len(matrix), -1)
-        return cls(model, misfit, rough, information, pairs)
+        estimate = _first_estimate(model, counts.counts)
+        expected = model.smear(estimate, model.sources.centres)
+        observed = Observed(counts, model.off, expected, model.prediction_variance(estimate), model.dataset_sizes)
+        problem = cls(model, model.likelihood.given(observed), estimate)
+        if not forms_matrix or model.sources.matrix_change(model.sources.centres, len(estimate)) is not None:
+            return problem
+        matrix = model.matrix_at(None)
+        if problem.misfit.is_quadratic and not model.sources.size:
+            return replace(problem, information=matrix.T @ weigh(problem.misfit.curvature(expected), matrix))
+        if problem.has_costly_hessian:
+            return problem
+        return replace(problem, pairs=(matrix[:, :, None] * matrix[:, None]).reshape(len(matrix), -1))
 
-    def with_regularizer(self, **fields: Array) -> "Problem":
-        return replace(self, model=self.model.with_regularizer(**fields))
-
-    @property
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.model.bounds
+    def with_numbers(self, numbers: Mapping[str, Array]) -> Problem:
+        return replace(self, model=self.model.with_numbers(numbers))
 
     @property
-    def walls(self) -> Walls | None:
-        walls = self.model.spectrum.walls
-        return walls and Walls(jnp.pad(walls.matrix, ((0, 0), (0, len(self.model.priors)))), walls.offset)
+    def domain(self) -> Domain:
+        spectrum = self.model.spectrum
+        reach = self.model.sources.reach[self.model.sources.free]
+        logarithmic = spectrum.is_logarithmic(self.model.penalizer)
+        walls = spectrum.walls
+
+        def joined(own: Scalar, nuisances: Scalar) -> np.ndarray:
+            return np.append(np.broadcast_to(own, spectrum.size), np.broadcast_to(nuisances, len(reach)))
+
+        return Domain(
+            lower=joined(spectrum.lower, -reach),
+            upper=joined(spectrum.upper, reach),
+            longest_step=joined(LONGEST_LOG_STEP if logarithmic else spectrum.longest_step, LONGEST_LOG_STEP),
+            logarithms=joined(logarithmic, False),
+            walls=walls and Walls(jnp.pad(walls.matrix, ((0, 0), (0, len(reach)))), walls.offset),
+        )
 
     @property
     def has_costly_hessian(self) -> bool:
+        reco, true = self.model.response.shape
         formed = self.information is None and not self.model.hessian_free
-        return formed and _hessian_cost(self.model) > CHEAP_HESSIAN
+        return formed and reco * true * self.model.spectrum.size > CHEAP_HESSIAN
 
     @property
-    def logarithmic(self) -> bool:
-        """Whether the spectrum's parameters are the logarithms of its bins."""
-        return isinstance(self.model.spectrum, Bins) and self.model.penalizer.offset is not None
-
-    @property
-    def logarithms(self) -> np.ndarray:
-        """Which parameters are the logarithms of bins."""
-        return (np.arange(len(self.bounds[0])) < self.model.spectrum.size) & self.logarithmic
-
-    @property
-    def longest_step(self) -> np.ndarray:
-        own = np.full(self.model.spectrum.size, LONGEST_LOG_STEP if self.logarithmic else np.inf)
-        return np.append(own, np.full(len(self.model.priors), LONGEST_LOG_STEP))
-
-    @property
-    def prior_precision(self) -> np.ndarray:
-        """Per parameter; zero for those of the spectrum."""
-        return np.append(np.zeros(self.model.spectrum.size), np.where(self.model.flat, FLAT_PRECISION, 1.0))
-
-    def start(self) -> Array:
+    def is_quadratic(self) -> bool:
+        """Whether one Newton step, from anywhere, reaches the minimum."""
         model = self.model
-        own = model.spectrum.start(self.rough, model.response.efficiency, model.penalizer)
-        return jnp.pad(own, (0, len(model.priors)))
+        linear = model.spectrum.is_linear(model.penalizer) and model.size == model.spectrum.size
+        return linear and self.misfit.is_quadratic and model.penalizer.is_quadratic and self.domain.is_unbounded
 
-    def constraint(self, x: Array) -> Array:
-        """Minus the log prior of the nuisances."""
-        return jnp.sum(self.prior_precision * x**2) / 2 if self.model.priors else jnp.zeros(())
+    def start(self) -> Float[Array, " parameter"]:
+        model = self.model
+        own = model.spectrum.start(self.estimate, model.response.efficiency, model.penalizer)
+        return jnp.pad(own, (0, model.size - len(own)))
 
-    def _restraint(self, x: Array) -> Array:
-        return self.model.penalty(x) + self.constraint(x)
+    def constraint(self, x: Float[Array, " parameter"]) -> Scalar:
+        sources = self.model.sources
+        return sources.precision @ sources.standard(x[self.model.spectrum.size :]) ** 2 / 2 if sources.size else 0.0
 
-    def value(self, x: Array) -> Array:
-        return self.misfit(self.model.expected(x)) + self._restraint(x)
+    def terms(self, x: Float[Array, " parameter"], expected: Float[Array, " reco"] | None = None) -> Terms:
+        """The objective at x, whose `expected` counts may be given."""
+        expected = self.model.expected(x) if expected is None else expected
+        return Terms(self.misfit(expected), self.constraint(x), self.model.penalty(x))
 
-    def gradient(self, x: Array) -> Array:
-        return self._pull(x, self.misfit.slope(self.model.expected(x))) + jax.grad(self._restraint)(x)
+    def _first_order(self, x: Array) -> tuple[Array, Array, Array]:
+        """The objective, its gradient, and the expected counts."""
+        expected, from_counts = jax.vjp(self.model.expected, x)
+        value, own_gradient = jax.value_and_grad(lambda x: self.terms(x, expected).total)(x)
+        return value, own_gradient + from_counts(self.misfit.slope(expected))[0], expected
 
-    def _pull(self, x: Array, slope: Array) -> Array:
-        return jax.vjp(self.model.expected, x)[1](slope)[0]
+    def gradient(self, x: Float[Array, " parameter"]) -> Float[Array, " parameter"]:
+        return self._first_order(x)[1]
 
-    def expand(self, x: Array, exact: Array) -> Expansion:
-        """Value, gradient and Hessian. Where not `exact`, the Hessian is a more convex stand-in."""
-        model, size = self.model, self.model.spectrum.size
-        (values, xi), from_parts = jax.vjp(lambda x: (model.values(x), model.nuisances(x)), x)
-        expected, from_counts = jax.vjp(model.smear, values, xi)
-        slope, weights = self.misfit.slope(expected), self.misfit.curvature(expected)
-        pull, nuisance_pull = from_counts(slope)
-        restraint, restraint_gradient = jax.value_and_grad(self._restraint)(x)
-        value, gradient = (
-            self.misfit(expected) + restraint,
-            from_parts((pull, nuisance_pull))[0] + restraint_gradient,
-        )
+    def expand(self, x: Float[Array, " parameter"], exact: Bool[Array, ...] | bool) -> Expansion:
+        model = self.model
+        size = model.spectrum.size
+        value, gradient, expected = self._first_order(x)
         exact = jnp.broadcast_to(exact, x.shape)
-        if not isinstance(model.spectrum, Bins) and weights.ndim == 1:
+        slope = self.misfit.slope(expected)
+        weights = self.misfit.curvature(expected)
+        if weights.ndim == 1 and not self.misfit.is_quadratic:
             # Where far too much is expected, the observed curvature is nearly zero.
-            weights = jnp.where(exact.all(), weights, jnp.maximum(weights, self.misfit.information(expected)))
+            least = 0.0 if model.spectrum.is_binned else self.misfit.information(expected)
+            weights = jnp.where(exact.all(), weights, jnp.maximum(weights, least))
+        xi = model.nuisances(x)
+        (pull,) = jax.vjp(lambda values: model.smear(values, xi), model.values(x))[1](slope)
+        rows = self._nuisance_rows(x, slope, weights, exact[size:].all()) if model.size > size else None
         if model.hessian_free:
-            return Expansion(value, gradient, self._operator(x, slope, weights, pull, exact))
+            return Expansion(value, gradient, self._operator(x, weights, pull, exact[:size], rows))
+        hessian = model.spectrum.hessian(x[:size], model.penalizer, lambda: self._data(x, weights), pull, exact[:size])
+        return Expansion(value, gradient, hessian if rows is None else jnp.block([[hessian, rows[:, :size].T], [rows]]))
 
-        def project(directions: Array | None) -> Array:
-            if self.information is not None:
-                return self.information
-            if directions is None:
-                columns, scale = model.matrix_at(xi), model.signal_weights(xi)
-                if weights.ndim == 2:
-                    return columns.T @ (weights * jnp.outer(scale, scale)) @ columns
-                scaled = weights * scale**2
-                if self.pairs is not None:
-                    return (scaled @ self.pairs).reshape(size, size)
-                # With the weights on the left, XLA's CPU backend uses its faster matrix product.
-                return (columns.T * scaled) @ columns
-            change = lambda v: jax.jvp(lambda f: model.smear(f, xi), (values,), (v,))[1]  # noqa: E731
-            rows = jax.vmap(change, in_axes=1)(directions)
-            return (rows * weights if weights.ndim == 1 else rows @ weights) @ rows.T
+    def _data(self, x: Array, weights: Array) -> Array:
+        """The Gauss-Newton matrix of the misfit: in the values of a binned spectrum, or else in its parameters."""
+        model = self.model
+        if self.information is not None:
+            return self.information
+        xi = model.nuisances(x)
+        if not model.spectrum.is_binned:
+            columns = self.spectrum_jacobian(x)
+            return (columns.T * weights if weights.ndim == 1 else columns.T @ weights) @ columns
+        scale = model.signal_weights(xi)
+        if weights.ndim == 2:
+            return model.matrix_at(xi).T @ (weights * jnp.outer(scale, scale)) @ model.matrix_at(xi)
+        if self.pairs is not None:
+            return (weights * scale**2 @ self.pairs).reshape(model.spectrum.size, -1)
+        columns = model.matrix_at(xi)
+        # With the weights on the left, XLA's CPU backend uses its faster matrix product.
+        return (columns.T * (weights * scale**2)) @ columns
 
-        hessian = model.spectrum.hessian(x[:size], model.penalizer, project, pull, exact[:size])
-        if model.priors:
-            rows = self._nuisance_rows(x, slope, weights, exact[size:].all())
-            hessian = jnp.block([[hessian, rows[:, :size].T], [rows]])
-        return Expansion(value, gradient, hessian)
+    def spectrum_jacobian(self, x: Float[Array, " parameter"]) -> Float[Array, "reco own"]:
+        """d expected / d (the spectrum's parameters)."""
+        model = self.model
+        own = x[: model.spectrum.size]
+        xi = model.nuisances(x)
+        if model.spectrum.is_binned:
+            signal = model.matrix_at(xi) * model.spectrum.stretch(own, model.penalizer)
+        else:
+            by_values, by_detail = model.spectrum.jacobians(own, model.penalizer)
+            signal = self._signal_map(xi)(by_values)
+            signal = signal if by_detail is None else signal + by_detail
+        return (signal.T * model.signal_weights(xi)).T
 
-    def _nuisance_rows(self, x: Array, slope: Array, weights: Array, exact: Array) -> Array:
-        size = self.model.spectrum.size
-        own, z = x[:size], x[size:]
+    def _signal_map(self, xi: Array) -> Callable[[Array], Array]:
+        """Applies A(xi) to columns of true values, without making a sparse matrix dense."""
+        model = self.model
+        if isinstance(model.response.matrix, Sparse):
+            return jax.vmap(lambda values: jnp.asarray(model.parts(values, xi).signal), 1, 1)
+        return lambda columns: model.matrix_at(xi) @ columns
 
-        def row(direction: Array) -> Array:
-            change = jax.jvp(lambda z: self.model.expected(jnp.append(own, z)), (z,), (direction,))[1]
-            tangents = (jnp.where(exact, direction, 0.0), weigh(weights, change))
-            return jax.jvp(lambda z, slope: self._pull(jnp.append(own, z), slope), (z, slope), tangents)[1]
+    def _parts(self, x: Array) -> Change:
+        model = self.model
+        return model.parts(model.values(x), model.nuisances(x), model.spectrum.detail(x[: model.spectrum.size]))
 
-        return jax.vmap(row)(np.eye(len(z))) + np.eye(len(z), len(x), size) * self.prior_precision
+    def _completed(self, changes: Change, parts: Change) -> Change:
+        """`changes`, with zeros for the signal if no effect moves it."""
+        if changes.signal is not None:
+            return changes
+        return changes._replace(signal=jnp.zeros((self.model.sources.size, *jnp.shape(parts.signal))))  # type: ignore[arg-type]
 
-    def _operator(self, x: Array, slope: Array, weights: Array, pull: Array, exact: Array) -> Operator:
-        model, spectrum, size = self.model, self.model.spectrum, self.model.spectrum.size
-        assert isinstance(spectrum, Bins)
-        own, z = x[:size], x[size:]
-        _, forward = jax.linearize(lambda own: model.expected(jnp.append(own, z)), own)
+    def nuisance_jacobian(self, x: Float[Array, " parameter"]) -> Float[Array, "nuisance reco"]:
+        """d expected / dz, for all nuisances, profiled or not."""
+        model = self.model
+        parts = self._parts(x)
+        slopes = self._completed(model.sources.slopes(model.nuisances(x), model.values(x)), parts)
+        return jax.vmap(jax.linearize(model.combine, parts)[1])(slopes)
+
+    def nuisance_steps(self, x: Float[Array, " parameter"], sizes: Array) -> Float[Array, "nuisance reco"]:
+        """The expected counts if one z alone moves by its entry in `sizes`."""
+        model = self.model
+        parts = self._parts(x)
+        steps = self._completed(model.sources.steps(model.nuisances(x), model.values(x), sizes), parts)
+        return jax.vmap(lambda step: model.combine(jax.tree.map(jnp.add, parts, step)))(steps)
+
+    def jacobian(self, x: Float[Array, " parameter"]) -> Float[Array, "reco parameter"]:
+        """d expected / dx."""
+        free = self.model.sources.free
+        own = self.spectrum_jacobian(x)
+        return jnp.concatenate([own, self.nuisance_jacobian(x)[free].T], axis=1) if len(free) else own
+
+    def _nuisance_rows(self, x: Array, slope: Array, weights: Array, exact: Array) -> Float[Array, "free parameter"]:
+        """The Hessian's rows for the profiled nuisances, by the chain rule through the parts of the counts.
+
+        Autodiff of the whole model would take each effect once for every nuisance.
+        """
+        model = self.model
+        sources = model.sources
+        free = sources.free
+        xi = model.nuisances(x)
+        values = model.values(x)
+        parts = self._parts(x)
+        slopes = jax.tree.map(lambda part: part[free], self._completed(sources.slopes(xi, values), parts))
+        jacobian = jax.vmap(jax.linearize(model.combine, parts)[1])(slopes)
+
+        def pull_of(parts: Change, slope: Array) -> Change:
+            return jax.vjp(model.combine, parts)[1](slope)[0]
+
+        pull, pull_along = jax.linearize(pull_of, parts, slope)
+        own_slopes = jax.tree.map(lambda part: exact * part, slopes)
+        pulls = jax.vmap(pull_along)(own_slopes, weigh(weights, jacobian.T).T)
+        twice, mixed = sources.curvature(xi, values, pull)
+        pairs = zip(jax.tree.leaves(pulls), jax.tree.leaves(slopes), strict=True)
+        block = sum(a.reshape(len(free), -1) @ b.reshape(len(free), -1).T for a, b in pairs)
+        block += exact * twice[free][:, free] + np.diag(sources.precision[free])
+
+        def through_spectrum(own: Array) -> tuple[Array, Array | None]:
+            return model.spectrum.values(own, model.penalizer), model.spectrum.detail(own)
+
+        (_, detail), from_spectrum = jax.vjp(through_spectrum, x[: model.spectrum.size])
+        (by_values,) = jax.linear_transpose(self._signal_map(xi), jnp.zeros((len(values), len(free))))(pulls.signal.T)
+        by_values = by_values.T + exact * mixed[free]
+        (cross,) = jax.vmap(from_spectrum)((by_values, None if detail is None else pulls.signal))
+        return jnp.concatenate([cross, block], axis=1)
+
+    def _operator(self, x: Array, weights: Array, pull: Array, exact: Array, rows: Array | None) -> Operator:
+        model = self.model
+        size = model.spectrum.size
+        own = x[:size]
+        nuisance_rows = jnp.zeros((0, size)) if rows is None else rows
+        _, forward = jax.linearize(lambda own: model.expected(jnp.append(own, x[size:])), own)
         backward = jax.linear_transpose(forward, own)
         _, penalty_product = jax.linearize(jax.grad(model.penalizer.penalty_at), own)
-        bend = spectrum.bend(own, model.penalizer, pull, exact[:size])
-        rows = self._nuisance_rows(x, slope, weights, exact[size:].all()) if model.priors else jnp.zeros((0, size))
+        stretch = model.spectrum.stretch(own, model.penalizer)
+        curvature = logarithm_curvature(own, model.penalizer, pull * stretch, exact)
 
         def product(v: Array) -> Array:
-            block = backward(weigh(weights, forward(v[:size])))[0] + bend * v[:size] + penalty_product(v[:size])
-            return jnp.append(block + v[size:] @ rows[:, :size], rows @ v)
+            block = backward(weigh(weights, forward(v[:size])))[0] + curvature * v[:size] + penalty_product(v[:size])
+            return jnp.append(block + v[size:] @ nuisance_rows[:, :size], nuisance_rows @ v)
 
-        reco_weights = (weights if weights.ndim == 1 else diagonal(weights)) * model.signal_weights(
-            model.nuisances(x)
-        ) ** 2
-        data = (model.response.matrix**2).T @ reco_weights * spectrum.stretch(own, model.penalizer) ** 2
-        own_diagonal = data + jnp.abs(bend) + model.penalizer.diagonal_at(own)
-        return Operator(product, jnp.append(own_diagonal, jnp.diagonal(rows[:, size:])))
+        reco_weights = diagonal_of(weights) * model.signal_weights(model.nuisances(x)) ** 2
+        data = (model.response.matrix**2).T @ reco_weights * stretch**2
+        diagonal = data + jnp.abs(curvature) + model.penalizer.diagonal_at(own)
+        return Operator(product, jnp.append(diagonal, jnp.diagonal(nuisance_rows[:, size:])))
 
 
-def _hessian_cost(model: Model) -> int:
-    reco, true = model.response.shape
-    return reco * true * model.spectrum.size
-
-
-def _rough_spectrum(model: Model, counts: Array, centres: Array, measured_background: Array) -> Array:
+def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array, " true"]:
     """A few steps of expectation maximisation, from the simulated spectrum or a flat one."""
-    matrix, efficiency, simulated = model.response.matrix, model.response.efficiency, model.response.simulated
+    response = model.response
+    efficiency = response.efficiency
     counts = jnp.maximum(counts, 0.0)
     shape = jnp.ones_like(efficiency)
-    if simulated is not None:
-        shape = jnp.where(simulated.any(), simulated + 1e-12 * simulated.max(), shape)
+    if response.simulated is not None:
+        shape = jnp.where(response.simulated.any(), response.simulated + 1e-12 * response.simulated.max(), shape)
+    measured = 0.0 if model.off is None else model.off.mean
 
     def step(_: int, f: Array) -> Array:
-        expected = jnp.maximum(model.smear(f, centres) + measured_background, 0.0)
-        gain = matrix.T @ (counts / (expected + NEXT_TO_NOTHING)) / jnp.where(efficiency > 0, efficiency, 1.0)
-        return f * gain
+        expected = jnp.maximum(model.smear(f, model.sources.centres) + measured, 0.0)
+        pull = response.matrix.T @ (counts / (expected + NEXT_TO_NOTHING))
+        return f * pull / jnp.where(efficiency > 0, efficiency, 1.0)
 
-    return lax.fori_loop(0, ROUGH_STEPS, step, shape * counts.sum() / (efficiency @ shape))
+    return lax.fori_loop(0, FIRST_STEPS, step, shape * counts.sum() / (efficiency @ shape))

@@ -1,70 +1,48 @@
-"""A spectrum with its uncertainty."""
+"""A spectrum with its uncertainty: what every method returns, and what its operations return."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from os import PathLike
-from statistics import NormalDist
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
+import jax
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, namespace
-from jaxunfold._core.display import Displayed, Rows, per_bin_table, rounded
+from jaxunfold._core.display import Displayed, Rows
+from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core.sparse import Sparse, dense
+from jaxunfold.detector.area import EffectiveArea
+from jaxunfold.detector.binning import Binning, BinsLike
+from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError
+from jaxunfold.results import comparison, operations, tables
+from jaxunfold.results.covariances import (
+    LIMIT_LEVEL,
+    ONE_SIGMA,
+    add_variance,
+    finite_part,
+    sigmas,
+    transform_covariance,
+    variances,
+)
+from jaxunfold.results.intervals import DrawIntervals, Ends, carried, normal_significance
+from jaxunfold.results.linearisation import AREA, Linearisation
+from jaxunfold.results.operations import Derivation
+from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
+from jaxunfold.results.steps import Step
 
 if TYPE_CHECKING:
-    from jaxunfold.results.comparison import Comparison
-    from jaxunfold.results.derived import Derived
+    import hist
+    import pandas
+    from matplotlib.axes import Axes
 
-ONE_SIGMA = 0.6827
-
-
-def sigmas(level: float) -> float:
-    """The half-width, in standard deviations, of a central normal interval."""
-    if not 0 < level < 1:
-        raise InputError(f"level must lie between 0 and 1, such as 0.6827 or 0.95, but is {level}")
-    return NormalDist().inv_cdf(0.5 + level / 2)
-
-
-def variances(covariance: Array) -> Array:
-    return namespace(covariance).diagonal(covariance, axis1=-2, axis2=-1)
-
-
-def finite_part(covariance: Array) -> Array:
-    """`covariance` with the infinite variances of unmeasured bins set to zero."""
-    xp = namespace(covariance)
-    return xp.where(xp.isinf(covariance), 0.0, covariance)
-
-
-def add_variance(covariance: Array, variance: Array) -> Array:
-    xp = namespace(covariance, variance)
-    return covariance + xp.where(np.eye(covariance.shape[-1], dtype=bool), variance[..., None], 0.0)
-
-
-def entrywise(function: Any, matrix: Array | Sparse) -> Array | Sparse:
-    """Apply a function that keeps zero at zero to the entries of a dense or sparse matrix."""
-    if isinstance(matrix, Sparse):
-        return Sparse(function(matrix.data), matrix.rows, matrix.columns, matrix.shape)
-    return function(matrix)
-
-
-def along_last_axis(matrix: Array | Sparse, x: Array) -> Array:
-    """`matrix @ v` for each vector `v` along the last axis of `x`."""
-    if not isinstance(matrix, Sparse):
-        return x @ matrix.T
-    xp, shape = namespace(matrix, x), (*x.shape[:-1], matrix.shape[0])
-    if xp is np:
-        return (matrix.to_scipy() @ np.asarray(x).reshape(-1, x.shape[-1]).T).T.reshape(shape)
-    return xp.zeros(shape).at[..., matrix.rows].add(matrix.data * xp.asarray(x)[..., matrix.columns])
-
-
-def transform_covariance(matrix: Array | Sparse, covariance: Array) -> Array:
-    """M C M', in which only the rows that draw on an unmeasured bin have an infinite variance."""
-    xp = namespace(matrix, covariance)
-    half = along_last_axis(matrix, finite_part(covariance))
-    unmeasured = along_last_axis(entrywise(abs, matrix), 1.0 * xp.isinf(variances(covariance))) > 0
-    return add_variance(along_last_axis(matrix, half.swapaxes(-1, -2)), xp.where(unmeasured, np.inf, 0.0))
+TOO_LARGE = "this result is too large to hold a covariance: use errors_of, covariance_of, project or rebin"
 
 
 class Estimate(Displayed, Pytree):
@@ -72,45 +50,86 @@ class Estimate(Displayed, Pytree):
 
     An unmeasured bin has an infinite variance. The operations return new estimates, and carry along the
     covariance, the intervals, the smearing matrix and the breakdown by source.
+
+    Attributes:
+        values: one for each of `bins`.
+        covariance: None for a fit that is too large to hold one.
+        covariance_kind: says which covariance it is.
     """
 
-    values: Array
-    covariance: Array
-    bins: Any
+    values: Float[Array, "... bin"]
+    covariance: Float[Array, "... bin bin"] | None
+    bins: Binning | None
     covariance_kind: str = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True, kw_only=True, default_factory=Labels)
+    record: Record = eqx.field(kw_only=True, default_factory=Record)
 
     @property
-    def errors(self) -> Array:
-        return namespace(self.covariance).sqrt(variances(self.covariance))
-
-    @property
-    def correlation(self) -> Array:
-        """The correlation matrix. A bin that is unmeasured, or exactly known, correlates with no other."""
-        if self.covariance is None:
-            raise InputError("this result is too large to hold a covariance: rebin or project it first")
-        xp, errors = namespace(self.covariance), self.errors
-        spread = xp.where((errors == 0) | xp.isinf(errors), 1.0, errors)
-        scaled = finite_part(self.covariance) / spread[..., None] / spread[..., None, :]
-        return xp.where(np.eye(errors.shape[-1], dtype=bool), 1.0, scaled)
+    def title(self) -> str:
+        return self.labels.title or type(self).__name__
 
     @property
     def quantity(self) -> str:
         """What the values are, for an axis or a column."""
-        return "events"
+        return self.labels.quantity
+
+    @property
+    def unit(self) -> str:
+        """The unit of the values, or "" if none was given."""
+        return self.labels.unit
 
     @property
     def per_width(self) -> bool:
         """Whether the values have been divided by the bin widths."""
-        return False
+        return self.labels.per_width
 
-    def interval(self, level: float = ONE_SIGMA) -> tuple[Array, Array]:
-        """The lower and upper ends of each bin's interval."""
-        half = sigmas(level) * self.errors
-        return self.values - half, self.values + half
+    @property
+    def assume(self) -> str:
+        """The `assume` of `unfold`, or "" for other methods."""
+        return self.labels.assume
 
-    def covariance_of(self, matrix: Array | Sparse) -> Array:
-        """The covariance of `matrix @ values`, for a dense or sparse `matrix[k, true]`."""
-        return transform_covariance(self._checked_matrix(matrix), self.covariance)
+    @property
+    def converged(self) -> Bool[Array, ...] | bool:
+        """False if the method failed, and the numbers are not to be used."""
+        converged = self.record.converged
+        return converged if isinstance(converged, jax.core.Tracer) or np.ndim(converged) else bool(converged)
+
+    @property
+    def unmeasured(self) -> Bool[Array, "... bin"]:
+        """The bins that the response does not see. Their variance is infinite unless a regularizer fills them."""
+        return self.record.unmeasured | np.zeros(self.values.shape[-1], bool)
+
+    @property
+    def at_zero(self) -> Bool[Array, "... bin"]:
+        """The bins that hold nothing."""
+        return self.record.at_zero | np.zeros(self.values.shape[-1], bool)
+
+    @property
+    def full_covariance(self) -> Float[Array, "... bin bin"]:
+        """`covariance`, or an error where there is none."""
+        if self.covariance is None:
+            raise InputError(TOO_LARGE)
+        return self.covariance
+
+    @property
+    def errors(self) -> Float[Array, "... bin"]:
+        """The roots of the variances."""
+        return namespace(self.covariance).sqrt(variances(self.full_covariance))
+
+    @property
+    def correlation(self) -> Float[Array, "... bin bin"]:
+        """The correlation matrix. A bin that is unmeasured, or exactly known, correlates with no other."""
+        covariance = finite_part(self.full_covariance)
+        xp = namespace(covariance)
+        errors = self.errors
+        spread = xp.where((errors == 0) | xp.isinf(errors), 1.0, errors)
+        return xp.where(
+            np.eye(errors.shape[-1], dtype=bool), 1.0, covariance / spread[..., None] / spread[..., None, :]
+        )
+
+    def covariance_of(self, matrix: Float[Array | Sparse, "row bin"]) -> Float[Array, "... row row"]:
+        """The covariance of `matrix @ values`."""
+        return transform_covariance(self._checked_matrix(matrix), self.full_covariance)
 
     def _checked_matrix(self, matrix: Array | Sparse) -> Array | Sparse:
         matrix = matrix if isinstance(matrix, Sparse) else namespace(matrix).asarray(matrix, dtype=float)
@@ -119,146 +138,443 @@ class Estimate(Displayed, Pytree):
             raise InputError(f"matrix must have shape (any, {size}), but has shape {matrix.shape}")
         return matrix
 
-    def breakdown(self) -> dict[str, Array]:
-        """The covariance split by source."""
-        return {"total": self.covariance}
+    def interval(self, level: float = ONE_SIGMA) -> Ends:
+        """The lower and upper end of each bin's central interval, which holds the truth with the chance `level`."""
+        if self.record.intervals is not None:
+            return self.record.intervals.ends(self.values, self.errors, level)
+        half = sigmas(level) * self.errors
+        return self.values - half, self.values + half
 
-    def scale(self, factor: ArrayLike, quantity: str | None = None) -> "Derived":
+    @property
+    def significance(self) -> Float[Array, "... bin"]:
+        """The evidence for any signal in each bin, in standard deviations; zero for a deficit."""
+        intervals = self.record.intervals
+        return (normal_significance if intervals is None else intervals.significance)(self.values, self.errors)
+
+    @property
+    def is_limit(self) -> Bool[Array, "... bin"]:
+        """The measured bins whose 95% interval starts at zero. Quote the upper end of that interval for them."""
+        low, high = self.interval(LIMIT_LEVEL)
+        return (low == 0) & (high > 0) & (high < np.inf)
+
+    @property
+    def draws(self) -> Float[Array, "chain draw bin"] | None:
+        """A posterior's draws, or None."""
+        return self.record.intervals.draws if isinstance(self.record.intervals, DrawIntervals) else None
+
+    @property
+    def refolding(self) -> Refolding:
+        if self.record.refolding is None:
+            raise InputError("this result holds no counts, so it has no goodness of fit")
+        return self.record.refolding
+
+    @property
+    def counts(self) -> Float[Array, "... reco"]:
+        """The counts that were unfolded."""
+        return self.refolding.counts
+
+    @property
+    def expected(self) -> Float[Array, "... reco"]:
+        """The refolded counts, background included."""
+        return self.refolding.expected
+
+    @property
+    def deviance(self) -> Float[Array, ...]:
+        """Twice the misfit of the refolded counts, with the squared pulls of the nuisances."""
+        return self.refolding.goodness.deviance
+
+    @property
+    def ndof(self) -> Float[Array, ...]:
+        """The reco bins in which anything is expected, less the degrees of freedom that were fitted."""
+        return self.refolding.goodness.ndof
+
+    @property
+    def p_value(self) -> Float[Array, ...]:
+        """The goodness of fit: the chance of a larger deviance if the model is right."""
+        return self.refolding.goodness.p_value
+
+    def _by_nuisance(self, column: Callable[[FittedNuisances], Array | None]) -> dict[str, Array]:
+        if self.record.nuisances is None:
+            return {}
+        if (numbers := column(self.record.nuisances)) is None:
+            raise InputError(TOO_LARGE)
+        return {label.name: numbers[..., k][()] for k, label in enumerate(self.labels.nuisances)}
+
+    @property
+    def nuisances(self) -> dict[str, Array]:
+        """The value of each nuisance parameter, in its own units."""
+        return self._by_nuisance(lambda fitted: fitted.values)
+
+    @property
+    def nuisance_errors(self) -> dict[str, Array]:
+        return self._by_nuisance(lambda fitted: fitted.errors)
+
+    @property
+    def pulls(self) -> dict[str, Array]:
+        """Each nuisance's distance from its prior's centre, in the prior's standard deviations."""
+        return self._by_nuisance(lambda fitted: (fitted.values - fitted.centres) / fitted.sigmas)
+
+    @property
+    def constraints(self) -> dict[str, Array]:
+        """Each nuisance's error over its prior's standard deviation: below 1 where the counts constrain it."""
+        return self._by_nuisance(lambda fitted: None if fitted.errors is None else fitted.errors / fitted.sigmas)
+
+    @property
+    def linearisation(self) -> Linearisation | None:
+        return self.record.linearisation
+
+    @property
+    def smearing(self) -> Float[Array, "bin bin"] | None:
+        """d values / d truth: how the method mixes the true bins. A posterior has none."""
+        return None if self.linearisation is None else self.linearisation.smearing
+
+    @property
+    def smearing_offset(self) -> Float[Array, " bin"] | None:
+        """To first order a truth unfolds, on average, to `smearing @ truth + smearing_offset`."""
+        return None if self.linearisation is None else self.linearisation.offset
+
+    @property
+    def effective_dof(self) -> Float[Array, ...] | None:
+        """The trace of the smearing matrix."""
+        return None if self.smearing is None else self.smearing.trace(axis1=-2, axis2=-1)
+
+    def propagated(self) -> Float[Array, "bin bin"]:
+        """The scatter of the values over experiments, without their bias; `covariance` if there is no other."""
+        linearisation = self.linearisation
+        return self.full_covariance if linearisation is None or linearisation.scatter is None else linearisation.scatter
+
+    def comparison_covariance(self) -> Float[Array, "bin bin"]:
+        """The covariance of the values less a smeared theory."""
+        return self.propagated()
+
+    def breakdown(self, by: str = "source") -> dict[str, Float[Array, "bin bin"]]:
+        """Covariances that add up to `covariance`, by "source" or by "group".
+
+        "statistical" is what remains with the nuisances fixed and an endless simulation.
+        """
+        if by not in ("source", "group"):
+            raise InputError(f'by must be "source" or "group", not {by!r}')
+        if (linearisation := self.linearisation) is None:
+            return {"total": self.full_covariance}
+        return linearisation.breakdown(self.full_covariance, self.labels.nuisances, by == "group")
+
+    @property
+    def shift_rows(self) -> Float[Array, "nuisance bin"]:
+        linearisation = self.linearisation if self.labels.nuisances else None
+        return np.zeros((0, self.values.shape[-1])) if linearisation is None else linearisation.signed_shifts
+
+    @property
+    def shifts(self) -> dict[str, Float[Array, " bin"]]:
+        """How the values move if a nuisance is one standard deviation higher. The squares make up `breakdown`."""
+        return {label.name: row for label, row in zip(self.labels.nuisances, self.shift_rows, strict=False)}
+
+    def impacts(self, bin: int | None = None) -> dict[str, float]:
+        """Each nuisance's shift of one `bin` in that bin's errors, largest first; by default, of the bin it moves most."""
+        errors = np.asarray(self.errors)
+        if bin is not None and bin not in range(-len(errors), len(errors)):
+            raise InputError(f"bin must be a number below {len(errors)}, not {bin!r}")
+        relative = {
+            name: np.asarray(shift) / np.where(errors > 0, errors, np.inf) for name, shift in self.shifts.items()
+        }
+        picked = {name: float(row[abs(row).argmax() if bin is None else bin]) for name, row in relative.items()}
+        return dict(sorted(picked.items(), key=lambda item: -abs(item[1])))
+
+    def scale(self, factor: ArrayLike, quantity: str | None = None) -> Derived:
         """Multiply by one factor, or by one for each bin. `quantity` names the outcome."""
-        from jaxunfold.results import operations
+        return Derived.of(self, operations.scale(self, factor, quantity))
 
-        return operations.scale(self, factor, quantity)
+    def density(self) -> Derived:
+        """Divide by the bin widths (cell volumes in several dimensions). An open bin has no density."""
+        return Derived.of(self, operations.density(self))
 
-    def density(self) -> "Derived":
-        """Divide by the bin widths (cell volumes in several dimensions)."""
-        from jaxunfold.results import operations
-
-        return operations.density(self)
-
-    def normalise(self) -> "Derived":
+    def normalise(self) -> Derived:
         """Divide by the total of the measured bins, or by the integral of a density."""
-        from jaxunfold.results import operations
+        return Derived.of(self, operations.normalise(self))
 
-        return operations.normalise(self)
+    def rebin(self, *edges: BinsLike) -> Derived:
+        """Merge bins. Give a binning, or one array of edges for each axis, chosen from the present edges."""
+        return Derived.of(self, operations.rebin(self, edges))
 
-    def rebin(self, *edges: ArrayLike) -> "Derived":
-        """Merge bins. Give one array of edges for each axis, chosen from the present edges."""
-        from jaxunfold.results import operations
-
-        return operations.rebin(self, edges)
-
-    def project(self, *axes: int | str) -> "Derived":
+    def project(self, *axes: int | str) -> Derived:
         """Keep these axes, given by position or label, and sum over the others."""
-        from jaxunfold.results import operations
+        return Derived.of(self, operations.project(self, axes))
 
-        return operations.project(self, axes)
-
-    def select(self, species: str) -> "Derived":
+    def select(self, species: str) -> Derived:
         """One species of a joint fit."""
-        from jaxunfold.results import operations
+        return Derived.of(self, operations.select(self, species))
 
-        return operations.select(self, species)
+    def transform(
+        self, function: Callable[[Array], Array], *, bins: BinsLike | None = None, quantity: str = "value"
+    ) -> Derived:
+        """Any JAX function of the values, such as a ratio or an asymmetry, with its errors to first order.
+
+        A posterior's draws are transformed themselves.
+
+        Args:
+            bins: of the outcome. By default the present ones if there are as many, and otherwise numbers.
+            quantity: names the outcome.
+        """
+        return Derived.of(self, operations.transform(self, function, bins, quantity))
 
     def flux(
         self,
-        area: ArrayLike,
+        area: ArrayLike | EffectiveArea,
         live_time: ArrayLike,
-        solid_angle: ArrayLike = 1.0,
+        solid_angle: ArrayLike | None = None,
         *,
         per_width: bool = True,
         same_losses: bool | None = None,
-    ) -> "Derived":
+    ) -> Derived:
         """Divide by area, live time, solid angle and, if `per_width`, the bin widths.
 
-        `area` is one number (the area over which events were generated), one number for each bin, or an
-        `EffectiveArea`, whose errors are added. The values are already corrected for the response's
-        efficiency. Where that is below one and `area` varies by bin, `same_losses` must say whether `area`
-        holds those losses too (True: they are corrected for once) or only others (False).
+        Args:
+            area: one number (the area over which events were generated), one for each bin, or an `EffectiveArea`,
+                whose errors are added. With a unit, it is converted to m2, `live_time` to s, and `solid_angle` to sr.
+            same_losses: the values are already corrected for the response's efficiency. Where that is below one and
+                `area` varies by bin, say whether `area` holds those losses too (True) or only others (False).
         """
-        from jaxunfold.results import operations
+        return Derived.of(self, operations.flux(self, area, live_time, solid_angle, per_width, same_losses))
 
-        return operations.flux(self, area, live_time, solid_angle, per_width, same_losses)
+    def compare(
+        self, theory: CountsLike, covariance: ArrayLike | None = None, *, smear: bool = True, fitted_parameters: int = 0
+    ) -> comparison.Comparison:
+        """Test a theory: chi2 = r' (C + S T S')^-1 r, with r = values - S theory - `smearing_offset`.
 
-    def compare(self, theory: ArrayLike, *, smear: bool = True, fitted_parameters: int = 0) -> "Comparison":
-        """Test a theory, given in the bins and units of `values`: chi2, degrees of freedom and p-value.
+        S is `smearing`, and C is `comparison_covariance()`.
 
-        Where the result has a smearing matrix, the theory is regularised as the data were, unless
-        `smear` is False. `fitted_parameters` counts those of the theory that were fitted to these data.
+        Args:
+            theory: in the bins and units of `values`, as an array or a histogram.
+            covariance: T, the theory's own, as a matrix or a vector of variances.
+            smear: False takes the theory as it is, with `covariance` for C. So does a result without `smearing`.
+            fitted_parameters: how many of the theory's were fitted to these data.
         """
-        from jaxunfold.results.comparison import compare
+        return comparison.compare(self, theory, covariance, smear, fitted_parameters)
 
-        return compare(self, theory, smear, fitted_parameters)
+    @property
+    def normalisation(self) -> Step | None:
+        """The step that normalised this result, which a theory must take too."""
+        return None
+
+    def facts(self) -> dict[str, str]:
+        """The method's own lines of the summary."""
+        return dict(self.labels.facts)
 
     def summary(self) -> dict[str, str]:
-        """What is printed above the table: label to text."""
-        return {"covariance": self.covariance_kind}
+        return tables.summary(self, self.facts())
 
     def table(self) -> Rows:
-        """The printed table: a header, then a row for each bin."""
-        values = np.asarray(self.values)
-        failed = ~np.asarray(getattr(self, "converged", True))
-        if values.ndim > 1:
-            return [
-                ["results", "bins", "failed"],
-                [*map(str, (values.shape[:-1], values.shape[-1], failed.sum()))],
-            ]
-        size = len(values)
-        if self.covariance is None:
-            note = "FAILED" if failed else ""
-            return per_bin_table([self.quantity, ""], self.bins, size, lambda i: [f"{values[i]:.6g}", note])
-        errors, (low, high) = np.asarray(self.errors), map(np.asarray, self.interval())
-        flags = [
-            np.broadcast_to(flag, size)
-            for flag in (failed, *(getattr(self, name, False) for name in ("unmeasured", "at_zero")))
-        ]
-        notes = np.select(flags, ["FAILED", "unmeasured: filled by the smoothing", "at zero: upper limit"], "")
+        return tables.table(self)
 
-        def cells(i: int) -> list[str]:
-            if np.isinf(errors[i]):
-                return ["-", "-", "-", "unmeasured"]
-            value, error, lower, upper = (rounded(x[i], errors[i]) for x in (values, errors, low, high))
-            return [value, error, f"[{lower}, {upper}]", str(notes[i])]
-
-        return per_bin_table([self.quantity, "error", "68% interval", ""], self.bins, size, cells)
-
-    def plot(self, truth: ArrayLike | None = None, **options: Any) -> Any:
+    def plot(self, truth: CountsLike | None = None, **options: Any) -> Axes:
         """Draw the spectrum; see `jaxunfold.plot.spectrum`."""
         from jaxunfold.plot import spectrum
 
         return spectrum(self, truth, **options)
 
-    def save(self, path: str | PathLike) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
         """Write a file that `jaxunfold.load` reads back."""
         from jaxunfold.io.storage import save
 
         save(self, path)
 
-    def to_hist(self) -> Any:
-        """A `hist.Hist` of the values and their variances."""
+    def to_hist(self) -> hist.Hist:
+        """A histogram of the values and their variances."""
         from jaxunfold.io.export import to_hist
 
         return to_hist(self)
 
-    def to_pandas(self) -> Any:
-        """A `pandas.DataFrame` with a row for each bin."""
+    def to_pandas(self) -> pandas.DataFrame:
+        """A table with a row for each bin."""
         from jaxunfold.io.export import to_pandas
 
         return to_pandas(self)
 
-    def to_csv(self, path: str | PathLike) -> None:
+    def to_csv(self, path: str | PathLike[str]) -> None:
         """Write a table with a row for each bin."""
         from jaxunfold.io.export import to_csv
 
         to_csv(self, path)
 
-    def to_root(self, path: str | PathLike) -> None:
+    def to_root(self, path: str | PathLike[str]) -> None:
         """Write the spectrum and its matrices as ROOT histograms."""
         from jaxunfold.io.export import to_root
 
         to_root(self, path)
 
-    def to_hepdata(self, folder: str | PathLike, **options: Any) -> Any:
-        """Write a HEPData submission; see `jaxunfold.io.hepdata.to_hepdata`."""
+    def to_hepdata(self, folder: str | PathLike[str], **options: Any) -> Path:
+        """Write a HEPData submission; see `jaxunfold.io.to_hepdata`."""
         from jaxunfold.io.hepdata import to_hepdata
 
         return to_hepdata(self, folder, **options)
+
+
+class Derived(Estimate):
+    """`step` applied to `parent`. `area_variance` is what an uncertain area adds to each bin."""
+
+    parent: Estimate
+    step: Step
+    area_variance: Float[Array, "... bin"] | None
+
+    @classmethod
+    def of(cls, parent: Estimate, derivation: Derivation) -> Derived:
+        step = derivation.step
+        extra = derivation.area_variance
+        if parent.covariance is None:
+            covariance = parent.covariance_of(step.matrix) if step.merges else None
+        else:
+            covariance = step.transform(parent.values, parent.covariance)
+            covariance = covariance if extra is None else add_variance(covariance, extra)
+        labels = derivation.labels
+        record = operations.mapped_record(parent, derivation, covariance)
+        if record.intervals is not None and (own := record.intervals.covariance()) is not None:
+            covariance = own if extra is None else add_variance(own, extra)
+        return cls(
+            step(parent.values),
+            covariance,
+            derivation.bins,
+            parent.covariance_kind,
+            parent,
+            step,
+            extra,
+            labels=labels._replace(title=labels.quantity[:1].upper() + labels.quantity[1:]),
+            record=record,
+        )
+
+    @property
+    def origin(self) -> Estimate:
+        """The unfolded result at the start of the chain of operations."""
+        return self.parent.origin if isinstance(self.parent, Derived) else self.parent
+
+    @property
+    def normalisation(self) -> Step | None:
+        return None if self.step.total_weights is None else self.step
+
+    @property
+    def errors(self) -> Float[Array, "... bin"]:
+        if self.covariance is not None or self.step.mixes:
+            return super().errors
+        extra = 0.0 if self.area_variance is None else self.area_variance
+        return (self.step.reach(self.parent.errors) ** 2 + extra) ** 0.5
+
+    def covariance_of(self, matrix: Float[Array | Sparse, "row bin"]) -> Float[Array, "... row row"]:
+        if self.covariance is not None:
+            return super().covariance_of(matrix)
+        rows = dense(self._checked_matrix(matrix))
+        covariance = self.parent.covariance_of(self.step.pull(self.parent.values, rows))
+        if self.area_variance is None:
+            return covariance
+        unmeasured = abs(rows) @ (1.0 * (self.area_variance == np.inf)) > 0
+        covariance = covariance + (rows * finite_part(self.area_variance)) @ rows.T
+        return add_variance(covariance, namespace(unmeasured).where(unmeasured, np.inf, 0.0))
+
+    def interval(self, level: float = ONE_SIGMA) -> Ends:
+        parent = self.parent
+        step = self.step
+        if (self.record.intervals is None and step.shift is not None) or (step.mixes and parent.covariance is None):
+            return super().interval(level)
+        if self.record.intervals is not None and (self.draws is None or self._area_covariance() is None):
+            return super().interval(level)
+        xp = namespace(self)
+        z = sigmas(level)
+        ends = parent.interval(level)
+        if self.draws is None:
+            down, up = carried(step, parent.values, parent.errors if step.mixes else None, ends, self.errors, z)
+            extra = self.area_variance
+        else:
+            low, high = super().interval(level)
+            down, up = self.values - low, high - self.values
+            extra = variances(self._area_covariance())  # type: ignore[arg-type]
+        if extra is not None:
+            down, up = (xp.copysign(xp.sqrt(half**2 + z**2 * extra), half) for half in (down, up))
+        low = xp.where(self.errors == np.inf, -np.inf, self.values - down)
+        # An end that was zero must stay so, whatever the rounding.
+        low = xp.where(step.reach(abs(ends[0])) == 0, xp.minimum(low, 0.0), low)
+        high = xp.where(self.errors == np.inf, np.inf, self.values + up)
+        return xp.where(step.keeps_sign(ends[0] < 0), xp.maximum(low, 0.0), low), high
+
+    @property
+    def significance(self) -> Float[Array, "... bin"]:
+        if self.step.mixes:
+            return super().significance
+        # The evidence for a signal does not depend on what it is divided by.
+        return self.step.reach(self.parent.significance) / (self.step.reach(0 * self.parent.values + 1) + 1e-300)
+
+    def breakdown(self, by: str = "source") -> dict[str, Float[Array, "bin bin"]]:
+        if self.parent.covariance is None:
+            return super().breakdown(by)
+        sources = {name: self._transform(part) for name, part in self.parent.breakdown(by).items()}
+        if self.area_variance is None:
+            return sources
+        sources = {"unfolding": sources["total"]} if list(sources) == ["total"] else sources
+        return sources | {AREA: add_variance(sources.get(AREA, self._zeros()), self.area_variance)}
+
+    @property
+    def shift_rows(self) -> Float[Array, "nuisance bin"]:
+        rows = self.parent.shift_rows
+        return self.step.push(self.parent.values, rows) if len(rows) else super().shift_rows
+
+    def propagated(self) -> Float[Array, "bin bin"]:
+        covariance = self._transform(self.parent.propagated())
+        return covariance if self.area_variance is None else add_variance(covariance, self.area_variance)
+
+    @property
+    def smearing(self) -> Float[Array, "bin bin"] | None:
+        """d values / d truth, or None. Inside a merged bin the truth is given the shape of the result."""
+        if (smearing := self._origin_smearing()) is None:
+            return None
+        jacobian, lift = self._to_origin()
+        return jacobian @ smearing @ lift
+
+    @property
+    def smearing_offset(self) -> Float[Array, " bin"] | None:
+        origin = self.origin
+        if (smearing := self._origin_smearing()) is None or origin.smearing_offset is None:
+            return None
+        jacobian, lift = self._to_origin()
+        unseen = origin.values - times(lift, self.values)
+        return self.values + times(jacobian, times(smearing, unseen) + origin.smearing_offset - origin.values)
+
+    def comparison_covariance(self) -> Float[Array, "bin bin"]:
+        """What a theory in these bins leaves open is taken from the original result, with its noise and its bias.
+
+        That is other species, the shape inside a bin, or the total.
+        """
+        if (smearing := self._origin_smearing()) is None:
+            return super().comparison_covariance()
+        jacobian, lift = self._to_origin()
+        seen = jacobian @ smearing
+        leak = seen - seen @ lift @ jacobian
+        noise = finite_part(self.origin.propagated())
+        covariance = transform_covariance(jacobian - leak, noise)
+        covariance = covariance + transform_covariance(leak, finite_part(self.origin.full_covariance) - noise)
+        area = self._area_covariance()
+        return covariance if area is None else covariance + transform_covariance(seen @ lift, finite_part(area))
+
+    def facts(self) -> dict[str, str]:
+        return {"from": self.origin.title} | self.origin.facts()
+
+    def _transform(self, covariance: Array) -> Array:
+        return self.step.transform(self.parent.values, covariance)
+
+    def _zeros(self) -> Array:
+        return np.zeros(self.values.shape[-1:] * 2)
+
+    def _origin_smearing(self) -> Array | None:
+        return None if self.origin.covariance is None else self.origin.smearing
+
+    def _area_covariance(self) -> Array | None:
+        earlier = self.parent._area_covariance() if isinstance(self.parent, Derived) else None
+        earlier = None if earlier is None else self._transform(earlier)
+        if self.area_variance is None:
+            return earlier
+        return add_variance(self._zeros() if earlier is None else earlier, self.area_variance)
+
+    def _to_origin(self) -> tuple[Array, Array]:
+        """d values / d origin, and the matrix that takes a change of the values back to the origin."""
+        at = self.parent.values
+        jacobian = self.step.push(at, np.eye(at.shape[-1])).swapaxes(-1, -2)
+        lift = self.step.lift(at)
+        if not isinstance(self.parent, Derived):
+            return jacobian, lift
+        earlier_jacobian, earlier_lift = self.parent._to_origin()
+        return jacobian @ earlier_jacobian, earlier_lift @ lift

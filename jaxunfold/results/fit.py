@@ -1,201 +1,209 @@
 """The result of a fit."""
 
-import math
-from typing import Any
+from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, memoized, namespace, to_host
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, assembled, is_traced, memoized, namespace, to_host
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.errors import InputError, warn
 from jaxunfold.model.model import Model
-from jaxunfold.model.spectra.base import Bins
-from jaxunfold.model.spectra.smooth import SmoothSpectrum
+from jaxunfold.model.spectra.base import Spectrum
 from jaxunfold.model.trial import Trial
-from jaxunfold.results import uncertainty
-from jaxunfold.results.estimate import ONE_SIGMA, Estimate, add_variance, along_last_axis, sigmas, variances
-from jaxunfold.results.goodness import Goodness
+from jaxunfold.results import laplace
+from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA, add_variance, along_last_axis, sigmas, variances
+from jaxunfold.results.estimate import TOO_LARGE, Estimate
+from jaxunfold.results.intervals import Ends
+from jaxunfold.results.limits import Minima, bounded_interval, limits
+from jaxunfold.results.linearisation import Linearisation
 from jaxunfold.results.outcome import Outcome
-from jaxunfold.results.pulls import Pulls
-from jaxunfold.solver import profile
-from jaxunfold.solver.batching import map_batched
+from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
+from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.newton import ADVICE, Status
 
 # Splines that inflate the variance of a shape's parameter this much leave it without meaning.
 DEGENERATE_INFLATION = 30.0
+# Their covariance takes 200 MB.
 MOST_PROJECTIONS = 5_000
 
 
-class Fit(Pulls, Estimate):
+class Fit(Estimate):
     """The minimum of a model's objective.
 
-    `deviance` is twice the objective without the penalty. `expected` are the refolded counts. `params`
-    and `parameter_covariance` are in the model's own parameters.
+    Attributes:
+        model: fitted to the same counts, it gives this result again.
+        params: the model's own parameters, with their `parameter_covariance`.
+        status: how the search ended; see `converged`.
+        objective: its value at the minimum.
     """
 
     model: Model
     trial: Trial
-    params: Array
-    parameter_covariance: Array | None
-    status: Array
-    objective: Array
-    deviance: Array
-    fitted_dof: Array
-    expected: Array
-    effective_counts: Array
+    params: Float[Array, "... parameter"]
+    parameter_covariance: Float[Array, "... parameter parameter"] | None
+    status: Int[Array, ...]
+    objective: Float[Array, ...]
 
     @classmethod
-    def of(cls, model: Model, trial: Trial, outcome: Outcome) -> "Fit":
-        kind = "inverse Hessian" + (", on request" if model.hessian_free else "")
-        numbers = {name: x[()] if isinstance(x, np.ndarray) else x for name, x in outcome._asdict().items()}
-        return cls(bins=model.response.true_bins, covariance_kind=kind, model=model, trial=trial, **numbers)
+    def of(cls, model: Model, trial: Trial, found: Outcome) -> Fit:
+        sources = model.sources
+        reporting = model.spectrum.reporting
+        efficiency = model.efficiency if reporting is None else reporting.folding.sum(axis=0)
+        unmeasured = efficiency == 0 if reporting is None else reporting.unmeasured
+        empty = found.values <= 0
+        if found.intervals is not None and found.covariance is not None:
+            empty = empty | (found.intervals.significance(found.values, variances(found.covariance) ** 0.5) == 0)
+        nuisances = None
+        if sources.size:
+            errors = None if found.nuisance_errors is None else found.nuisance_errors * sources.widths
+            spreads = sources.widths * sources.spread
+            nuisances = FittedNuisances(model.nuisances(found.params), errors, sources.centres, spreads)
+        record = Record(
+            converged=found.status == Status.CONVERGED.value,
+            unmeasured=unmeasured,
+            at_zero=empty
+            & ~unmeasured
+            & (reporting is not None or (model.spectrum.is_binned and model.spectrum.nonnegative_values)),
+            efficiency=efficiency,
+            refolding=Refolding(trial.measured.counts, found.expected, found.variance, found.goodness),
+            reco_bins=model.response.reco_bins,
+            nuisances=nuisances,
+            intervals=found.intervals,
+        )
+        assume = model.spectrum.assumption
+        kind = "inverse Hessian" + ", on request" * model.hessian_free
+        return assembled(
+            cls,
+            values=found.values,
+            covariance=found.covariance,
+            bins=model.bins,
+            covariance_kind="scatter, and the bias that the assumption allows" if assume else kind,
+            labels=Labels("Unfolding" if assume else "", assume=assume, nuisances=sources.labels),
+            record=record,
+            model=model,
+            trial=trial,
+            params=found.params,
+            parameter_covariance=found.parameter_covariance,
+            status=found.status[()],
+            objective=found.objective[()],
+        )
 
-    @property
-    def converged(self) -> Array:
-        converged = self.status == Status.CONVERGED.value
-        return bool(converged) if isinstance(converged, np.bool_) else converged
-
-    @property
-    def counts(self) -> Array:
-        return self.trial.measured.counts
-
-    @property
-    def goodness(self) -> Goodness:
-        return Goodness(self.deviance, self.fitted_dof, self.effective_counts)
-
-    @property
-    def ndof(self) -> Array:
-        """The reco bins in which anything is expected, less the degrees of freedom that were fitted."""
-        return self.goodness.ndof
-
-    @property
-    def p_value(self) -> Array:
-        """The goodness of fit: the chance of a larger deviance if the model is right."""
-        return self.goodness.p_value
-
-    @property
-    def unmeasured(self) -> Array:
-        """The true bins whose column of the response is zero."""
-        return self.model.response.efficiency == 0
-
-    @property
-    def at_zero(self) -> Array:
-        """The bins that the bound at zero holds; `interval` gives their upper limits."""
-        bounded = self.model.spectrum.lower == 0
-        return (self.values <= 0) & ~self.unmeasured & bounded
-
-    @property
-    def errors(self) -> Array:
-        return namespace(self.covariance).sqrt(variances(self._held(self.covariance)))
-
-    def _held(self, matrix: Array | None) -> Array:
-        if matrix is None:
-            raise InputError(
-                "this fit is too large to hold a covariance: use errors_of(bins), covariance_of(matrix), "
-                "project or rebin"
-            )
-        return matrix
-
-    def errors_of(self, bins: ArrayLike) -> Array:
+    def errors_of(self, bins: ArrayLike) -> Float[Array, " chosen"]:
         """The errors of the true bins with these numbers. Without a Hessian each takes one linear solve."""
-        size, bins = self.values.shape[-1], np.atleast_1d(bins)
-        if bins.dtype.kind not in "iu" or bins.ndim != 1 or not ((-size <= bins) & (bins < size)).all():
+        size = self.values.shape[-1]
+        numbers = np.atleast_1d(bins)
+        if numbers.dtype.kind not in "iu" or numbers.ndim != 1 or not ((-size <= numbers) & (numbers < size)).all():
             raise InputError(f"bins must be a list of bin numbers below {size}")
-        chosen = Sparse(np.ones(len(bins)), np.arange(len(bins)), bins % size, (len(bins), size))
+        chosen = Sparse(np.ones(len(numbers)), np.arange(len(numbers)), numbers % size, (len(numbers), size))
         return variances(self.covariance_of(chosen)) ** 0.5
 
-    def covariance_of(self, matrix: Array | Sparse) -> Array:
+    def covariance_of(self, matrix: Float[Array | Sparse, "row bin"]) -> Float[Array, "... row row"]:
         if self.covariance is not None:
             return super().covariance_of(matrix)
         matrix = self._checked_matrix(matrix)
         if matrix.shape[0] > MOST_PROJECTIONS:
             raise InputError(f"{matrix.shape[0]:,} errors at once are past the limit of {MOST_PROJECTIONS:,}")
-        shared = (self.model.bare(), self._single(), self.params, matrix)
-        covariance = map_batched(_covariance_row, shared, np.arange(matrix.shape[0]), lanes=1, progress="errors")
+        shared = (self.model.bare, self._single(), self.params, matrix)
+        lanes = lanes_for(self.model.floats_per_fit)
+        covariance = map_batched(_covariance_row, shared, np.arange(matrix.shape[0]), lanes=lanes, progress="errors")
         if not is_traced(covariance) and np.isnan(covariance).any():
             warn(f"the errors could not be computed: {ADVICE[Status.SINGULAR]}")
-        blind = self.unmeasured & (self.model.regularizer is None)
-        blind = along_last_axis(matrix**2, 1.0 * blind) > 0
+        blind = along_last_axis(matrix**2, 1.0 * (self.unmeasured & (self.model.regularizer is None))) > 0
         return add_variance((covariance + covariance.T) / 2, namespace(blind).where(blind, np.inf, 0.0))
 
-    def interval(self, level: float = ONE_SIGMA) -> tuple[Array, Array]:
-        """`values` -+ z `errors`, cut at zero.
+    @property
+    def _parameter_covariance(self) -> Float[Array, "... parameter parameter"]:
+        if self.parameter_covariance is None:
+            raise InputError(TOO_LARGE)
+        return self.parameter_covariance
 
-        A bin within its error of zero gets its upper end from the profile likelihood, at a rise of at
-        least -ln(1 - level): with no counts that is the classical Poisson limit.
+    @property
+    def _minima(self) -> Minima:
+        parameter_errors = variances(self._parameter_covariance) ** 0.5
+        converged = namespace(self.status).asarray(self.converged)
+        return Minima(self.trial, self.params, parameter_errors, self.values, self.errors, converged)
+
+    def interval(self, level: float = ONE_SIGMA) -> Ends:
+        """As for any result. A model of your own gives `values` -+ z `errors`, cut at zero.
+
+        A bin within its error of zero then gets its upper end from the profile likelihood.
         """
-        low, high = super().interval(level)
-        spectrum, xp = self.model.spectrum, namespace(low)
-        if not spectrum.nonnegative_values:
-            return low, high
-        if isinstance(spectrum, Bins):
-            near = (self.values < self.errors) & xp.isfinite(self.errors) & xp.asarray(self.converged)[..., None]
-            places = np.nonzero(near if xp is np else np.ones(near.shape))
-            if len(places[0]):
-                rise = max(sigmas(level) ** 2 / 2, -math.log1p(-level))
-                toys = places[0] if self.trial.is_stacked else None
-                limits = self._limits(toys, places[-1], np.ones(len(places[0])), rise)
-                if xp is np:
-                    high[places] = np.where(np.isnan(limits), high[places], limits)
-                else:
-                    high = jnp.where(near & ~jnp.isnan(limits.reshape(near.shape)), limits.reshape(near.shape), high)
-        return xp.maximum(low, 0.0), high
+        if self.record.intervals is not None:
+            return super().interval(level)
+        return bounded_interval(self.model, self._minima, level)
 
-    def profile_interval(self, level: float = ONE_SIGMA, nuisance: str | None = None) -> tuple[Array, Array]:
-        """Where the objective, minimised over all else, rises by z^2 / 2: for each bin, or for one nuisance."""
+    @property
+    def is_limit(self) -> Bool[Array, "... bin"]:
+        if self.record.intervals is not None:
+            return super().is_limit
+        # The upper ends, which may need a profile, have no say in this.
+        measured = (self.errors > 0) & (self.errors < np.inf)
+        return (self.values <= sigmas(LIMIT_LEVEL) * self.errors) & measured & self.model.spectrum.nonnegative_values
+
+    def profile_interval(self, level: float = ONE_SIGMA, nuisance: str | None = None) -> Ends:
+        """Where the objective, minimised over all else, rises by z^2 / 2: for each bin, or for one `nuisance`.
+
+        Sources that are not profiled are added in quadrature.
+        """
         self._single()
-        size, names = len(self.values), self.model.nuisance_names
+        if self.assume:
+            raise InputError("the intervals of unfold follow the counts' skew already: use interval(level)")
+        size = len(self.values)
+        z = sigmas(level)
+        names = [self.model.nuisance_names[k] for k in self.model.sources.free]
         if nuisance is not None and nuisance not in names:
-            raise InputError(f"the model has no nuisance {nuisance!r}, only {names}")
+            raise InputError(f"the model has no nuisance {nuisance!r} that it profiles, only {tuple(names)}")
         which = np.arange(size) if nuisance is None else np.array([size + names.index(nuisance)])
-        sides = np.repeat([-1.0, 1.0], len(which))
-        limits = self._limits(None, np.tile(which, 2), sides, sigmas(level) ** 2 / 2)
-        if not is_traced(limits) and np.isnan(limits).any():
-            warn(f"{np.isnan(limits).sum()} of the profile's limits are NaN, since their fits failed")
-        low, high = limits.reshape(2, -1) if nuisance is None else limits
-        return low, high
+        found = limits(self.model, self._minima, None, np.tile(which, 2), np.repeat([-1.0, 1.0], len(which)), z**2 / 2)
+        if not is_traced(found) and np.isnan(found).any():
+            warn(f"{np.isnan(found).sum()} of the profile's limits are NaN, since their fits failed")
+        if nuisance is not None:
+            return found[0], found[1]
+        low, high = found.reshape(2, -1)
+        if (shifts := self.unfitted_shifts()) is None:
+            return low, high
+        unfitted = (shifts**2).sum(axis=0)
+        xp = namespace(found)
+        low = self.values - xp.sqrt((self.values - low) ** 2 + z**2 * unfitted)
+        high = self.values + xp.sqrt((high - self.values) ** 2 + z**2 * unfitted)
+        return (xp.maximum(low, 0.0) if self.model.spectrum.nonnegative_values else low), high
 
-    def _limits(self, toys: Array | None, which: Array, sides: Array, rise: float) -> Array:
-        covariance = self._held(self.parameter_covariance)
-        return profile.limits(self.model, self.trial, self.params, covariance, toys, which, sides, rise)
+    def unfitted_shifts(self) -> Float[Array, "source bin"] | None:
+        """What one standard deviation of each source that is propagated, and not fitted, does to the values."""
+        model = self.model
+        if not (len(model.sources.fixed) or model.likelihood.signed or self.assume):
+            return None
+        return to_host(_unfitted_shifts(model.bare, self._single(), self.params))
 
-    def _by_nuisance(self, values: Array) -> dict[str, Array]:
-        return {name: values[..., k][()] for k, name in enumerate(self.model.nuisance_names)}
-
-    @property
-    def nuisances(self) -> dict[str, Array]:
-        """The fitted value of each nuisance parameter."""
-        return self._by_nuisance(self.model.nuisances(self.params))
-
-    @property
-    def nuisance_errors(self) -> dict[str, Array]:
-        standard = variances(self._held(self.parameter_covariance))[..., self.model.spectrum.size :] ** 0.5
-        errors = zip(self._by_nuisance(standard).items(), self.model.priors, strict=True)
-        return {name: error * prior.width for (name, error), prior in errors}
-
-    @property
-    def _shape_indices(self) -> np.ndarray:
-        spectrum = self.model.spectrum
-        return spectrum.shape_indices if isinstance(spectrum, SmoothSpectrum) else np.arange(0)
+    @memoized
+    def linearisation(self) -> Linearisation:
+        own = variances(self.full_covariance)
+        found = to_host(_linearise(self.model.bare, self._single(), self.params, self.values))
+        assert found.scatter is not None
+        xp = namespace(own, found)
+        # A bin that is at zero or unmeasured does not scatter to first order, and keeps its variance.
+        least = xp.where(self.at_zero | xp.isinf(own), own, 0.0)
+        return found._replace(scatter=add_variance(found.scatter, xp.maximum(least - variances(found.scatter), 0.0)))
 
     @memoized
     def _shape(self) -> tuple[Array, Array]:
         """The shape's parameters, and their derivatives with respect to the model's."""
-        if not len(self._shape_indices):
+        if not self.model.spectrum.shape_names:
             raise InputError("this fit has no shape: that takes a Model with ShapedSplines")
         return to_host(_shape(self.model.spectrum, self.params))
 
     @property
-    def shape_params(self) -> Array:
+    def shape_params(self) -> Float[Array, "... shape"]:
         """The fitted parameters of a `ShapedSplines` shape, species after species."""
         return self._shape[0]
 
     @property
-    def shape_covariance(self) -> Array:
-        return self._shape[1] @ self.parameter_covariance @ self._shape[1].mT
+    def shape_covariance(self) -> Float[Array, "... shape shape"]:
+        return self._shape[1] @ self._parameter_covariance @ self._shape[1].mT
 
     @property
     def shape_is_degenerate(self) -> bool:
@@ -203,20 +211,19 @@ class Fit(Pulls, Estimate):
 
         The spectrum is then still sound, but the shape's parameters mean little.
         """
-        own = self._shape_indices
-        if not len(own) or not self.converged:
+        own = self.model.spectrum.shape_indices
+        if not len(own) or len(own) == self.model.spectrum.size or not self.converged:
             return False
-        slopes, precision = self._shape[1][:, own], np.linalg.inv(self._held(self.parameter_covariance))
+        slopes = self._shape[1][:, own]
+        precision = np.linalg.inv(self._parameter_covariance)
         alone = slopes @ np.linalg.solve(precision[own[:, None], own], slopes.T)
         return bool((variances(self.shape_covariance) > DEGENERATE_INFLATION * variances(alone)).any())
 
-    def curve(self, x: ArrayLike) -> tuple[Array, Array]:
+    def curve(self, x: ArrayLike) -> tuple[Float[Array, "... point"], Float[Array, "... point"]]:
         """The density of a spline or shaped spectrum at x, and its error; [species, x] for several."""
-        if not isinstance(self.model.spectrum, SmoothSpectrum):
-            raise InputError("a binned spectrum has no curve: use density(), or a Model with Splines")
         self._single()
-        points = as_floats("x", x)
-        found = to_host(_curve(self.model.spectrum, self.params, self.parameter_covariance, points.ravel()))
+        points = as_floats("x", x, unit=self.model.response.true_bins.axis_units[0], per_bin=False)
+        found = to_host(_curve(self.model.spectrum, self.params, self._parameter_covariance, points.ravel()))
         density, error = (each.reshape((*each.shape[:-1], *points.shape)) for each in found)
         return density, error
 
@@ -225,81 +232,35 @@ class Fit(Pulls, Estimate):
             raise InputError("this needs a single fit, not a stack of them")
         return self.trial
 
-    @memoized
-    def _linear(self) -> uncertainty.Linearization:
-        self._held(self.covariance)
-        return to_host(_linearize(self.model.bare(), self._single(), self.params))
-
-    @property
-    def smearing(self) -> Array:
-        """d values / d truth: how the regularisation mixes the true bins."""
-        return self._linear.smearing
-
-    @property
-    def smearing_offset(self) -> Array:
-        """To first order a truth unfolds, on average, to `smearing @ truth + smearing_offset`."""
-        return self._linear.offset
-
-    @property
-    def effective_dof(self) -> Array:
-        """The trace of the smearing matrix."""
-        return self.smearing.trace()
-
-    def propagated(self) -> Array:
-        """The sandwich covariance: the scatter of the values over experiments, without their bias.
-
-        A bin that is at zero or unmeasured does not scatter to first order, and keeps its variance.
-        """
-        own = variances(self._held(self.covariance))
-        xp = namespace(own)
-        return add_variance(self._linear.propagated, xp.where(self.at_zero | xp.isinf(own), own, 0.0))
-
-    def breakdown(self) -> dict[str, Array]:
-        """Covariances that add up to `covariance`: "statistical", "simulation" and one for each nuisance.
-
-        "statistical" is what remains with the nuisances fixed and an endless simulation.
-        """
-        covariance = self._held(self.parameter_covariance)
-        shifts, simulation = to_host(_sources(self.model.bare(), self._single(), self.params, covariance))
-        parts = {"simulation": simulation} if self.model.has_prediction_variance else {}
-        for name, shift in zip(self.model.nuisance_names, shifts, strict=True):
-            parts[f"{name} (nuisance)" if name in ("statistical", "simulation") else name] = shift[:, None] * shift
-        return {"statistical": self.covariance - sum(parts.values()), **parts}
-
-    def summary(self) -> dict[str, str]:
+    def facts(self) -> dict[str, str]:
         if self.params.ndim > 1:
-            return {"fits": f"{np.size(self.status)}, of which {np.sum(~self.converged)} failed"}
-        status = "converged" if self.converged else f"FAILED: {ADVICE[Status(int(self.status))]}"
-        facts = {
-            "status": status,
-            "regularizer": self.model.summary()["regularizer"],
-            "goodness of fit": str(self.goodness),
-            **super().summary(),
-        }
+            return {"fits": f"{np.size(self.status)}, of which {np.sum(self.status != Status.CONVERGED)} failed"}
+        facts = {"status": "converged" if self.converged else f"FAILED: {ADVICE[Status(int(self.status))]}"}
+        if not self.assume:
+            facts["regularizer"] = self.model.summary()["regularizer"]
         if self.trial.measured.left_out:
             facts["left out"] = f"{self.trial.measured.left_out:.6g} measured events outside the reco bins"
-        if len(self._shape_indices):
+        if self.model.spectrum.shape_names:
             pairs = zip(self.shape_params, variances(self.shape_covariance) ** 0.5, strict=True)
             facts["shape"] = ", ".join(f"{value:.4g} +- {error:.2g}" for value, error in pairs)
             facts["shape"] += " (nearly degenerate with the splines)" * self.shape_is_degenerate
-        for name, value in self.nuisances.items():
-            error = "" if self.covariance is None else f" +- {self.nuisance_errors[name]:.2g}"
-            facts[f"nuisance {name}"] = f"{value:.3g}{error}"
         return facts
 
 
 @compiled
-def _linearize(model: Model, trial: Trial, x: Array) -> uncertainty.Linearization:
-    return uncertainty.linearize(trial.problem(model), x)
+def _linearise(model: Model, trial: Trial, x: Array, values: Array) -> Linearisation:
+    return laplace.linearise(trial.problem(model), x, values)
 
 
 @compiled
-def _sources(model: Model, trial: Trial, x: Array, covariance: Array) -> tuple[Array, Array]:
-    return uncertainty.sources(trial.problem(model), x, covariance)
+def _unfitted_shifts(model: Model, trial: Trial, x: Array) -> Float[Array, "source bin"] | None:
+    problem = trial.problem(model)
+    _, gain, unfitted, _ = laplace.propagate(problem, x, laplace.laplace(problem, x))
+    return None if unfitted is None or gain is None else -unfitted @ gain.T
 
 
 @compiled
-def _shape(spectrum: SmoothSpectrum, x: Array) -> tuple[Array, Array]:
+def _shape(spectrum: Spectrum, x: Array) -> tuple[Array, Array]:
     def params(x: Array) -> Array:
         return spectrum.shape_params(x[: spectrum.size])
 
@@ -307,12 +268,12 @@ def _shape(spectrum: SmoothSpectrum, x: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def _curve(spectrum: SmoothSpectrum, x: Array, covariance: Array, points: Array) -> tuple[Array, Array]:
+def _curve(spectrum: Spectrum, x: Array, covariance: Array, points: Array) -> tuple[Array, Array]:
     jacobian = jax.jacfwd(lambda x: spectrum.density(x[: spectrum.size], points))(x)
     return spectrum.density(x[: spectrum.size], points), jnp.sqrt((jacobian @ covariance * jacobian).sum(axis=-1))
 
 
-def _covariance_row(shared: Any, row: Array) -> Array:
+def _covariance_row(shared: tuple[Model, Trial, Array, Array | Sparse], row: Array) -> Array:
     model, trial, x, matrix = shared
     weights = matrix.T @ (1.0 * (jnp.arange(matrix.shape[0]) == row))
-    return matrix @ uncertainty.covariance_times(trial.problem(model), x, weights)
+    return matrix @ laplace.covariance_times(trial.problem(model), x, weights)

@@ -1,62 +1,62 @@
-"""Whether a fit describes its counts."""
+"""Whether a result describes its counts."""
 
-import functools
+from __future__ import annotations
+
 from typing import NamedTuple
 
-import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, Scalar, is_traced, namespace
 from jaxunfold.errors import warn
+from jaxunfold.model.likelihoods.base import Deviance
 
+# A right model gives a warning once in so many fits.
 POOR_FIT = 1e-4
-_LARGEST_TABULATED = 60.0
 
 
-@functools.cache
-def _deviance_moments() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """ln(mean count), and the mean and variance of one Poisson bin's deviance there."""
-    means, counts = np.geomspace(1e-6, _LARGEST_TABULATED, 150)[:, None], np.arange(160.0)
-    chances = np.exp(counts * np.log(means) - means - np.cumsum(np.log(np.maximum(counts, 1))))
-    deviance = 2 * (means - counts + counts * np.log(np.maximum(counts, 1) / means))
-    mean = (chances * deviance).sum(axis=1)
-    return np.log(means[:, 0]), mean, (chances * deviance**2).sum(axis=1) - mean**2
+def chi2_survival(chi2: Scalar, ndof: Scalar) -> Array:
+    """The chance of a larger chi2."""
+    if is_traced(chi2, ndof):
+        import jax.scipy.special
+
+        return jax.scipy.special.gammaincc(ndof / 2, chi2 / 2)
+    import scipy.special
+
+    return scipy.special.gammaincc(ndof / 2, chi2 / 2)
 
 
 class Goodness(NamedTuple):
-    """`effective_counts` are the reco bins' means; they are infinite for normal bins."""
+    """The fields of a `Deviance`, and the degrees of freedom that were fitted, along the last axis of one array."""
 
-    deviance: Array
-    fitted_dof: Array
-    effective_counts: Array
+    numbers: Float[Array, "... 5"]
 
-    @property
-    def ndof(self) -> Array:
-        return (self.effective_counts > 0).sum(axis=-1) - self.fitted_dof
+    @classmethod
+    def of(cls, deviance: Deviance, fitted_dof: Scalar) -> Goodness:
+        return cls(namespace(deviance, fitted_dof).array([*deviance, fitted_dof], float))
 
     @property
-    def p_value(self) -> Array:
-        from scipy.special import gammaincc
+    def deviance(self) -> Float[Array, ...]:
+        return self.numbers[..., 0][()]
 
-        return gammaincc(*self._as_gamma())
+    @property
+    def ndof(self) -> Float[Array, ...]:
+        return self.numbers[..., 3] - self.numbers[..., 4]
 
-    def _as_gamma(self) -> tuple[Array, Array]:
-        """The shape of the deviance's distribution, and the deviance in units of its scale.
-
-        In a bin with few counts the deviance is far from a chi2, so a scaled chi2 with its moments is used.
-        """
-        logs, means, variances = _deviance_moments()
-        at = np.log(np.maximum(self.effective_counts, 1e-300))
-        mean = np.interp(at, logs, means, left=0, right=1).sum(axis=-1)
-        variance = np.interp(at, logs, variances, left=0, right=2).sum(axis=-1)
+    @property
+    def p_value(self) -> Float[Array, ...]:
+        """From a scaled chi2 with the deviance's mean and variance, which at few counts are far from a chi2's."""
+        xp = namespace(self.numbers)
+        deviance, mean, variance, _, fitted_dof = xp.moveaxis(self.numbers, -1, 0)
         # With nothing left free, only a deviance of several units shows a fault.
-        left = np.maximum(mean - self.fitted_dof, 0.5)
-        scale = np.maximum(variance / np.maximum(mean, 1e-300) / 2, 0.5)
-        return left / scale / 2, np.maximum(self.deviance, 0) / scale / 2
+        left = xp.maximum(mean - fitted_dof, 0.5)
+        scale = xp.maximum(variance / xp.maximum(mean, 1e-300) / 2, 0.5)
+        return chi2_survival(xp.maximum(deviance, 0) / scale, left / scale)
 
     def warn_if_poor(self) -> None:
-        shape, found = self._as_gamma()
-        # Within three standard deviations no fit is poor, and SciPy's import is spared.
-        if found > shape + 3 * shape**0.5 and self.p_value < POOR_FIT:
+        deviance, mean, _, _, fitted_dof = self.numbers.tolist()
+        left = max(mean - fitted_dof, 0.5)
+        # Within three of the least standard deviations no fit is poor, and SciPy's import is spared.
+        if deviance > left + 3 * left**0.5 and self.p_value < POOR_FIT:
             warn(
                 f"poor goodness of fit ({self}). The model does not describe these counts: "
                 "check the response, the background and the systematics, or regularise less"

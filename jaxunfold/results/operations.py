@@ -1,127 +1,262 @@
 """The steps behind `Estimate.scale`, `.rebin`, `.flux` and their like, where they are documented."""
 
-import math
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, name_bins, namespace, to_host
+from jaxunfold._core.indexes import is_pandas
 from jaxunfold._core.sparse import Sparse
-from jaxunfold.detector.binning import Grid, Stacked
+from jaxunfold._core.units import convert, split_unit
+from jaxunfold.detector.area import EffectiveArea
+from jaxunfold.detector.binning import Binning, BinsLike, Boxes, Grid, Numbered, Slices, Stacked, as_binning
+from jaxunfold.detector.histograms import is_histogram
+from jaxunfold.detector.measured import as_measured
 from jaxunfold.errors import InputError
-from jaxunfold.results.derived import Derived, Step, derive
-from jaxunfold.results.estimate import Estimate, variances
+from jaxunfold.results.covariances import variances
+from jaxunfold.results.intervals import DrawIntervals, Intervals
+from jaxunfold.results.record import Labels, Record
+from jaxunfold.results.steps import Step
+
+if TYPE_CHECKING:
+    from jaxunfold.results.estimate import Estimate
 
 # Above this efficiency, correcting for it once or twice makes no difference that matters.
-_LOSSLESS = 0.999
+LOSSLESS = 0.999
 
 
-def scale(result: Estimate, factor: ArrayLike, quantity: str | None) -> Derived:
-    factors = per_bin("factor", factor, result)
-    return derive(result, Step(_diagonal(factors)), quantity=quantity or f"scaled {result.quantity}")
+class Derivation(NamedTuple):
+    """A step, with the bins and labels of its outcome, and any variance or intervals of its own."""
+
+    step: Step
+    bins: Binning | None
+    labels: Labels
+    area_variance: Float[Array, "... bin"] | None = None
+    intervals: Intervals | None = None
 
 
-def density(result: Estimate) -> Derived:
-    step = Step(_diagonal(1 / _widths_to_divide_by(result)))
-    return derive(result, step, quantity=f"{result.quantity} / bin width", per_width=True)
+def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | None) -> Record:
+    """The record of a derived result. A bin is unmeasured if any of its parts is, and at zero if all are."""
+    record = parent.record
+    step = derivation.step
+    xp = namespace(parent.values, record, step)
+    unmeasured = step.reach(1.0 * parent.unmeasured) > 0
+    if covariance is not None:
+        unmeasured = unmeasured | (variances(covariance) == np.inf)
+    at_zero = (step.reach(xp.where(parent.at_zero, 0 * parent.values, 1.0)) == 0) & ~unmeasured & (step.shift is None)
+    efficiency = None
+    if record.efficiency is not None and step.shift is None:
+        weights = abs(parent.values) + 1e-100
+        efficiency = step.reach(record.efficiency * weights) / (step.reach(weights) + 1e-300)
+    intervals = derivation.intervals
+    if intervals is None and record.intervals is not None:
+        intervals = record.intervals.mapped(step, parent.values)
+    return record._replace(
+        unmeasured=unmeasured, at_zero=at_zero, efficiency=efficiency, linearisation=None, intervals=intervals
+    )
 
 
-def normalise(result: Estimate) -> Derived:
+def scale(result: Estimate, factor: ArrayLike, quantity: str | None) -> Derivation:
+    labels = result.labels._replace(quantity=quantity or f"scaled {result.quantity}", unit="")
+    return Derivation(Step(_diagonal(per_bin("factor", factor, result))), result.bins, labels)
+
+
+def density(result: Estimate) -> Derivation:
+    factors = 1 / _widths_to_divide_by(result)
+    unit = _divided(result.unit, *_axis_units(result)) if result.unit or all(_axis_units(result)) else ""
+    labels = result.labels._replace(quantity=f"{result.quantity} / bin width", per_width=True, unit=unit)
+    return Derivation(Step(_diagonal(factors)), result.bins, labels, _blind_variance(factors == 0))
+
+
+def normalise(result: Estimate) -> Derivation:
     size = result.values.shape[-1]
-    weights = widths(result.bins) if result.per_width else np.ones(size)
+    weights: Array = np.ones(size)
+    if result.per_width and (sizes := widths(result.bins)) is not None:
+        weights = namespace(sizes).where(sizes == np.inf, 0.0, sizes)
     if result.covariance is not None:
         weights = weights * (variances(result.covariance) != np.inf)
         weights = weights.reshape(-1, size).min(axis=0)
     step = Step(_diagonal(np.ones(size)), weights)
     total = step.total(result.values)
     if not is_traced(total) and np.any(total <= 0):
-        raise InputError(f"only a positive total can be normalised, but it is {total.min():g}")
-    return derive(result, step, quantity="fraction / bin width" if result.per_width else "fraction")
+        raise InputError(f"only a positive total can be normalised, but it is {np.min(total):g}")
+    quantity = "fraction / bin width" if result.per_width else "fraction"
+    return Derivation(step, result.bins, result.labels._replace(quantity=quantity, unit=""))
 
 
-def rebin(result: Estimate, edges: tuple[ArrayLike, ...]) -> Derived:
-    grid = _grid(result, "rebin")
-    if len(edges) == 1 and isinstance(edges[0], Grid):
-        edges = tuple(edges[0].axes)
-    if len(edges) != grid.ndim:
-        raise InputError(f"rebin needs one array of edges for each of the {grid.ndim} axes, not {len(edges)}")
-    coarse = Grid(*edges, labels=grid.labels)
-    places = [_places(old, new) for old, new in zip(grid.axes, coarse.axes, strict=True)]
-    cells = np.indices(grid.shape).reshape(grid.ndim, -1)
-    return _merge(result, coarse, [place[cell] for place, cell in zip(places, cells, strict=True)])
+def rebin(result: Estimate, edges: tuple[BinsLike, ...]) -> Derivation:
+    bins = _boxes(result, "rebin")
+    if len(edges) == 1 and isinstance(edges[0], Binning):
+        coarse = edges[0]
+    elif len(edges) == bins.ndim:
+        coarse = Grid(*edges, labels=bins.labels)  # type: ignore[arg-type]
+    else:
+        raise InputError(f"rebin needs one array of edges for each of the {bins.ndim} axes, not {len(edges)}")
+    if not isinstance(coarse, Boxes):
+        raise InputError(f"rebin needs edges, a Grid or Slices, not a {type(coarse).__name__}")
+    coarse = coarse.in_units_of(bins)
+    try:
+        shares = coarse.overlap(bins)
+        if not is_traced(shares):
+            coarse.groups_of(bins)
+    except InputError as error:
+        raise InputError(
+            f"rebin can only merge whole bins of the result, and what was given is no edge: {error}"
+        ) from None
+    return _merge(result, coarse, shares)
 
 
-def project(result: Estimate, axes: tuple[int | str, ...]) -> Derived:
-    grid = _grid(result, "project")
-    labels = list(grid.labels or ())
+def project(result: Estimate, axes: tuple[int | str, ...]) -> Derivation:
+    bins = _boxes(result, "project")
+    labels = list(bins.labels or ())
     kept = [labels.index(axis) if axis in labels else axis for axis in axes]
-    if not kept or len(set(kept)) < len(kept) or not set(kept) <= set(range(grid.ndim)):
-        choices = f"0 to {grid.ndim - 1}" + (f" or {labels}" if labels else "")
+    if not kept or len(set(kept)) < len(kept) or not set(kept) <= set(range(bins.ndim)):
+        choices = f"0 to {bins.ndim - 1}" + (f" or {labels}" if labels else "")
         raise InputError(f"project needs the axes to keep, each once, from {choices}, but got {list(axes)}")
     positions = [int(axis) for axis in kept]
-    smaller = Grid(*(grid.axes[i] for i in positions), labels=[labels[i] for i in positions] if labels else None)
-    return _merge(result, smaller, list(np.indices(grid.shape).reshape(grid.ndim, -1)[positions]))
+    if isinstance(bins, Slices):
+        if positions != [0]:
+            raise InputError("the slices differ along their inner axis: project onto axis 0, or rebin to a Grid first")
+        edges = [bins.outer]
+        rows = np.repeat(np.arange(len(bins.inner)), np.diff(bins.starts))
+    else:
+        assert isinstance(bins, Grid)
+        edges = [bins.axes[axis] for axis in positions]
+        cells = np.indices(bins.shape).reshape(bins.ndim, -1)[positions]
+        rows = np.ravel_multi_index(tuple(cells), [bins.shape[axis] for axis in positions])
+    units = [bins.units[axis] for axis in positions]
+    smaller = Grid(*edges, labels=[labels[axis] for axis in positions] if labels else None, units=units)
+    return _merge(result, smaller, Sparse(np.ones(bins.size), rows, np.arange(bins.size), (smaller.size, bins.size)))
 
 
-def select(result: Estimate, species: str) -> Derived:
-    names = result.bins.names if isinstance(result.bins, Stacked) else ()
-    if species not in names:
+def select(result: Estimate, species: str) -> Derivation:
+    bins = result.bins
+    names = bins.names if isinstance(bins, Stacked) else ()
+    if not isinstance(bins, Stacked) or species not in names:
         raise InputError(f"there is no species {species!r}: this result has {list(names) or 'only one'}")
-    columns = np.arange(result.bins.size)[result.bins.slices[species]]
-    matrix = Sparse(np.ones(len(columns)), columns - columns[0], columns, (len(columns), result.bins.size))
-    return derive(result, Step(matrix), bins=result.bins.parts[species])
+    columns = np.arange(bins.size)[bins.slices[species]]
+    matrix = Sparse(np.ones(len(columns)), columns - columns[0], columns, (len(columns), bins.size))
+    return Derivation(Step(matrix), bins.parts[species], result.labels)
+
+
+def transform(result: Estimate, function: Callable[[Array], Array], bins: BinsLike | None, quantity: str) -> Derivation:
+    if result.values.ndim > 1:
+        raise InputError("transform needs a single result, not a stack of them")
+
+    def flat(values: Array) -> Array:
+        return jnp.ravel(jnp.asarray(function(values), float))
+
+    old = jnp.asarray(result.values)
+    values, jacobian = to_host((flat(old), jax.jacrev(flat)(old)))
+    if not is_traced(values, jacobian) and (bad := ~np.isfinite(values + jacobian.sum(axis=1))).any():
+        raise InputError(f"the function, or its derivative, is not finite at these values in {name_bins(bad)}")
+    default = result.bins if len(values) == len(old) else Numbered(len(values))
+    binning = default if bins is None else as_binning("bins", bins)
+    if binning is not None and binning.size != len(values):
+        raise InputError(f"bins makes {binning.size} bins, but the function gives {len(values)} values")
+    step = Step(jacobian, merges=True, shift=values - jacobian @ result.values)
+    draws = None if result.draws is None else DrawIntervals(to_host(jax.vmap(jax.vmap(flat))(result.draws)))
+    return Derivation(step, binning, result.labels._replace(quantity=quantity, unit="", per_width=False), None, draws)
 
 
 def flux(
     result: Estimate,
-    area: ArrayLike,
+    area: ArrayLike | EffectiveArea,
     live_time: ArrayLike,
-    solid_angle: ArrayLike,
+    solid_angle: ArrayLike | None,
     per_width: bool,
     same_losses: bool | None,
-) -> Derived:
+) -> Derivation:
     if "flux" in result.quantity:
         raise InputError("this result is a flux already")
-    area_errors = getattr(area, "errors", None)
-    if area_errors is not None:
-        _require_same_edges(area.bins, result.bins)
-        area = area.values
-    areas = per_bin("area", area, result, nonnegative=True)
-    exposure = per_bin("live_time", live_time, result, positive=True)
-    exposure = exposure * per_bin("solid_angle", solid_angle, result, positive=True)
+    relative_errors: Scalar | None = None
+    if isinstance(area, EffectiveArea):
+        if isinstance(result.bins, Boxes) and not result.bins.matches(area.bins):
+            raise InputError("the effective area has other bin edges than the result")
+        relative_errors = area.errors / namespace(area.values).where(area.values == 0, 1.0, area.values)
+        numbers, area_unit = area.values, area.unit
+    else:
+        numbers, area_unit = split_unit(area, "area")
+    areas = per_bin("area", convert("area", numbers, area_unit, "m2"), result, nonnegative=True)
+    exposure = per_bin("live_time", live_time, result, positive=True, unit="s")
+    exposure = exposure * per_bin(
+        "solid_angle", 1.0 if solid_angle is None else solid_angle, result, positive=True, unit="sr"
+    )
     if per_width and not result.per_width:
         exposure = exposure * _widths_to_divide_by(result)
+
     xp = namespace(result.values, areas, exposure)
-    blind, areas = areas == 0, xp.where(areas == 0, 1.0, areas)
-    factors = xp.where(blind, 0.0, _shared_efficiency(result, area, same_losses) / (areas * exposure))
-    variance = None
-    if area_errors is not None or is_traced(blind) or blind.any():
-        relative = 0.0 if area_errors is None else xp.ravel(area_errors) / areas
-        variance = xp.where(blind, np.inf, (result.values * factors * relative) ** 2)
-    name = "differential flux" if per_width or result.per_width else "flux"
-    return derive(result, Step(_diagonal(factors)), quantity=name, per_width=per_width, area_variance=variance)
+    blind = (areas == 0) | (exposure == np.inf)
+    efficiency = _shared_efficiency(result, np.ndim(numbers) > 0, same_losses)
+    factors = xp.where(blind, 0.0, efficiency / xp.where(blind, 1.0, areas * exposure))
+    variance = _blind_variance(blind)
+    if relative_errors is not None:
+        variance = xp.where(blind, np.inf, (result.values * factors * relative_errors) ** 2)
+    differential = per_width or result.per_width
+    divisors = ["m2", "s", *["sr"] * (solid_angle is not None), *_axis_units(result) * differential]
+    labels = result.labels._replace(
+        quantity="differential flux" if differential else "flux",
+        per_width=differential,
+        unit=_divided("", *divisors) if area_unit else "",
+    )
+    return Derivation(Step(_diagonal(factors)), result.bins, labels, variance)
 
 
-def widths(bins: Any) -> Array:
+def widths(bins: Binning | None) -> Float[Array, " bin"] | None:
     """Each bin's width or volume, or None if some bins have no edges."""
-    if not isinstance(bins, Stacked):
-        return getattr(bins, "widths", None)
-    parts = [widths(part) for part in bins.binnings]
-    return None if any(each is None for each in parts) else namespace(parts).concatenate(parts)
+    return None if bins is None else bins.widths
 
 
-def _shared_efficiency(result: Estimate, area: ArrayLike, same_losses: bool | None) -> Array:
+def per_bin(
+    name: str,
+    value: object,
+    result: Estimate,
+    *,
+    unit: str | None = None,
+    positive: bool = False,
+    nonnegative: bool = False,
+) -> Float[Array, " bin"]:
+    """One number for each of a result's bins, from one for all, an array, a Series or a histogram."""
+    size = result.values.shape[-1]
+    bins = result.bins or Numbered(size)
+    if is_histogram(value) or is_pandas(value):
+        value = as_measured(name, value, bins).counts  # type: ignore[arg-type]
+    array = as_floats(name, value, unit=unit, positive=positive, nonnegative=nonnegative)
+    if array.shape not in ((), (size,), bins.shape):
+        raise InputError(f"{name} must be one number or one for each of {size} bins, but has shape {array.shape}")
+    return array.ravel() * np.ones(size)
+
+
+def _axis_units(result: Estimate) -> tuple[str | None, ...]:
+    return () if result.bins is None else result.bins.axis_units
+
+
+def _divided(unit: str, *divisors: str | None) -> str:
+    """A unit in the form that astropy and FITS read."""
+    powers = [f"{name[:-1]}-{name[-1]}" if name[-1].isdigit() else f"{name}-1" for name in divisors if name]
+    return " ".join(filter(None, [unit, *powers]))
+
+
+def _blind_variance(blind: Array) -> Array | None:
+    return namespace(blind).where(blind, np.inf, 0.0) if is_traced(blind) or blind.any() else None
+
+
+def _shared_efficiency(result: Estimate, area_varies: bool, same_losses: bool | None) -> Scalar:
     """The efficiency that both the values and the area hold, or 1."""
-    if same_losses is False or (same_losses is None and np.ndim(area) == 0):
-        return 1.0
-    efficiency = _efficiency(result)
+    efficiency = result.record.efficiency
     if same_losses:
         if efficiency is None:
             raise InputError("same_losses=True needs the response's efficiency, and this result holds none")
         return efficiency
-    if efficiency is None:
+    if same_losses is False or not area_varies or efficiency is None:
         return 1.0
-    if not is_traced(efficiency) and np.all((efficiency > _LOSSLESS) | (efficiency == 0)):
+    if not is_traced(efficiency) and np.all((efficiency > LOSSLESS) | (efficiency == 0)):
         return 1.0
     raise InputError(
         "the values are already corrected for the response's efficiency, and an effective area may hold the "
@@ -130,69 +265,32 @@ def _shared_efficiency(result: Estimate, area: ArrayLike, same_losses: bool | No
     )
 
 
-def _efficiency(result: Estimate) -> Array | None:
-    if isinstance(result, Derived):
-        efficiency, values = _efficiency(result.parent), abs(result.parent.values) + 1e-100
-        if efficiency is None:
-            return None
-        return result.step.reach(efficiency * values) / (result.step.reach(values) + 1e-300)
-    response = getattr(result, "response", None) or getattr(getattr(result, "model", None), "response", None)
-    return None if response is None or response.shape[1] != result.values.shape[-1] else response.efficiency
-
-
-def _require_same_edges(area_bins: Any, bins: Any) -> None:
-    if isinstance(area_bins, Grid) and isinstance(bins, Grid) and not is_traced(area_bins, bins):
-        pairs = zip(area_bins.axes, bins.axes, strict=False)
-        if area_bins.shape != bins.shape or not all(np.allclose(a, b, rtol=1e-9, atol=0) for a, b in pairs):
-            raise InputError("the effective area has other bin edges than the result")
-
-
-def per_bin(name: str, value: ArrayLike, result: Estimate, **checks: Any) -> Array:
-    array, size = as_floats(name, value, **checks), result.values.shape[-1]
-    if array.shape not in ((), (size,), getattr(result.bins, "shape", ())):
-        raise InputError(f"{name} must be one number or one for each of {size} bins, but has shape {array.shape}")
-    return array.ravel() * np.ones(size)
-
-
-def _diagonal(factors: Array) -> Sparse:
+def _diagonal(factors: Float[Array, " bin"]) -> Sparse:
     index = np.arange(len(factors))
     return Sparse(factors, index, index, (len(index), len(index)))
 
 
-def _widths_to_divide_by(result: Estimate) -> Array:
+def _widths_to_divide_by(result: Estimate) -> Float[Array, " bin"]:
     if result.per_width:
         raise InputError("this result is divided by its bin widths already")
-    sizes = widths(result.bins)
-    if sizes is None:
+    if (sizes := widths(result.bins)) is None:
         raise InputError("this result has no bin widths: give the response its true_bins")
     return sizes
 
 
-def _grid(result: Estimate, action: str) -> Grid:
-    if not isinstance(result.bins, Grid):
+def _boxes(result: Estimate, action: str) -> Boxes:
+    if not isinstance(result.bins, Boxes):
         cure = "select a species first" if isinstance(result.bins, Stacked) else "give the response its true_bins"
         raise InputError(f"{action} needs a result with bin edges: {cure}")
     return result.bins
 
 
-def _places(old: Array, new: Array) -> Array:
-    """For each old bin on an axis, the new bin that holds it, or -1."""
-    xp = namespace(old, new)
-    if xp is np:
-        nearest = np.rint(np.interp(new, old, np.arange(len(old)))).astype(int)
-        stray = abs(old[nearest] - new) > 1e-3 * np.diff(old)[np.minimum(nearest, len(old) - 2)]
-        if stray.any():
-            position = name_bins(stray).replace("bin", "position")
-            raise InputError(f"rebin can only merge whole bins, but {new[stray][0]:g} ({position}) is no edge")
-    place = xp.searchsorted(new, (old[1:] + old[:-1]) / 2) - 1
-    return xp.where(place < len(new) - 1, place, -1)
-
-
-def _merge(result: Estimate, bins: Grid, cells: list[Array]) -> Derived:
-    """Sum bins into the `cells` (an index for each axis, -1 to drop) of `bins`; average a density."""
-    xp = namespace(cells)
-    inside = xp.stack(cells).min(axis=0) >= 0
-    rows = inside * sum(cell * math.prod(bins.shape[axis + 1 :]) for axis, cell in enumerate(cells))
-    weights = inside * (result.bins.widths / xp.asarray(bins.widths)[rows] if result.per_width else 1.0)
-    matrix = Sparse(weights, rows, np.arange(result.bins.size), (bins.size, result.bins.size))
-    return derive(result, Step(matrix, merges=True), bins=bins)
+def _merge(result: Estimate, bins: Boxes, members: Sparse) -> Derivation:
+    """Sum the `members` of each of `bins`; average a density."""
+    weights = members.data
+    if result.per_width:
+        xp = namespace(result.bins, bins, members)
+        own = xp.asarray(widths(result.bins))[members.columns]
+        weights = weights * xp.where(own == np.inf, 1.0, own / xp.where(own == np.inf, 1.0, bins.widths[members.rows]))
+    matrix = Sparse(weights, members.rows, members.columns, members.shape)
+    return Derivation(Step(matrix, merges=True), bins, result.labels)

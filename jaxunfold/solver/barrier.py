@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxunfold._core.arrays import Array
-from jaxunfold.model.spectra.base import Walls
+from jaxunfold._core.arrays import Array, Scalar
+from jaxunfold._core.objective import Walls
 
-LEAST_WEIGHT, MOST_WEIGHT = 1e-9, 1e-1
+# The least moves no minimum that a wall does not hold; the most stays below the data's own scale of 1.
+LEAST_WEIGHT = 1e-9
+MOST_WEIGHT = 1e-1
 # A step may use this much of the way to a wall.
 REACH = 0.995
 
 
-def barrier_gradient(walls: Walls, x: Array, weight: Array = LEAST_WEIGHT) -> Array:
+def barrier_gradient(walls: Walls, x: Array, weight: Scalar = LEAST_WEIGHT) -> Array:
     return -(weight / walls.clearance(x)) @ walls.matrix
 
 

@@ -1,29 +1,36 @@
 """Maps a function over many rows: in vector lanes, on every core or device, in bounded memory."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import functools
 import os
-import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxunfold._core.arrays import namespace
-from jaxunfold._core.compiling import Compiled, is_staging
+from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.compiling import compiled, is_staging, refuse_fork
+from jaxunfold._core.progress import Progress
 from jaxunfold.errors import InputError
 from jaxunfold.solver.checkpoints import Checkpoints
+from jaxunfold.solver.threads import cores, in_order, one_blas_thread
 
-# On a CPU the lanes' working arrays should stay in cache; elsewhere they may take a share of memory.
-CACHE_FLOATS, MOST_CPU_LANES = 2**16, 32
-DEVICE_MEMORY_SHARE, MOST_DEVICE_LANES = 1 / 64, 2**17
-SECONDS_BEFORE_PROGRESS = 2.0
+Shared = TypeVar("Shared")
+Rows = TypeVar("Rows")
+Result = TypeVar("Result")
+
+# On a CPU the lanes' working arrays should stay in a core's own cache, and more lanes than this gain nothing.
+CACHE_FLOATS = 2**17
+MOST_CPU_LANES = 32
+# On a GPU the compiler keeps about four copies of each working array, and half of the memory is left to the caller.
+DEVICE_MEMORY_SHARE = 1 / 8
+MOST_DEVICE_LANES = 2**17
 
 _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
 
@@ -45,7 +52,7 @@ def sharded(mesh: Mesh) -> Iterator[None]:
 
 
 def lanes_for(floats: int) -> int:
-    """How many rows to `vmap`, when the largest working array of one holds this many numbers."""
+    """How many rows to `vmap`, when the working arrays of one hold this many numbers in all."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         fitting = min(CACHE_FLOATS // floats, MOST_CPU_LANES)
@@ -55,33 +62,33 @@ def lanes_for(floats: int) -> int:
     return 1 << max(fitting.bit_length() - 1, 0)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def map_batched(
-    function: Callable,
-    shared: Any,
-    rows: Any,
+    function: Callable[[Shared, Rows], Result],
+    shared: Shared,
+    rows: Rows,
     *,
     lanes: int,
     rounds: int = 1,
     progress: str | None = None,
-    checkpoint: str | os.PathLike | None = None,
-) -> Any:
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Result:
     """`function(shared, row)` for each row along the first axis of the leaves of `rows`, stacked.
 
     Args:
         function: must be the same object at each call, or it is compiled again.
-        lanes: rows that run at once; see `lanes_for`.
+        lanes: rows that run at once; see `lanes_for`. They are halved whenever the device runs out of memory.
         rounds: sets of lanes in one compiled call on a CPU, for rows too quick to pay for a call.
         progress: the label of a bar, which appears on long runs.
         checkpoint: a folder that keeps finished rows, so that the same call can resume.
     """
-    count, mesh, traced = len(jax.tree.leaves(rows)[0]), _mesh.get(), is_staging(shared, rows)
+    refuse_fork()
+    count = len(jax.tree.leaves(rows)[0])
+    traced = is_staging(shared, rows)
+    mesh = _mesh.get()
     if mesh is None and jax.local_device_count() > 1 and count > 1 and not traced:
         mesh = Mesh(np.array(jax.local_devices()), ("rows",))
-    on_cpu, devices = jax.default_backend() == "cpu", 1 if mesh is None else mesh.size
+    on_cpu = jax.default_backend() == "cpu"
+    devices = 1 if mesh is None else mesh.size
     workers = cores() if on_cpu and mesh is None and not traced else 1
     each = -(-count // (devices * workers))
     # Powers of two, so that a slightly longer job compiles nothing new.
@@ -92,19 +99,35 @@ def map_batched(
 
     rounds = min(rounds, 1 << ((each // lanes) or 1).bit_length() - 1) if on_cpu else 1
     size = lanes * rounds * devices
-    shared, rows = _placed(shared, mesh, PartitionSpec()), jax.tree.map(np.asarray, rows)
-    inputs = lambda start: _placed(_padded(rows, start, size), mesh, PartitionSpec("rows"))  # noqa: E731
-    compute = lambda start: jax.tree.map(np.asarray, _run(function, lanes, mesh, shared, inputs(start)))  # noqa: E731
+    shared = _placed(shared, mesh, PartitionSpec())
+    rows = jax.tree.map(np.asarray, rows)
+
+    def inputs(start: int) -> Rows:
+        return _placed(_padded(rows, start, size), mesh, PartitionSpec("rows"))
+
+    def run_chunk(start: int) -> Result:
+        nonlocal lanes
+        while True:
+            try:
+                return jax.tree.map(np.asarray, _run(function, lanes, mesh, shared, inputs(start)))
+            except jax.errors.JaxRuntimeError as error:
+                if lanes == 1 or "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                lanes //= 2
+
+    compute: Callable[[int], Result] = run_chunk
     if checkpoint is not None:
         program = _run.outermost.lower(function, lanes, mesh, shared, inputs(0))
         compute = Checkpoints(checkpoint, program, (shared, rows)).around(compute)
     starts = range(0, count, size)
-    return _gather(zip(starts, _in_order(compute, starts, workers), strict=True), count, progress)
+    with one_blas_thread:
+        return gather(zip(starts, in_order(compute, starts, workers), strict=True), count, progress)
 
 
-@functools.partial(Compiled, static_argnums=(0, 1, 2))
-def _run(function: Callable, lanes: int, mesh: Mesh | None, shared: Any, rows: Any) -> Any:
-    def local(shared: Any, rows: Any) -> Any:
+def _map_lanes(
+    function: Callable[[Shared, Rows], Result], lanes: int, mesh: Mesh | None, shared: Shared, rows: Rows
+) -> Result:
+    def local(shared: Shared, rows: Rows) -> Result:
         one = functools.partial(function, shared)
         if lanes > 1 and len(jax.tree.leaves(rows)[0]) == lanes:
             return jax.vmap(one)(rows)
@@ -112,15 +135,19 @@ def _run(function: Callable, lanes: int, mesh: Mesh | None, shared: Any, rows: A
 
     if mesh is None:
         return local(shared, rows)
-    whole, split = PartitionSpec(), PartitionSpec("rows")
+    whole = PartitionSpec()
+    split = PartitionSpec("rows")
     results = jax.shard_map(local, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)(shared, rows)
     return lax.with_sharding_constraint(results, NamedSharding(mesh, whole)) if mesh.is_multi_process else results
 
 
-def _padded(rows: Any, start: int, size: int) -> Any:
+_run: compiled = compiled(_map_lanes, static_argnums=(0, 1, 2))
+
+
+def _padded(rows: Rows, start: int, size: int) -> Rows:
     """`size` rows from `start` on; the last row stands in for those that are missing."""
 
-    def cut(leaf: Any) -> Any:
+    def cut(leaf: Array) -> Array:
         if start + size <= len(leaf):
             return leaf[start : start + size]
         return namespace(leaf).asarray(leaf)[np.minimum(np.arange(start, start + size), len(leaf) - 1)]
@@ -128,51 +155,17 @@ def _padded(rows: Any, start: int, size: int) -> Any:
     return jax.tree.map(cut, rows)
 
 
-def _placed(tree: Any, mesh: Mesh | None, spec: PartitionSpec) -> Any:
+def _placed(tree: Rows, mesh: Mesh | None, spec: PartitionSpec) -> Rows:
     if mesh is None:
         # On a CPU, compiled code reads NumPy's memory.
         return tree if jax.default_backend() == "cpu" else jax.device_put(tree)
-    sharding, tree = NamedSharding(mesh, spec), jax.tree.map(np.asarray, tree)
+    sharding = NamedSharding(mesh, spec)
+    tree = jax.tree.map(np.asarray, tree)
     return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), tree)
 
 
-@functools.cache
-def _threads(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, "jaxunfold")
-
-
-@functools.cache
-def _blas() -> Any:
-    import scipy.linalg  # noqa: F401  JAX takes LAPACK from it, and the controller sees only what is loaded.
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
-
-
-def one_blas_thread() -> Any:
-    """A context without BLAS's own threads, which spin between calls on cores that XLA needs."""
-    return _blas().limit(limits=1)
-
-
-def _in_order(compute: Callable[[int], Any], starts: range, workers: int) -> Iterator[Any]:
-    if workers == 1 or len(starts) == 1:
-        yield from map(compute, starts)
-        return
-    pending: deque = deque()
-    with one_blas_thread():
-        try:
-            for start in starts:
-                pending.append(_threads(workers).submit(compute, start))
-                if len(pending) > 2 * workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            for future in pending:
-                future.cancel()
-
-
-def _gather(chunks: Iterator[tuple[int, Any]], count: int, label: str | None) -> Any:
+def gather(chunks: Iterator[tuple[int, Result]], count: int, label: str | None) -> Result:
+    """`count` rows, from chunks and the rows at which they start, with a progress bar."""
     results = None
     with Progress(label, count) as progress:
         for start, chunk in chunks:
@@ -182,24 +175,5 @@ def _gather(chunks: Iterator[tuple[int, Any]], count: int, label: str | None) ->
                 stop = min(start + len(part), count)
                 whole[start:stop] = part[: stop - start]
             progress.at(stop)
+    assert results is not None
     return results
-
-
-class Progress(contextlib.ExitStack):
-    """A bar that appears once a run has gone on for a while after its first report. No `label`, no bar."""
-
-    def __init__(self, label: str | None, total: int):
-        super().__init__()
-        self.label, self.total = label, total
-        self.began: float | None = None
-        self.bar: Any = None
-
-    def at(self, done: int) -> None:
-        self.began = self.began or time.monotonic()
-        if self.bar is not None:
-            self.bar.update(done - self.bar.n)
-        elif self.label and done < self.total and time.monotonic() - self.began > SECONDS_BEFORE_PROGRESS:
-            from tqdm.auto import tqdm
-
-            hidden = jax.process_index() > 0
-            self.bar = self.enter_context(tqdm(None, self.label, self.total, False, initial=done, disable=hidden))

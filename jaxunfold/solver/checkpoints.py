@@ -4,18 +4,20 @@ import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax
 import numpy as np
 
 from jaxunfold.errors import InputError
 
+Chunk = TypeVar("Chunk")
 
-class Checkpoints:
+
+class Checkpoints(Generic[Chunk]):
     """A file for each chunk, named after the program and its inputs, so that no other job can use it."""
 
-    def __init__(self, folder: str | os.PathLike, program: Any, inputs: Any):
+    def __init__(self, folder: str | os.PathLike, program: jax.stages.Lowered, inputs: object):
         digest = hashlib.sha256(program.as_text().encode())
         for leaf in jax.tree.leaves(inputs):
             digest.update(np.asarray(leaf).tobytes())
@@ -28,8 +30,8 @@ class Checkpoints:
         # Listed once, before any work, so that all hosts agree on what is left to do.
         self.finished = {path.name for path in self.folder.glob("*.npz")}
 
-    def around(self, compute: Callable[[int], Any]) -> Callable[[int], Any]:
-        def resumed(start: int) -> Any:
+    def around(self, compute: Callable[[int], Chunk]) -> Callable[[int], Chunk]:
+        def resumed(start: int) -> Chunk:
             path = self.folder / f"{start}.npz"
             if path.name in self.finished:
                 return self._read(path)
@@ -43,7 +45,7 @@ class Checkpoints:
 
         return resumed
 
-    def _read(self, path: Path) -> Any:
+    def _read(self, path: Path) -> Chunk:
         try:
             with np.load(path) as stored:
                 return jax.tree.unflatten(self.structure, [stored[name] for name in stored.files])

@@ -1,32 +1,38 @@
 """The one minimiser: damped Newton steps, within bounds and walls."""
 
+from __future__ import annotations
+
 import enum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array
-from jaxunfold.model.problem import Expansion
-from jaxunfold.model.spectra.base import Walls
+from jaxunfold._core.objective import Expansion, Objective, damped, formed, hessian_diagonal
 from jaxunfold.solver import barrier
 from jaxunfold.solver.barrier import Barrier
-from jaxunfold.solver.steps import LEAST_CURVATURE, add_diagonal, bounded_step, hessian_diagonal
+from jaxunfold.solver.steps import LEAST_CURVATURE, bounded_step
 
+# Most fits take under 20, and a barely regularised one a few hundred.
 MOST_ITERATIONS = 500
+# Of the Newton decrement: the minimum is then within 1e-5 standard deviations, before a last step.
 TOLERANCE = 1e-10
 # The data make valleys that are straight in f, and in ln f a fit would creep along them. After this many
 # iterations its steps are therefore straight in f, and take at most this share of a bin.
-PATIENCE, DEEPEST_FALL = 3, 0.95
+PATIENCE = 3
+DEEPEST_FALL = 0.95
 
 # What is added to the diagonal of the Hessian's stand-in, relative to it, at each level of caution.
 RIDGES = np.array([0, 1e-12, 1e-8, 1e-4, 1e-2, 1, 1e2, 1e5])
 LARGEST_RIDGE_TO_CONVERGE = 1e-12
 # A kept Hessian serves from this decrement down, for as long as each step shrinks the decrement this much.
-KEEP_BELOW, KEPT_SHRINKAGE = 1.0, 1e-3
+KEEP_BELOW = 1.0
+KEPT_SHRINKAGE = 1e-3
 
 
 class Status(enum.IntEnum):
@@ -48,22 +54,12 @@ ADVICE = {
 _RUNNING = -1
 
 
-class Objective(Protocol):
-    @property
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]: ...
-    @property
-    def walls(self) -> Walls | None: ...
-    @property
-    def longest_step(self) -> np.ndarray: ...
-    @property
-    def logarithms(self) -> np.ndarray: ...
-    def expand(self, x: Array, exact: Array) -> Expansion: ...
-
-
 class Minimum(NamedTuple):
-    x: Array
-    status: Array
-    iterations: Array
+    """Where a search ended, and its `Status`."""
+
+    x: Float[Array, " parameter"]
+    status: Int[Array, ""]
+    iterations: Int[Array, ""]
 
 
 class _Kept(NamedTuple):
@@ -91,9 +87,9 @@ class _State(NamedTuple):
 
 def minimize(
     objective: Objective,
-    start: Array,
-    hint: Array | None = None,
-    warm: Array = False,
+    start: Float[Array, " parameter"],
+    hint: Float[Array, " parameter"] | None = None,
+    warm: Bool[Array, ""] | bool = False,
     tolerance: float = TOLERANCE,
     keep_hessian: bool = False,
 ) -> Minimum:
@@ -103,27 +99,28 @@ def minimize(
     close enough for the exact Hessian. Each pass of the one loop evaluates one point, so that lanes of
     a `vmap` that backtrack do not hold up the others. With `keep_hessian`, the last steps share a Hessian.
     """
-    bounds, walls, longest = objective.bounds, objective.walls, objective.longest_step
-    logarithms = objective.logarithms
+    domain = objective.domain
+    lower, upper, longest, logarithms, walls = domain
 
     def iterate(state: _State) -> _State:
         move = state.length * state.step
         if logarithms.any():
             straight = logarithms & (state.iterations > PATIENCE)
             move = jnp.where(straight, jnp.log1p(jnp.maximum(move, -DEEPEST_FALL)), move)
-        trial = jnp.clip(state.x + move, *bounds)
+        trial = jnp.clip(state.x + move, lower, upper)
         value, gradient, hessian = expansion = _expand(objective, trial, state)
-        ceiling, moved = state.value + 1e-10 * (10 + jnp.abs(state.value)), None
+        ceiling = state.value + 1e-10 * (10 + jnp.abs(state.value))
+        moved = None
         if walls is not None and state.barrier is not None:
             ceiling -= state.barrier.rise(walls, state.x, trial)
             moved = state.barrier.moved(walls, state.x, state.step, trial)
             gradient += barrier.barrier_gradient(walls, trial, moved.weight)
-            hessian += barrier.barrier_hessian(walls, trial, moved.forces)
+            hessian = formed(hessian) + barrier.barrier_hessian(walls, trial, moved.forces)
         accepted = (value <= ceiling) & jnp.isfinite(value)
 
         ridge = jnp.where(state.exact, 0.0, jnp.take(RIDGES, state.caution, mode="clip"))
-        hessian = add_diagonal(hessian, ridge * jnp.abs(hessian_diagonal(hessian)) + LEAST_CURVATURE)
-        step = bounded_step(hessian, gradient, trial, bounds, accepted)
+        hessian = damped(hessian, ridge * jnp.abs(hessian_diagonal(hessian)) + LEAST_CURVATURE)
+        step = bounded_step(hessian, gradient, trial, domain, accepted)
         decrement = -gradient @ step
         usable = jnp.isfinite(decrement) & (decrement > -tolerance)
         step = jnp.where(usable, step, 0.0)
@@ -131,7 +128,8 @@ def minimize(
         converged = usable & (decrement < tolerance) & (ridge <= LARGEST_RIDGE_TO_CONVERGE)
         if walls is not None and moved is not None:
             room = barrier.reach(walls, trial, step)
-            length, converged = jnp.minimum(length, room), converged & (moved.weight <= barrier.LEAST_WEIGHT)
+            length = jnp.minimum(length, room)
+            converged &= moved.weight <= barrier.LEAST_WEIGHT
             moved = moved.planned(walls, jnp.where(usable, decrement, 0.0), room)
 
         # Near a minimum the exact Hessian is tried first. A stand-in that fails gets a larger ridge.
@@ -142,7 +140,7 @@ def minimize(
         kept = state.kept
         if kept is not None:
             near = decrement < jnp.where(kept.serves, KEPT_SHRINKAGE * kept.decrement, KEEP_BELOW)
-            kept = _Kept(expansion.hessian, decrement, accepted & usable & state.exact & near)
+            kept = _Kept(formed(expansion.hessian), decrement, accepted & usable & state.exact & near)
         forward = _State(trial, value, step, length, exact, caution, moved, None, status, state.iterations + 1)
 
         # A step that fails even when short came from a poor Hessian: stay, and take a more cautious one.
@@ -166,7 +164,7 @@ def minimize(
         jnp.ones(()) if walls is None else barrier.reach(walls, start, 2 * hint),
         jnp.asarray(warm, bool),
         jnp.asarray(0, int),
-        walls and Barrier.at(walls, start),
+        None if walls is None else Barrier.at(walls, start),
         _Kept(jnp.zeros((len(start),) * 2), jnp.zeros(()), jnp.asarray(False)) if keep_hessian else None,
         jnp.asarray(_RUNNING, int),
         jnp.asarray(0, int),
@@ -175,7 +173,7 @@ def minimize(
     # The step that proved convergence squares the remaining error.
     polish = jnp.where(last.status == Status.CONVERGED, last.length, 0.0)
     status = jnp.where(last.status == _RUNNING, Status.OUT_OF_ITERATIONS, last.status)
-    return Minimum(jnp.clip(last.x + polish * last.step, *bounds), status, last.iterations)
+    return Minimum(jnp.clip(last.x + polish * last.step, lower, upper), status, last.iterations)
 
 
 def _expand(objective: Objective, trial: Array, state: _State) -> Expansion:
@@ -186,7 +184,7 @@ def _expand(objective: Objective, trial: Array, state: _State) -> Expansion:
 
     def anew() -> Expansion:
         value, gradient, hessian = expand()
-        return Expansion(value, gradient, jnp.where(kept.serves, kept.hessian, hessian))
+        return Expansion(value, gradient, jnp.where(kept.serves, kept.hessian, formed(hessian)))
 
     needed = _in_any_lane(~kept.serves & (state.status == _RUNNING))
     return lax.cond(needed, anew, lambda: expand()._replace(hessian=kept.hessian))

@@ -1,65 +1,55 @@
-"""Profile-likelihood limits on a bin or a nuisance."""
+"""How far a quantity can move before the objective, minimised over all else, has risen by a given amount."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array
-from jaxunfold.model.model import Model
-from jaxunfold.model.problem import Expansion, Problem
-from jaxunfold.model.spectra.base import Bins, Walls
-from jaxunfold.model.trial import Trial, lanes_of
-from jaxunfold.solver.batching import map_batched
+from jaxunfold._core.arrays import Array, Scalar
+from jaxunfold._core.objective import Domain, Expansion, Objective, formed
 from jaxunfold.solver.newton import Status, minimize
 
-# The tether's slack, in standard deviations of the quantity.
+# The tether's slack, in standard deviations of the quantity: stiff enough to reach its target, and no more.
 SLACK = 0.03
+# Enough to quadruple the distance over 18 decades, and then to bisect it.
 MOST_STEPS = 60
 
 
-def _quantities(model: Model, x: Array) -> Array:
-    """Per true bin and nuisance, something that grows with it and is as linear in x as can be had."""
-    return x if isinstance(model.spectrum, Bins) else jnp.append(model.values(x), x[model.spectrum.size :])
+class Tethered(Objective):
+    """An objective with one quantity tied to a target. However it yields, its minimum lies on the profile."""
 
-
-class Tethered(NamedTuple):
-    """A problem with one quantity tied to a target. However it yields, its minimum lies on the profile."""
-
-    problem: Problem
-    which: Array
+    objective: Objective
+    quantity: Callable[[Array], Array] = eqx.field(static=True)
+    is_linear: bool = eqx.field(static=True)
     target: Array
     slack: Array
 
     @property
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.problem.bounds
+    def domain(self) -> Domain:
+        return self.objective.domain
 
-    @property
-    def walls(self) -> Walls | None:
-        return self.problem.walls
-
-    @property
-    def logarithms(self) -> np.ndarray:
-        return self.problem.logarithms
-
-    @property
-    def longest_step(self) -> np.ndarray:
-        return self.problem.longest_step
-
-    def quantity(self, x: Array) -> Array:
-        return _quantities(self.problem.model, x)[self.which]
-
-    def expand(self, x: Array, exact: Array) -> Expansion:
-        value, gradient, hessian = self.problem.expand(x, exact)
+    def expand(self, x: Float[Array, " parameter"], exact: Bool[Array, ...] | bool) -> Expansion:
+        value, gradient, hessian = self.objective.expand(x, exact)
         quantity, direction = jax.value_and_grad(self.quantity)(x)
         force = (quantity - self.target) / self.slack**2
-        hessian += jnp.outer(direction, direction) / self.slack**2
-        if not isinstance(self.problem.model.spectrum, Bins):
+        hessian = formed(hessian) + jnp.outer(direction, direction) / self.slack**2
+        if not self.is_linear:
             hessian += jnp.where(exact, force, 0.0) * jax.hessian(self.quantity)(x)
         return Expansion(value + force * (quantity - self.target) / 2, gradient + force * direction, hessian)
+
+
+class Limit(NamedTuple):
+    """The parameters at the limit. It is `endless` if the objective never rises so far."""
+
+    x: Float[Array, " parameter"]
+    endless: Bool[Array, ""]
+    failed: Bool[Array, ""]
 
 
 class _Search(NamedTuple):
@@ -75,71 +65,49 @@ class _Search(NamedTuple):
     steps: Array
 
 
-def limit(problem: Problem, best: Array, covariance: Array, which: Array, side: Array, rise: Array) -> Array:
-    """Where, below (`side` -1) or above (+1) its best value, the profiled objective has risen by `rise`.
+def limit(
+    objective: Objective,
+    best: Float[Array, " parameter"],
+    quantity: Callable[[Array], Array],
+    is_linear: bool,
+    sigma: Float[Array, ""],
+    side: Scalar,
+    rise: Scalar,
+) -> Limit:
+    """The point below (`side` -1) or above (+1) the `best` one where the profile has risen by `rise`.
 
-    `which` counts the true bins, then the nuisances. A bound that comes first is the limit; no limit
-    at all is infinite, and a search that fails gives NaN.
+    `sigma` is roughly the quantity's error. A bound that comes first is the limit.
     """
-    model, lowest, goal = problem.model, problem.value(best), jnp.sqrt(2 * rise)
-    centre, direction = jax.value_and_grad(lambda x: _quantities(model, x)[which])(best)
-    sigma = jnp.sqrt(direction @ covariance @ direction)
-    sigma = jnp.where(sigma > 0, jnp.minimum(sigma, 1.0 if problem.logarithmic else jnp.inf), 1.0)
+    lowest = objective.expand(best, False).value
+    centre = quantity(best)
+    goal = jnp.sqrt(2 * rise)
 
     def refine(search: _Search) -> _Search:
-        tethered = Tethered(problem, which, centre + side * search.distance, SLACK * sigma)
+        tethered = Tethered(objective, quantity, is_linear, centre + side * search.distance, SLACK * sigma)
         x, status, _ = minimize(tethered, search.x, tolerance=1e-8)
-        pull = side * (tethered.target - tethered.quantity(x))
-        height = jnp.sqrt(2 * jnp.maximum(problem.value(x) - lowest, 0.0))
+        pull = side * (tethered.target - quantity(x))
+        height = jnp.sqrt(2 * jnp.maximum(objective.expand(x, False).value - lowest, 0.0))
         good = status == Status.CONVERGED
         short = good & (height < goal)
         inside = jnp.where(short, search.distance, search.inside)
         outside = jnp.where(short, search.outside, search.distance)
         guess = search.distance + (goal - height) * height * tethered.slack**2 / pull
         distance = jnp.where((guess > inside) & (guess < outside), guess, (inside + outside) / 2)
-        moved = jnp.abs(tethered.quantity(x) - tethered.quantity(search.x))
+        moved = jnp.abs(quantity(x) - quantity(search.x))
         at_bound = short & (moved < 0.01 * jnp.abs(search.distance - search.reached))
-        done = (good & (jnp.abs(height - goal) < 1e-5)) | at_bound
-        distance = jnp.minimum(distance, 4 * search.distance)
-        x, reached = jnp.where(good, x, search.x), jnp.where(good, search.distance, search.reached)
-        return _Search(x, reached, distance, inside, outside, done, ~good, search.steps + 1)
+        return _Search(
+            x=jnp.where(good, x, search.x),
+            reached=jnp.where(good, search.distance, search.reached),
+            distance=jnp.minimum(distance, 4 * search.distance),
+            inside=inside,
+            outside=outside,
+            done=(good & (jnp.abs(height - goal) < 1e-5)) | at_bound,
+            failed=~good,
+            steps=search.steps + 1,
+        )
 
     no = jnp.asarray(False)
-    first = _Search(
-        best,
-        jnp.zeros(()),
-        goal * sigma,
-        jnp.zeros(()),
-        jnp.asarray(jnp.inf, float),
-        no,
-        no,
-        jnp.asarray(0, int),
-    )
-    last = lax.while_loop(lambda s: ~s.done & (s.steps < MOST_STEPS), refine, first)
-    found = jnp.append(model.values(last.x), model.nuisances(last.x))[which]
-    unfinished = jnp.where(last.failed, jnp.nan, jnp.where(jnp.isinf(last.outside), side * jnp.inf, found))
-    return jnp.where(last.done, found, unfinished)
-
-
-def limits(
-    model: Model,
-    trial: Trial,
-    best: Array,
-    covariance: Array,
-    toys: Array | None,
-    which: Array,
-    sides: Array,
-    rise: float,
-) -> Array:
-    """`limit` for each entry of `which` and `sides` and, for a stack of fits, of `toys`."""
-    shared = (model.bare(), trial, best, covariance, rise)
-    # A fixed number of lanes, so that another number of bins near zero compiles nothing new.
-    lanes = lanes_of(model) if toys is not None else 1
-    return map_batched(_one_limit, shared, (toys, which, sides), lanes=lanes, progress="limits")
-
-
-def _one_limit(shared: tuple, row: tuple) -> Array:
-    (model, trial, best, covariance, rise), (toy, which, side) = lax.stop_gradient(shared), row
-    if toy is not None:
-        best, covariance = best[toy], covariance[toy]
-    return limit(trial.pick(toy).problem(model), best, covariance, which, side, rise)
+    zero = jnp.zeros(())
+    first = _Search(best, zero, goal * sigma, zero, zero + jnp.inf, no, no, jnp.asarray(0, int))
+    last = lax.while_loop(lambda search: ~search.done & (search.steps < MOST_STEPS), refine, first)
+    return Limit(last.x, ~last.done & ~last.failed & jnp.isinf(last.outside), ~last.done & last.failed)

@@ -1,36 +1,41 @@
 """Newton steps that respect bounds, and linear solves on the free parameters."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Bool, Float
 
 from jaxunfold._core import linalg
 from jaxunfold._core.arrays import Array
-from jaxunfold.model.problem import Operator
+from jaxunfold._core.objective import Domain, Operator
 
 # Gives a direction without any curvature a long step, not an infinite one.
 LEAST_CURVATURE = 1e-140
+# Ten times what the largest benchmark needs.
 MOST_CG_ITERATIONS = 20_000
+# A Newton step needs only its leading digits; errors and derivatives need all.
+ROUGH_TOLERANCE = 1e-3
+FULL_TOLERANCE = 1e-9
 
 
-def hessian_diagonal(hessian: Array | Operator) -> Array:
-    if isinstance(hessian, Operator):
-        return hessian.diagonal
-    return jnp.where(np.eye(len(hessian), dtype=bool), hessian, 0.0).sum(axis=0)
-
-
-def add_diagonal(hessian: Array | Operator, extra: Array) -> Array | Operator:
-    if isinstance(hessian, Operator):
-        return Operator(lambda v: hessian.product(v) + extra * v, hessian.diagonal + extra)
-    return hessian + jnp.where(np.eye(len(extra), dtype=bool), extra, 0.0)
-
-
-def restrict(hessian: Array, free: Array) -> Array:
+def restrict(
+    hessian: Float[Array, "parameter parameter"], free: Bool[Array, " parameter"]
+) -> Float[Array, "parameter parameter"]:
     """`hessian` with the identity in the rows and columns of the parameters that are not free."""
     return jnp.where(free & free[:, None], hessian, np.eye(len(free)))
 
 
-def solve_free(hessian: Array | Operator, vector: Array, free: Array, tolerance: Array = 1e-9) -> Array:
+def solve_free(
+    hessian: Array | Operator,
+    vector: Float[Array, " parameter"],
+    free: Bool[Array, " parameter"],
+    tolerance: float = FULL_TOLERANCE,
+) -> Float[Array, " parameter"]:
     """Solves for the free parameters; the others get zero. NaN if the Hessian is not positive there."""
     vector = jnp.where(free, vector, 0.0)
     if not isinstance(hessian, Operator):
@@ -39,47 +44,52 @@ def solve_free(hessian: Array | Operator, vector: Array, free: Array, tolerance:
     return scale * _conjugate_gradients(lambda v: scale * hessian.product(scale * v), scale * vector, tolerance)
 
 
-def _conjugate_gradients(product: Array, vector: Array, tolerance: Array) -> Array:
+class _Iterate(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    square: Array
+    steps: Array | int
+
+
+def _conjugate_gradients(product: Callable[[Array], Array], vector: Array, tolerance: float) -> Array:
     """Unlike JAX's own, it says so, with NaN, when it meets negative curvature or does not converge."""
     goal = tolerance**2 * (vector @ vector)
 
-    def iterate(state: tuple) -> tuple:
-        x, residual, direction, square, count = state
-        image = product(direction)
-        curvature = direction @ image
-        length = jnp.where(curvature > 0, square / curvature, jnp.nan)
-        residual = residual - length * image
-        new_square = residual @ residual
-        return (
-            x + length * direction,
-            residual,
-            residual + new_square / square * direction,
-            new_square,
-            count + 1,
-        )
+    def iterate(last: _Iterate) -> _Iterate:
+        image = product(last.direction)
+        curvature = last.direction @ image
+        length = jnp.where(curvature > 0, last.square / curvature, jnp.nan)
+        residual = last.residual - length * image
+        square = residual @ residual
+        direction = residual + square / last.square * last.direction
+        return _Iterate(last.x + length * last.direction, residual, direction, square, last.steps + 1)
 
-    start = (jnp.zeros_like(vector), vector, vector, vector @ vector, 0)
-    x, _, _, square, _ = lax.while_loop(lambda s: (s[3] > goal) & (s[4] < MOST_CG_ITERATIONS), iterate, start)
-    return jnp.where(square <= goal, x, jnp.nan)
+    start = _Iterate(jnp.zeros_like(vector), vector, vector, vector @ vector, 0)
+    end = lax.while_loop(lambda last: (last.square > goal) & (last.steps < MOST_CG_ITERATIONS), iterate, start)
+    return jnp.where(end.square <= goal, end.x, jnp.nan)
 
 
 def bounded_step(
-    hessian: Array | Operator, gradient: Array, x: Array, bounds: tuple[np.ndarray, np.ndarray], wanted: Array
-) -> Array:
+    hessian: Array | Operator,
+    gradient: Float[Array, " parameter"],
+    x: Float[Array, " parameter"],
+    domain: Domain,
+    wanted: Bool[Array, ""],
+) -> Float[Array, " parameter"]:
     """A step that lowers the quadratic model. Iterative solvers do no work unless it is `wanted`."""
-    lower, upper = bounds
-    free = ~(((x <= lower) & (gradient >= 0)) | ((x >= upper) & (gradient <= 0)))
+    free = ~(((x <= domain.lower) & (gradient >= 0)) | ((x >= domain.upper) & (gradient <= 0)))
     if isinstance(hessian, Operator):
         # With thousands of bins at zero, finding them one by one would take too long: the caller clips.
-        return -solve_free(hessian, jnp.where(wanted, gradient, 0.0), free, 1e-3)
-    if np.isinf(lower).all() and np.isinf(upper).all():
+        return -solve_free(hessian, jnp.where(wanted, gradient, 0.0), free, ROUGH_TOLERANCE)
+    if domain._replace(walls=None).is_unbounded:
         return -linalg.solve(hessian, gradient)
 
-    def advance(state: tuple) -> tuple:
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """Go towards the model's minimum on this face, and hold whichever parameter meets its bound first."""
         step, free, _ = state
         move = -solve_free(hessian, gradient + (hessian * step).sum(axis=1), free)
-        limit = jnp.where(move < 0, lower, upper) - x
+        limit = jnp.where(move < 0, domain.lower, domain.upper) - x
         room = jnp.where(free & (move != 0), jnp.maximum((limit - step) / move, 0.0), jnp.inf)
         length = jnp.minimum(room.min(), 1.0)
         blocked = room <= length

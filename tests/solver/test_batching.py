@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.solver.sharded_job import job
 
 import jaxunfold as ju
 from jaxunfold.solver import batching, checkpoints
 from jaxunfold.solver.batching import map_batched
 from tests.problems import COUNTS, MATRIX
+from tests.solver.sharded_job import job
 
 
 def affine(shared, row):

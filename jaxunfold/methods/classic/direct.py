@@ -1,145 +1,111 @@
-"""What the methods that need no fit (iterative Bayes, Wiener-SVD) share: their inputs and their result."""
+"""The result of any method that gives its values together with their derivatives."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
-import equinox as eqx
+from typing import NamedTuple
+
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, namespace
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.measured import as_measured
-from jaxunfold.detector.response import Outside, Response
+from jaxunfold._core.linalg import diagonal_of
 from jaxunfold.errors import InputError
-from jaxunfold.model.backgrounds import OffRegion
-from jaxunfold.results.derived import times
-from jaxunfold.results.estimate import ONE_SIGMA, Estimate, add_variance
+from jaxunfold.model.likelihoods.base import Deviance
+from jaxunfold.model.model import Model
+from jaxunfold.results.covariances import add_variance
+from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.goodness import Goodness
+from jaxunfold.results.intervals import EmptyBinIntervals
+from jaxunfold.results.linearisation import SIMULATION, Linearisation
+from jaxunfold.results.record import Labels, Record, Refolding
 
+# A dense matrix of so many entries takes 200 MB.
 MOST_ENTRIES = 25_000_000
 
 
-class DirectEstimate(Estimate):
-    """A spectrum computed from the counts in a fixed number of steps.
+class Derivatives(NamedTuple):
+    """A method's values, and how they change with its inputs.
 
-    The covariance is propagated from the inputs. It leaves out the bias of the method, which `smearing`
-    describes: the values scatter around `smearing @ truth + smearing_offset`.
+    Attributes:
+        gain: d values / d counts.
+        by_background: d values / d background.
+        by_feed_in: d values / d each of the columns of the response's `Outside`, if it has one.
+        simulation: the covariance from the simulation's finite size, if the method carries it.
+        at_zero: the bins that hold nothing, and so have no derivatives.
     """
 
-    response: Response
-    counts: Array
-    count_covariance: Array
-    expected: Array
-    smearing: Array
-    smearing_offset: Array
-    at_zero: Array
-    source_covariances: tuple[Array, ...]
-    sources: tuple[str, ...] = eqx.field(static=True)
-    method: str = eqx.field(static=True)
-
-    @property
-    def converged(self) -> Array:
-        return namespace(self.values).isfinite(self.values).all(axis=-1)
-
-    @property
-    def unmeasured(self) -> Array:
-        return self.errors == np.inf
-
-    @property
-    def effective_dof(self) -> Array:
-        return self.smearing.trace(axis1=-2, axis2=-1)
-
-    def interval(self, level: float = ONE_SIGMA) -> tuple[Array, Array]:
-        xp, (low, high) = namespace(self), super().interval(level)
-        # The error of a bin at zero is the size of one event, and this is the limit for none seen.
-        limit = -np.log1p(-level) * self.errors
-        return xp.where(self.at_zero, 0.0, low), xp.where(self.at_zero, limit, high)
-
-    def propagated(self) -> Array:
-        return self.covariance
-
-    def breakdown(self) -> dict[str, Array]:
-        return dict(zip(self.sources, self.source_covariances, strict=True))
-
-    def summary(self) -> dict[str, str]:
-        return {
-            "method": self.method,
-            "effective dof": f"{np.mean(self.effective_dof):.1f}",
-            "covariance": "propagated: it leaves out the method's bias",
-        }
+    values: Float[Array, " true"]
+    gain: Float[Array, "true reco"]
+    by_background: Float[Array, "true reco"]
+    by_feed_in: Float[Array, "row true reco"] | None
+    simulation: Float[Array, "true true"] | None
+    at_zero: Bool[Array, " true"]
 
 
-def folding_matrix(response: Response) -> Array:
+def folding_matrix(model: Model) -> Float[Array, "reco true"]:
     """The dense matrix, with the events from outside the true range added to the bins that they follow."""
-    if not isinstance(response, Response):
-        raise InputError(f"response must be a Response, but is a {type(response).__name__}")
-    if max(response.shape) * response.shape[1] > MOST_ENTRIES:
+    shape = model.response.shape
+    if max(shape) * shape[1] > MOST_ENTRIES:
         raise InputError(
-            f"a response of shape {response.shape} is past this method's limit of {MOST_ENTRIES:,} "
-            "entries in a matrix: use fit"
+            f"a response of shape {shape} is past this method's limit of {MOST_ENTRIES:,} entries in a matrix: use fit"
         )
-    matrix, outside = dense(response.matrix), response.outside
-    return matrix if outside is None else matrix + outside.columns.T @ outside.anchors
+    return model.matrix_at(None)
 
 
-def known_background(background: Any, response: Response) -> tuple[Array, Array | None]:
-    """The expected background in each reco bin, and its variance if it has one."""
-    if background is None:
-        return np.zeros(response.shape[0]), None
-    if isinstance(background, OffRegion):
-        if background.counts.shape[-1] != response.shape[0]:
-            raise InputError(f"background must have off counts for each of the {response.shape[0]} reco bins")
-        return background.mean, background.alpha * background.mean
-    measured = as_measured("background", background, response.reco_bins, nonnegative=True)
-    return measured.counts, measured.variance
-
-
-def sandwich(slope: Array, variance: Array) -> Array:
-    """The covariance of `slope @ x`, for independent x."""
-    return (slope * variance[..., None, :]) @ slope.swapaxes(-1, -2)
-
-
-def outside_covariance(outside: Outside, slope_along: Callable[[Array], Array]) -> Array:
-    """What events from outside the true range add. `slope_along(anchor)` is d values / d a side's column."""
-    covariance = 0.0
-    rows = zip(outside.columns, outside.anchors, outside.variance, outside.uncertainty, strict=True)
-    for column, anchor, variance, uncertainty in rows:
-        slope = slope_along(anchor)
-        shift = uncertainty * (slope @ column)
-        covariance = covariance + sandwich(slope, variance) + shift[..., None] * shift[..., None, :]
-    return covariance
+def background_of(model: Model) -> Float[Array, " reco"]:
+    """The sum of all backgrounds, with those that are measured."""
+    return np.zeros(model.response.shape[0]) if model.backgrounds is None else model.backgrounds.means.sum(axis=0)
 
 
 def direct_estimate(
-    method: str,
-    response: Response,
-    counts: Array,
-    count_covariance: Array | None,
-    background: Array,
-    values: Array,
-    gain: Array,
-    sources: dict[str, Array],
-    at_zero: Array,
-) -> DirectEstimate:
-    """The result, from the values, their derivative `gain` by the counts, and the covariance by source.
+    model: Model, counts: Float[Array, " reco"], covariance: Array, found: Derivatives, deviance: Deviance
+) -> Estimate:
+    """The result, with a covariance that is propagated from the inputs.
 
-    A `count_covariance` of None stands for Poisson counts.
+    Args:
+        covariance: that of the counts.
+        deviance: that of the refolded values.
     """
-    matrix = folding_matrix(response)
-    xp, expected = namespace(matrix, values), values @ matrix.T + background
-    unmeasured = xp.where(response.efficiency == 0, np.inf, 0.0)
-    return DirectEstimate(
-        values,
-        add_variance(sum(sources.values()), unmeasured),
-        response.true_bins,
-        "propagated",
-        response,
-        counts,
-        expected if count_covariance is None else count_covariance,
-        expected,
-        gain @ matrix,
-        values - times(gain, counts - background),
-        at_zero,
-        tuple(sources.values()),
-        tuple(sources),
-        method,
+    matrix = folding_matrix(model)
+    xp = namespace(found, matrix)
+    expected = matrix @ found.values + background_of(model)
+    efficiency = model.response.efficiency
+    linear = Linearisation.of(found.values, found.gain, matrix, counts - expected, covariance, _sources(model, found))
+    assert linear.scatter is not None and linear.smearing is not None
+    one_event = found.at_zero / xp.where(efficiency > 0, efficiency, 1.0) ** 2
+    total = add_variance(linear.scatter, xp.where(efficiency == 0, np.inf, one_event))
+    variance = diagonal_of(covariance) if model.likelihood.signed else expected
+    record = Record(
+        converged=xp.isfinite(found.values).all(),
+        unmeasured=efficiency == 0,
+        at_zero=found.at_zero,
+        efficiency=efficiency,
+        refolding=Refolding(counts, expected, variance, Goodness.of(deviance, linear.smearing.trace())),
+        linearisation=linear._replace(scatter=total),
+        intervals=EmptyBinIntervals(found.at_zero),
     )
+    return Estimate(found.values, total, None, "propagated", record=record)
+
+
+def labelled(result: Estimate, model: Model, method: str) -> Estimate:
+    """A result of `direct_estimate`, with the model's bins and the method's name."""
+    labels = Labels(title=method[:1].upper() + method[1:], facts=(("errors", "leave out the method's bias"),))
+    record = result.record._replace(reco_bins=model.response.reco_bins)
+    return Estimate(result.values, result.covariance, model.bins, result.covariance_kind, labels=labels, record=record)
+
+
+def _sources(model: Model, found: Derivatives) -> dict[str, Float[Array, "true true"]]:
+    def sandwich(slope: Array, variance: Array) -> Array:
+        return slope * variance @ slope.T
+
+    sources = {}
+    known = None if model.backgrounds is None else model.backgrounds.variance
+    variances = [each for each in (known, model.off and model.off.alpha * model.off.mean) if each is not None]
+    if variances:
+        sources["background"] = sandwich(found.by_background, sum(variances[1:], variances[0]))
+    if found.simulation is not None:
+        sources[SIMULATION] = found.simulation
+    if (outside := model.response.outside) is not None and found.by_feed_in is not None:
+        shifts = (found.by_feed_in * outside.columns[:, None]).sum(axis=2) * outside.uncertainty[:, None]
+        sources["outside"] = sum(map(sandwich, found.by_feed_in, outside.variance), shifts.T @ shifts)
+    return sources

@@ -1,35 +1,36 @@
 """The Wiener-SVD filter of Tang et al., arXiv:1705.03568."""
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
-from jaxunfold.detector.measured import as_measured
+from jaxunfold._core.linalg import weigh
+from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.methods.classic.direct import (
-    DirectEstimate,
-    direct_estimate,
-    folding_matrix,
-    known_background,
-    outside_covariance,
-)
-from jaxunfold.model.likelihoods import Gaussian, weigh
+from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
+from jaxunfold.model.backgrounds import BackgroundLike
+from jaxunfold.model.likelihoods.gaussian import Gaussian, GaussianMisfit
+from jaxunfold.model.model import Model
+from jaxunfold.results.estimate import Estimate
 
 # Added to the diagonal of the second difference, which is singular without it.
-_NUDGE = 1e-6
+NUDGE = 1e-6
 
 
 def wiener_svd(
     response: Response,
-    counts: ArrayLike,
+    counts: CountsLike,
     covariance: ArrayLike,
-    signal: ArrayLike | None = None,
+    signal: CountsLike | None = None,
     order: int | ArrayLike = 2,
-    background: Any = None,
-) -> DirectEstimate:
+    background: BackgroundLike | None = None,
+) -> Estimate:
     """Unfold with the linear filter that has the least mean squared error if the truth is `signal`.
+
+    The filter is that of Tang et al., arXiv:1705.03568.
 
     Args:
         covariance: of the counts (a matrix, or variances), with the simulation's own errors if they matter.
@@ -40,39 +41,35 @@ def wiener_svd(
     The values estimate `smearing @ truth`, not the truth: publish `smearing` with them, and test a theory
     with `compare`.
     """
-    matrix = folding_matrix(response)
-    counts = as_measured("counts", counts, response.reco_bins).counts
-    offset, offset_variance = known_background(background, response)
     noise = Gaussian(covariance)
-    if len(noise.covariance) != len(counts):
-        raise InputError(f"covariance has {len(noise.covariance)} rows, but there are {len(counts)} reco bins")
+    model = Model(response, likelihood=noise, background=background)
+    matrix = folding_matrix(model)
+    measured = model.checked_counts(counts).counts
+    offset = background_of(model)
     signal = response.simulated if signal is None else signal
     if signal is None:
         raise InputError("the filter needs the expected spectrum: pass signal, or a response with simulated")
-    signal = as_measured("signal", signal, response.true_bins).counts
-    differences = _differences(order, len(signal))
-    xp = namespace(matrix, counts, noise, signal, differences, offset)
+    spectrum = as_measured("signal", signal, response.true_bins).counts
+    differences = _differences(order, len(spectrum))
+    xp = namespace(matrix, measured, noise, spectrum, differences, offset)
 
     # Whitened so, the counts have unit variance and each singular vector is measured independently.
     precision = noise.precision
     whitener = xp.sqrt(precision) if precision.ndim == 1 else xp.linalg.cholesky(precision).T
     inverse = xp.linalg.inv(differences)
     left, singular, right = xp.linalg.svd(weigh(whitener, matrix) @ inverse, full_matrices=False)
-    power = (right @ differences @ signal) ** 2
+    power = (right @ differences @ spectrum) ** 2
     filtered = singular * power / (singular**2 * power + 1)
     gain = (inverse @ right.T * filtered) @ weigh(whitener.T, left).T
 
-    values = gain @ (counts - offset)
-    sources = {"counts": gain @ weigh(noise.covariance, gain.T)}
-    if offset_variance is not None:
-        sources["background"] = gain @ weigh(offset_variance, gain.T)
-    if response.outside is not None:
-        sources["outside"] = outside_covariance(response.outside, lambda anchor: -gain * (anchor @ values))
-    at_zero = np.zeros(len(signal), bool)
-    return direct_estimate("Wiener-SVD", response, counts, noise.covariance, offset, values, gain, sources, at_zero)
+    values = gain @ (measured - offset)
+    by_feed_in = None if response.outside is None else -gain * (response.outside.anchors @ values)[:, None, None]
+    found = Derivatives(values, gain, -gain, by_feed_in, None, np.zeros(len(values), bool))
+    deviance = GaussianMisfit(measured, noise.covariance, precision, offset, None).deviance(matrix @ values)
+    return labelled(direct_estimate(model, measured, noise.covariance, found, deviance), model, "Wiener-SVD")
 
 
-def _differences(order: int | ArrayLike, size: int) -> Array:
+def _differences(order: int | ArrayLike, size: int) -> Float[Array, "true true"]:
     if np.ndim(order) > 0:
         matrix = as_floats("order", order, (size, size))
         if not is_traced(matrix) and np.linalg.matrix_rank(matrix) < size:
@@ -81,4 +78,4 @@ def _differences(order: int | ArrayLike, size: int) -> Array:
     if order not in (0, 1, 2):
         raise InputError(f"order must be 0, 1, 2 or a matrix, but is {order}")
     slope = np.eye(size, k=1) - np.eye(size)
-    return {0: np.eye(size), 1: slope, 2: _NUDGE * np.eye(size) - slope[:-1].T @ slope[:-1]}[order]
+    return {0: np.eye(size), 1: slope, 2: NUDGE * np.eye(size) - slope[:-1].T @ slope[:-1]}[order]

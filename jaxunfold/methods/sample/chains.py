@@ -11,10 +11,11 @@ from jax import lax
 
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.compiling import compiled
-from jaxunfold.methods.sample.density import LogDensity
+from jaxunfold._core.objective import Walls
+from jaxunfold._core.progress import Progress
+from jaxunfold.methods.sample.density import Density
 from jaxunfold.methods.sample.reflection import bouncing_leapfrog
-from jaxunfold.model.spectra.base import Walls
-from jaxunfold.solver.batching import Progress, map_batched
+from jaxunfold.solver.batching import map_batched
 
 CHUNK = 500
 FIRST_WINDOW, WINDOW, MOST_WINDOWS = 60, 150, 8
@@ -38,10 +39,12 @@ class Stretch(NamedTuple):
 class Chains:
     """Chains at `position` p, where the density's own coordinates are `centre + p @ scale`."""
 
-    def __init__(self, density: Any, method: str, count: int, seed: int, progress: Progress):
+    def __init__(self, density: Density, method: str, count: int, seed: int, progress: Progress):
         self.density, self.method, self.progress = density, method, progress
         self.random = np.random.default_rng(seed)
-        self.centre, self.scale = np.asarray(density.start), np.linalg.cholesky(density.covariance).T
+        start, covariance = density.approximation()
+        self.centre = np.asarray(start)
+        self.scale = np.linalg.cholesky(covariance).T
         self.step_size = len(self.centre) ** -0.25 * 1.4
         self.position = self._scattered(count)
 
@@ -103,7 +106,7 @@ def _rescaling(stretch: Stretch) -> np.ndarray:
 
 
 @compiled
-def _heights(density: Any, points: Array) -> Array:
+def _heights(density: Density, points: Array) -> Array:
     return jax.vmap(jax.vmap(density))(points)
 
 
@@ -134,9 +137,10 @@ def _chunk(method: str) -> Callable:
         (density, centre, scale, step_size, target, steps), (position, seed) = shared, row
         begin, tune, tuned = dual_averaging_adaptation(target, gamma=0.2)
         keys = jax.random.split(jax.random.key(seed), CHUNK)
-        walls, integrator = density.problem.walls, blackjax.mcmc.integrators.velocity_verlet
+        walls = density.flat_walls
+        integrator = blackjax.mcmc.integrators.velocity_verlet
         # With the strength as a parameter the walls are curved, and a chain turns back from them instead.
-        if walls is not None and isinstance(density, LogDensity):
+        if walls is not None:
             integrator = bouncing_leapfrog(Walls(walls.matrix @ scale.T, walls.clearance(centre)))
 
         def height(p: Array) -> Array:
@@ -146,7 +150,7 @@ def _chunk(method: str) -> Callable:
             state, tuning, records = carry
             size = jnp.where(target > 0, jnp.exp(tuning.log_step_size), step_size)
             state, acceptance, (diverged, at_wall) = transition(keys[k], state, height, size, integrator)
-            record = (state.position, state.logdensity_grad, diverged & ~(at_wall & (walls is not None)))
+            record = (state.position, state.logdensity_grad, diverged & ~(at_wall & density.has_walls))
             records = jax.tree.map(lambda column, entry: column.at[k].set(entry), records, record)
             return state, tune(tuning, acceptance), records
 

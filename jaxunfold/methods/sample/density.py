@@ -1,29 +1,33 @@
 """The posterior as a smooth density on unbounded coordinates."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+import abc
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid, softplus
 from jax.scipy.special import ndtr, ndtri
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, require_x64, to_host
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, to_host
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import inverse_and_logdet
+from jaxunfold._core.linalg import diagonal_of, inverse_and_logdet
+from jaxunfold._core.objective import Walls, add_diagonal, formed, hessian_diagonal
 from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.sparse import dense
+from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError, warn
-from jaxunfold.model.likelihoods import PoissonMisfit
+from jaxunfold.methods.minimum import optimum
 from jaxunfold.model.model import Model
 from jaxunfold.model.problem import Problem
-from jaxunfold.model.spectra.base import Bins
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.fit import Fit
+from jaxunfold.results.laplace import Laplace, held_by_penalty, laplace
 from jaxunfold.results.outcome import Outcome, outcome
-from jaxunfold.results.uncertainty import Laplace, held_by_penalty, laplace
 from jaxunfold.solver.newton import ADVICE, Status
-from jaxunfold.solver.optimum import optimum
-from jaxunfold.solver.steps import add_diagonal, hessian_diagonal
 
 
 def _unsoftplus(x: Array) -> Array:
@@ -45,7 +49,8 @@ class BinMap(NamedTuple):
     def __call__(self, y: Array) -> tuple[Array, Array]:
         """f, and ln(df / dy) up to a constant."""
         scaled = y / self.softness
-        f, log_slope = self.softness * softplus(scaled), log_sigmoid(scaled)
+        f = self.softness * softplus(scaled)
+        log_slope = log_sigmoid(scaled)
         if self.knee is not None:
             log_slope += log_sigmoid(f + self.shift)
             f = self.knee * jnp.maximum(softplus(f + self.shift) - softplus(self.shift), 0.0)
@@ -62,7 +67,37 @@ class BinMap(NamedTuple):
         return self.softness * _unsoftplus(f / self.softness)
 
 
-class LogDensity(Pytree):
+class Density(Pytree):
+    """What a chain samples: a log density over unbounded coordinates y, and the results that they stand for."""
+
+    @abc.abstractmethod
+    def __call__(self, y: Float[Array, " coordinate"]) -> Float[Array, ""]:
+        """The log posterior, Jacobian included, up to a constant."""
+
+    @abc.abstractmethod
+    def values(self, y: Float[Array, " coordinate"]) -> Float[Array, " bin"]:
+        """True events per bin."""
+
+    @abc.abstractmethod
+    def nuisances(self, y: Float[Array, " coordinate"]) -> Float[Array, " nuisance"]:
+        """In the order of the model's `nuisance_names`."""
+
+    @abc.abstractmethod
+    def approximation(self) -> tuple[Float[Array, " coordinate"], Float[Array, "coordinate coordinate"]]:
+        """A point near the mode, and the covariance around it."""
+
+    @property
+    @abc.abstractmethod
+    def has_walls(self) -> bool:
+        """Whether the density is zero in places, where a spline would be negative."""
+
+    @property
+    def flat_walls(self) -> Walls | None:
+        """Those walls, if they are planes in y."""
+        return None
+
+
+class LogDensity(Density):
     """The log posterior, up to a constant, as a function of an unbounded vector y.
 
     The prior is exp(-penalty), flat in the bins' contents or the splines' parameters. `start` lies near
@@ -71,130 +106,191 @@ class LogDensity(Pytree):
 
     problem: Problem
     bin_map: BinMap | None
-    volume_powers: Array | None
-    start: Array
-    covariance: Array
+    volume_powers: Float[Array, " true"] | None
+    start: Float[Array, " coordinate"]
+    covariance: Float[Array, "coordinate coordinate"]
 
     def _mapped(self, y: Array) -> tuple[Array, Array, Array]:
         """The model's parameters, its spectrum, and the log Jacobian."""
-        model, size = self.problem.model, self.problem.model.spectrum.size
-        own, z, log_jacobian = y[:size], y[size:], jnp.zeros(())
+        model = self.problem.model
+        own = y[: model.spectrum.size]
         if self.bin_map is None:
             values = model.spectrum.values(own, model.penalizer)
+            log_jacobian = jnp.zeros(())
         else:
             values, log_slope = self.bin_map(own)
-            offset, log_jacobian = model.penalizer.offset, log_slope.sum()
+            log_jacobian = log_slope.sum()
+            offset = model.penalizer.offset
             own = values if offset is None else jnp.log(1 + values / offset)
-        if model.flat.any():
-            log_jacobian -= jnp.sum(model.flat * z**2) / 2
-            z = jnp.where(model.flat, 2 * ndtr(z) - 1, z)
-        return jnp.append(own, z), values, log_jacobian
+        x = jnp.append(own, y[model.spectrum.size :])
+        if (ranges := _Ranges.of(self.problem)) is not None:
+            x, log_slope = ranges(x)
+            log_jacobian += log_slope
+            values = values if self.bin_map is not None else model.values(x)
+        return x, values, log_jacobian
 
-    def parts(self, y: Array) -> tuple[Array, Array]:
+    def parts(self, y: Float[Array, " coordinate"]) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The log density without the penalty, and the penalty."""
-        problem, (x, values, log_jacobian) = self.problem, self._mapped(y)
-        xi = problem.model.nuisances(x)
-        expected = problem.model.smear(values, xi)
-        rest = log_jacobian - problem.misfit(expected) - problem.constraint(x)
+        model = self.problem.model
+        x, values, log_jacobian = self._mapped(y)
+        xi = model.nuisances(x)
+        terms = self.problem.terms(x, model.smear(values, xi, model.spectrum.detail(x[: model.spectrum.size])))
+        rest = log_jacobian - terms.unpenalised
         if self.volume_powers is not None:
             # A lower efficiency leaves more room for f, which would otherwise pull every nuisance that way.
-            efficiency = jax.grad(lambda f: problem.model.smear(f, xi).sum())(values)
+            efficiency = jax.grad(lambda f: model.smear(f, xi).sum())(values)
             rest += self.volume_powers @ jnp.log(jnp.where(efficiency > 0, efficiency, 1.0))
-        if problem.walls is None:
-            return rest, problem.model.penalty(x)
-        inside = problem.walls.clearance(x).min() > 0
-        return jnp.where(inside, rest, -jnp.inf), jnp.where(inside, problem.model.penalty(x), 0.0)
+        inside = True if self.flat_walls is None else self.flat_walls.clearance(x).min() > 0
+        return jnp.where(inside, rest, -jnp.inf), jnp.where(inside, terms.penalty, 0.0)
 
-    def __call__(self, y: Array) -> Array:
+    def __call__(self, y: Float[Array, " coordinate"]) -> Float[Array, ""]:
         rest, penalty = self.parts(y)
         return rest - penalty
 
-    def params(self, y: Array) -> Array:
+    def params(self, y: Float[Array, " coordinate"]) -> Float[Array, " parameter"]:
         """The model's parameters."""
         return self._mapped(y)[0]
 
-    def values(self, y: Array) -> Array:
-        """True events per bin."""
-        return self._mapped(y)[1]
+    def values(self, y: Float[Array, " coordinate"]) -> Float[Array, " bin"]:
+        x, values, _ = self._mapped(y)
+        return values if self.bin_map is not None else self.problem.model.reported(x)
 
-    def nuisances(self, y: Array) -> Array:
-        """In the order of the model's `nuisance_names`."""
+    def nuisances(self, y: Float[Array, " coordinate"]) -> Float[Array, " nuisance"]:
         return self.problem.model.nuisances(self.params(y))
 
+    def approximation(self) -> tuple[Float[Array, " coordinate"], Float[Array, "coordinate coordinate"]]:
+        return self.start, self.covariance
 
-def log_density(model: Model, counts: Any, *, upper: ArrayLike | None = None) -> LogDensity:
-    """The model's posterior for other samplers; see `LogDensity`. `upper` bounds every bin from above."""
-    require_x64()
-    trial, binned = Trial.single(model, counts), isinstance(model.spectrum, Bins)
+    @property
+    def has_walls(self) -> bool:
+        return self.flat_walls is not None
+
+    @property
+    def flat_walls(self) -> Walls | None:
+        return self.problem.domain.walls
+
+
+class _Ranges(NamedTuple):
+    """Maps the real line onto the ranges of the bounded parameters, other than bins.
+
+    A `slope` of zero marks those that have two bounds, and one of +-1 those that have only a lower or an upper one.
+    """
+
+    bounded: np.ndarray
+    slope: np.ndarray
+    origin: np.ndarray
+    length: np.ndarray
+
+    @classmethod
+    def of(cls, problem: Problem) -> _Ranges | None:
+        lower, upper, *_ = problem.domain
+        spectrum = problem.model.spectrum
+        bins = (np.arange(len(lower)) < spectrum.size) & spectrum.is_binned
+        bounded = (np.isfinite(lower) | np.isfinite(upper)) & ~bins
+        slope = 1.0 * np.isfinite(lower) - np.isfinite(upper)
+        origin = np.where(np.isfinite(lower), lower, np.where(np.isfinite(upper), upper, 0.0))
+        length = np.where(np.isfinite(upper - lower), upper - lower, 1.0)
+        return cls(bounded, slope, origin, length) if bounded.any() else None
+
+    def __call__(self, y: Array) -> tuple[Array, Array]:
+        """The parameters, and the log Jacobian up to a constant."""
+        between = self.slope == 0
+        x = self.origin + jnp.where(between, self.length * ndtr(y), self.slope * softplus(y))
+        return jnp.where(self.bounded, x, y), jnp.sum(self.bounded * jnp.where(between, -(y**2) / 2, log_sigmoid(y)))
+
+    def inverse(self, x: Array) -> Array:
+        """Of a point that is moved clear of the bounds."""
+        between = ndtri(0.05 + 0.9 * jnp.clip((x - self.origin) / self.length, 0.0, 1.0))
+        beyond = _unsoftplus(jnp.maximum(self.slope * (x - self.origin), 0.01))
+        return jnp.where(self.bounded, jnp.where(self.slope == 0, between, beyond), x)
+
+
+def log_density(model: Model, counts: CountsLike, *, upper: ArrayLike | None = None) -> LogDensity:
+    """The model's posterior for other samplers; see `LogDensity`. `upper` bounds every bin from above.
+
+    Nuisances that are not profiled stay at their centres.
+    """
+    return density_and_mode(model, Trial.single(model, counts), upper)[0]
+
+
+def density_and_mode(model: Model, trial: Trial, upper: ArrayLike | None) -> tuple[LogDensity, Fit]:
+    spectrum = model.spectrum
     if model.hessian_free:
         raise InputError("this model is too large to sample: use fit, or fewer bins")
-    if upper is not None:
-        upper = as_floats("upper", upper, positive=True).ravel()
-        if not binned or not model.spectrum.nonnegative_values or upper.size not in (1, model.spectrum.size):
+    ceiling = None if upper is None else as_floats("upper", upper, positive=True).ravel()
+    if ceiling is not None:
+        if not (spectrum.is_binned and spectrum.nonnegative_values) or ceiling.size not in (1, spectrum.size):
             raise InputError("upper must be one number, or one for each bin of a nonnegative binned spectrum")
-    elif binned and model.regularizer is None and not is_traced(model) and not model.response.efficiency.all():
-        unmeasured = name_bins(model.response.efficiency == 0)
-        raise InputError(f"true {unmeasured} unmeasured, so a posterior needs upper= or a regularizer")
-    density, found = to_host(_build(model.bare(), trial, upper))
-    if is_traced(density):
-        return density
+    elif spectrum.is_binned and model.regularizer is None and not is_traced(model) and not model.efficiency.all():
+        raise InputError(
+            f"true {name_bins(model.efficiency == 0)} unmeasured, so a posterior needs upper= or a regularizer"
+        )
+    density, found = to_host(_build(model.bare, trial, ceiling))
     mode = Fit.of(model, trial, found)
+    if is_traced(density):
+        return density, mode
     if not np.isfinite(density.covariance).all():
         advice = ADVICE[Status(int(mode.status) or Status.SINGULAR)]
         raise InputError(f"the posterior cannot be sampled, since its fit failed: {advice}")
     if mode.status == Status.SINGULAR:
         warn(f"the posterior rests on the flat prior, since {ADVICE[Status.SINGULAR]}")
     elif mode.converged:
-        mode.goodness.warn_if_poor()
-    return density
+        mode.refolding.goodness.warn_if_poor()
+    return density, mode
 
 
 @compiled
 def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity, Outcome]:
-    problem, size = trial.problem(model), model.spectrum.size
+    problem = trial.problem(model)
+    spectrum = model.spectrum
     # The coordinates are a matter of convenience, and take no part in derivatives.
     frozen = jax.lax.stop_gradient(problem)
     x, status, _ = optimum(frozen)
-    normal, bin_map, powers, own = laplace(frozen, x), None, None, x[:size]
-    if model.priors:
+    normal = laplace(frozen, x)
+    own = x[: spectrum.size]
+    bin_map = powers = None
+    if model.size > spectrum.size:
         powers = frozen.model.spectrum.volume_powers(own, frozen.model.penalizer, held_by_penalty(frozen, x, normal))
         powers = jnp.where(jnp.isfinite(powers), powers, 1.0)
-    if model.spectrum.lower == 0:
+    if spectrum.is_binned and spectrum.nonnegative_values:
         bin_map, values = _bin_map(frozen, x, normal, upper)
         own = bin_map.inverse(values)
-    z = jnp.where(model.flat, ndtri((0.9 * x[size:] + 1) / 2), x[size:])
-    start = jnp.append(own, z)
+    start = jnp.append(own, x[spectrum.size :])
+    if (ranges := _Ranges.of(frozen)) is not None:
+        start = ranges.inverse(start)
     density = LogDensity(frozen, bin_map, powers, start, jnp.zeros(()))
 
     # Each parameter depends on its own coordinate alone.
     ones = jnp.ones_like(start)
     moved, slope = jax.jvp(density.params, (start,), (ones,))
-    bend = -jax.jvp(jax.grad(lambda y: density._mapped(y)[2] + 0.0 * y.sum()), (start,), (ones,))[1]
-    hessian = add_diagonal(frozen.expand(moved, False).hessian * jnp.outer(slope, slope), bend)
+    from_jacobian = -jax.jvp(jax.grad(lambda y: density._mapped(y)[2] + 0.0 * y.sum()), (start,), (ones,))[1]
+    hessian = add_diagonal(formed(frozen.expand(moved, False).hessian) * jnp.outer(slope, slope), from_jacobian)
     if bin_map is not None:
         # Where the data say nothing, the Jacobian alone sets a width.
-        hessian = add_diagonal(hessian, jnp.pad(0.01 / (bin_map.softness**2 + own**2), (0, len(z))))
+        hessian = add_diagonal(hessian, jnp.pad(0.01 / (bin_map.softness**2 + own**2), (0, model.size - len(own))))
     covariance = jnp.where(status == Status.NOT_FINITE, jnp.nan, inverse_and_logdet(hessian)[0])
     return LogDensity(problem, bin_map, powers, start, covariance), outcome(frozen, x, status, normal)
 
 
 def _bin_map(problem: Problem, x: Array, normal: Laplace, upper: Array | None) -> tuple[BinMap, Array]:
     """The map for this posterior, and a spectrum near its mode that is clear of the bound."""
-    model, spectrum = problem.model, problem.model.spectrum
-    assert isinstance(spectrum, Bins)
-    own, regularizer, efficiency = x[: spectrum.size], model.penalizer, model.response.efficiency
+    model = problem.model
+    spectrum = model.spectrum
+    regularizer = model.penalizer
+    efficiency = model.response.efficiency
     weights = problem.misfit.information(model.expected(x))
-    information = (weights if weights.ndim == 1 else hessian_diagonal(weights)) @ model.response.matrix**2
-    variance = 1 / information + (1 / efficiency**2 if isinstance(problem.misfit, PoissonMisfit) else 0.0)
+    information = diagonal_of(weights) @ dense(model.response.matrix) ** 2
+    variance = 1 / information + (0.0 if model.likelihood.signed else 1 / efficiency**2)
     # The error of each bin from the data, were all others known.
     alone = jnp.sqrt(jnp.minimum(variance, 1e12 * variance.min()))
     sigma = jnp.sqrt(hessian_diagonal(normal.covariance))[: spectrum.size]
-    values, stretch = model.values(x), spectrum.stretch(own, regularizer)
+    values = model.values(x)
+    stretch = spectrum.stretch(x[: spectrum.size], regularizer)
     error = jnp.where(sigma > 0, sigma * stretch, alone)
     if upper is not None:
         error = jnp.where(efficiency > 0, jnp.minimum(error, upper), upper)
     if regularizer.offset is None:
-        return BinMap(error / 2, None, None, upper), jnp.maximum(values, 0.3 * error)
+        return BinMap(error / 2, None, jnp.zeros(()), upper), jnp.maximum(values, 0.3 * error)
     values = jnp.maximum(values, 0.3 * jnp.where(sigma < 2, error, alone))
     stretch = values + regularizer.offset
     smoothing = regularizer.diagonal_at(jnp.log1p(values / regularizer.offset)) * alone**2 / stretch

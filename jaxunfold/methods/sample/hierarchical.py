@@ -1,5 +1,7 @@
 """The posterior with the regularisation's strength as one more parameter."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +9,10 @@ from jax.scipy.special import ndtr, ndtri
 
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.methods.sample.density import LogDensity
-from jaxunfold.model.problem import Problem
+from jaxunfold.methods.sample.density import Density, LogDensity
 
 
-class Hierarchical(Pytree):
+class Hierarchical(Density):
     """A log density whose last coordinate sets the strength, with a prior flat in its logarithm.
 
     The posterior narrows as the penalty grows, which makes a funnel that samplers cannot enter. The other
@@ -28,32 +28,30 @@ class Hierarchical(Pytree):
 
     @staticmethod
     @compiled
-    def of(density: LogDensity, strengths: Array) -> "Hierarchical":
-        model, size = density.problem.model, density.problem.model.spectrum.size
+    def of(density: LogDensity, strengths: Array) -> Hierarchical:
+        model = density.problem.model
+        size = model.spectrum.size
         x, slope = jax.jvp(density.params, (density.start,), (jnp.ones_like(density.start),))
         root = jnp.linalg.cholesky(density.covariance)
         rows = (slope[:, None] * root)[:size]
         stiffness, turn = jnp.linalg.eigh(rows.T @ model.spectrum.penalty_hessian(x[:size], model.penalizer) @ rows)
-        axes, push = root @ turn, slope * jax.grad(model.penalty)(x)
+        axes = root @ turn
+        push = slope * jax.grad(model.penalty)(x)
         return Hierarchical(density, jnp.log(strengths), axes, jnp.clip(stiffness, 0.0, 1.0), push @ axes)
 
     @property
-    def problem(self) -> Problem:
-        return self.density.problem
+    def has_walls(self) -> bool:
+        return self.density.has_walls
 
-    @property
-    def start(self) -> Array:
+    def approximation(self) -> tuple[Array, Array]:
         share = (self._log_reference - self.log_range[0]) / (self.log_range[1] - self.log_range[0])
-        return jnp.append(jnp.zeros(len(self.axes)), ndtri(jnp.clip(share, 0.02, 0.98)))
-
-    @property
-    def covariance(self) -> Array:
-        return np.diag(np.append(np.ones(len(self.axes)), 0.05))
+        start = jnp.append(jnp.zeros(len(self.axes)), ndtri(jnp.clip(share, 0.02, 0.98)))
+        return start, np.diag(np.append(np.ones(len(self.axes)), 0.05))
 
     @property
     def _log_reference(self) -> Array:
         regularizer = self.density.problem.model.penalizer
-        return jnp.log(getattr(regularizer, regularizer.strength or ""))
+        return jnp.log(regularizer.multiplier) / regularizer.power
 
     def log_strength(self, y: Array) -> Array:
         return self.log_range[0] + (self.log_range[1] - self.log_range[0]) * ndtr(y[-1])
@@ -70,7 +68,8 @@ class Hierarchical(Pytree):
         )
 
     def __call__(self, y: Array) -> Array:
-        model, (inner, log_factor, log_jacobian) = self.density.problem.model, self._inner(y)
+        model = self.density.problem.model
+        inner, log_factor, log_jacobian = self._inner(y)
         rest, penalty = self.density.parts(inner)
         normalisation = model.spectrum.penalty_rank(model.penalizer) * log_factor / 2
         return rest - jnp.exp(log_factor) * penalty + normalisation + log_jacobian

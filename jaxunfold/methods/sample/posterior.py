@@ -1,77 +1,65 @@
 """The result of sampling."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.compiling import compiled
 from jaxunfold.errors import InputError
 from jaxunfold.model.model import Model
-from jaxunfold.results.estimate import ONE_SIGMA, Estimate, sigmas
-from jaxunfold.results.pulls import Pulls
+from jaxunfold.results.covariances import ONE_SIGMA
+from jaxunfold.results.estimate import Estimate
 
-MOST_R_HAT, LEAST_ESS = 1.05, 100
+# The usual bars (Vehtari et al., arXiv:1903.08008, ask more of long runs): past them no quantile is good to 0.1 sigma.
+MOST_R_HAT = 1.05
+LEAST_ESS = 100
 
 
-class Posterior(Pulls, Estimate):
+class Posterior(Estimate):
     """Draws from a model's posterior. `values` is their mean, and `interval` gives their quantiles.
 
-    `r_hat` and `ess` have an entry for each bin, and `nuisance_r_hat` and `nuisance_ess` one for each
-    of `names`: the nuisances, then the strength if it was sampled.
+    Attributes:
+        names: the nuisances, then the strength if it was sampled; `other_draws` has a column for each.
+        r_hat, ess: for each bin.
+        nuisance_r_hat, nuisance_ess: for each of `names`.
     """
 
     model: Model
-    counts: Array
-    draws: Array
     names: tuple[str, ...] = eqx.field(static=True)
-    other_draws: Array
-    diverging: Array
-    r_hat: Array
-    ess: Array
-    nuisance_r_hat: Array
-    nuisance_ess: Array
+    other_draws: Float[Array, "chain draw name"]
+    diverging: Bool[Array, "chain draw"]
+    r_hat: Float[Array, " bin"]
+    ess: Float[Array, " bin"]
+    nuisance_r_hat: Float[Array, " name"]
+    nuisance_ess: Float[Array, " name"]
     method: str = eqx.field(static=True)
     warmup: int = eqx.field(static=True)
 
     @property
-    def median(self) -> Array:
-        return np.median(self.draws, axis=(0, 1))
+    def median(self) -> Float[Array, " bin"]:
+        return np.median(np.asarray(self.draws), axis=(0, 1))
 
     @property
-    def nuisance_draws(self) -> dict[str, Array]:
+    def nuisance_draws(self) -> dict[str, Float[Array, "chain draw"]]:
         return {name: self.other_draws[..., k] for k, name in enumerate(self.names)}
-
-    @property
-    def nuisances(self) -> dict[str, Array]:
-        """The posterior mean of each nuisance."""
-        return {name: self.nuisance_draws[name].mean() for name in self.model.nuisance_names}
-
-    @property
-    def nuisance_errors(self) -> dict[str, Array]:
-        return {name: self.nuisance_draws[name].std() for name in self.model.nuisance_names}
-
-    @property
-    def expected(self) -> Array:
-        """The counts that the mean spectrum and nuisances predict."""
-        return self.model.fold(self.values, self.nuisances)
 
     @property
     def divergences(self) -> int:
         return int(self.diverging.sum())
-
-    @property
-    def converged(self) -> bool:
-        return not self.problems()
 
     def _worst(self) -> tuple[float, float]:
         return np.append(self.r_hat, self.nuisance_r_hat).max(), np.append(self.ess, self.nuisance_ess).min()
 
     def problems(self) -> list[str]:
         """What speaks against these chains, and what to do about it."""
-        (r_hat, ess), found = self._worst(), []
+        r_hat, ess = self._worst()
+        found = []
         if not r_hat <= MOST_R_HAT:
             found.append(f"the chains have not mixed (R-hat {r_hat:.3f}): take more draws, or regularise more")
         if not ess >= LEAST_ESS:
@@ -80,25 +68,17 @@ class Posterior(Pulls, Estimate):
             found.append(f"{self.divergences} transitions diverged: regularise more, or give the bins an upper bound")
         return found
 
-    def interval(self, level: float = ONE_SIGMA) -> tuple[Array, Array]:
-        """Central intervals of the draws."""
-        sigmas(level)
-        low, high = np.quantile(self.draws, [0.5 - level / 2, 0.5 + level / 2], axis=(0, 1))
-        return low, high
-
-    def summary(self) -> dict[str, str]:
-        chains, draws, _ = self.draws.shape
+    def facts(self) -> dict[str, str]:
+        chains, draws = self.diverging.shape
         facts = {
             "status": "converged" if self.converged else "FAILED: " + "; ".join(self.problems()),
             "sampler": f"{self.method.upper()}, {chains} chains of {draws} draws after {self.warmup} to warm up",
             "diagnostics": "R-hat at most {:.3f}, at least {:.0f} effective samples".format(*self._worst()),
             "regularizer": self.model.summary()["regularizer"],
-            **super().summary(),
         }
-        for name, own in self.nuisance_draws.items():
-            low, middle, high = np.quantile(own, [0.5 - ONE_SIGMA / 2, 0.5, 0.5 + ONE_SIGMA / 2])
-            label = f"nuisance {name}" if name in self.model.nuisance_names else f"sampled {name}"
-            facts[label] = f"{middle:.3g} [{low:.3g}, {high:.3g}]"
+        for name in self.names[len(self.labels.nuisances) :]:
+            low, middle, high = np.quantile(self.nuisance_draws[name], [0.5 - ONE_SIGMA / 2, 0.5, 0.5 + ONE_SIGMA / 2])
+            facts[f"sampled {name}"] = f"{middle:.3g} [{low:.3g}, {high:.3g}]"
         return facts
 
     def to_arviz(self) -> Any:

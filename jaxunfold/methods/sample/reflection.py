@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxunfold._core.arrays import Array
-from jaxunfold.model.spectra.base import Walls
+from jaxunfold._core.objective import Walls
 
 MOST_BOUNCES = 100
 

@@ -1,27 +1,33 @@
 """Sampling a model's posterior."""
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
 
-from jaxunfold._core.arrays import ArrayLike, as_floats, is_traced, to_host
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, replace, to_host
+from jaxunfold._core.progress import Progress
+from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError, warn
-from jaxunfold.methods.sample.chains import Chains
-from jaxunfold.methods.sample.density import log_density
+from jaxunfold.methods.sample.chains import Chains, Stretch
+from jaxunfold.methods.sample.density import Density, density_and_mode
 from jaxunfold.methods.sample.hierarchical import Hierarchical
 from jaxunfold.methods.sample.posterior import Posterior, diagnose
 from jaxunfold.methods.scan.scan import MOST_STORED_NUMBERS, scan_trial
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
-from jaxunfold.solver.batching import Progress
+from jaxunfold.results.fit import Fit
+from jaxunfold.results.intervals import DrawIntervals
+from jaxunfold.results.linearisation import Linearisation, shared_out
+from jaxunfold.results.record import Labels
 
 # Draws with a divergence are discarded, and taken again with a shorter step.
-RETRIES, SHORTER = 3, 0.5
+RETRIES = 3
+SHORTER = 0.5
 
 
 def sample(
     model: Model,
-    counts: Any,
+    counts: CountsLike,
     seed: int = 0,
     chains: int = 4,
     draws: int = 1000,
@@ -50,12 +56,12 @@ def sample(
     if str(method).lower() not in ("nuts", "hmc"):
         raise InputError(f'method must be "nuts" or "hmc", not {method!r}')
     names = model.nuisance_names
-    if strength is None:
-        density: Any = log_density(model, trial.measured, upper=upper)
-    else:
+    strengths = None
+    if strength is not None:
         model, strengths = _at_likeliest_strength(model, trial, strength)
-        density = to_host(Hierarchical.of(log_density(model, trial.measured, upper=upper), strengths))
         names += (model.penalizer.strength or "",)
+    plain, mode = density_and_mode(model, trial, upper)
+    density: Density = plain if strengths is None else to_host(Hierarchical.of(plain, strengths))
 
     with Progress("sample" if progress else None, draws) as bar:
         running = Chains(density, method.lower(), chains, seed, bar)
@@ -66,16 +72,60 @@ def sample(
                 break
             running.step_size *= SHORTER
 
-    size, flat = model.response.shape[1], stretch.values.reshape(chains * draws, -1)
     r_hat, ess = to_host(diagnose(np.concatenate([stretch.values, stretch.nuisances], axis=-1)))
-    result = Posterior(
-        values=flat.mean(axis=0),
-        covariance=np.atleast_2d(np.cov(flat.T)),
-        bins=model.response.true_bins,
+    result = _posterior(mode, _with_unfitted(mode, stretch, running.random), names, r_hat, ess, method.lower(), warmup)
+    for problem in result.problems():
+        warn(problem)
+    return replace(result, record=result.record._replace(converged=not result.problems()))
+
+
+def _with_unfitted(mode: Fit, stretch: Stretch, random: np.random.Generator) -> Stretch:
+    """With draws, to first order, of the sources that the counts must not constrain."""
+    model = mode.model
+    sources = model.sources
+    if (shifts := mode.unfitted_shifts()) is None:
+        return stretch
+    normal = random.standard_normal((*stretch.diverged.shape, len(shifts)))
+    moves = normal @ shifts
+    values = stretch.values + moves
+    if model.spectrum.nonnegative_values:
+        # A loss is taken as a factor, which keeps each draw above zero.
+        losses = stretch.values * np.exp(
+            np.minimum(moves, 0) / np.maximum(mode.values, stretch.values.std(axis=(0, 1)) + 1e-300)
+        )
+        values = np.where(moves < 0, losses, values) if model.spectrum.reporting is None else np.maximum(values, 0)
+    nuisances = np.array(stretch.nuisances)
+    nuisances[..., sources.fixed] += normal[..., : len(sources.fixed)] @ sources.root.T * sources.widths[sources.fixed]
+    return stretch._replace(values=values, nuisances=nuisances)
+
+
+def _posterior(
+    mode: Fit, stretch: Stretch, names: tuple[str, ...], r_hat: Array, ess: Array, method: str, warmup: int
+) -> Posterior:
+    sources = mode.model.sources
+    size = stretch.values.shape[-1]
+    flat = np.concatenate([stretch.values, stretch.nuisances[..., : sources.size]], axis=-1).reshape(
+        -1, size + sources.size
+    )
+    scales = np.append(np.ones(size), sources.widths)
+    means = flat.mean(axis=0)
+    covariance = np.atleast_2d(np.cov((flat / scales).T))
+    shifts = shared_out(covariance[:size, size:], covariance[size:, size:]).T
+    fitted = mode.record.nuisances
+    record = mode.record._replace(
+        at_zero=False,
+        nuisances=fitted and fitted._replace(values=means[size:], errors=flat[:, size:].std(axis=0)),
+        linearisation=Linearisation(None, None, None, shifts, None, {}),
+        intervals=DrawIntervals(stretch.values),
+    )
+    return Posterior(
+        values=means[:size],
+        covariance=covariance[:size, :size],
+        bins=mode.bins,
         covariance_kind="of the posterior draws",
-        model=model,
-        counts=trial.measured.counts,
-        draws=stretch.values,
+        labels=Labels(assume=mode.assume, nuisances=sources.labels),
+        record=record,
+        model=mode.model,
         names=names,
         other_draws=stretch.nuisances,
         diverging=stretch.diverged,
@@ -83,12 +133,9 @@ def sample(
         ess=ess[:size],
         nuisance_r_hat=r_hat[size:],
         nuisance_ess=ess[size:],
-        method=method.lower(),
+        method=method,
         warmup=warmup,
     )
-    for problem in result.problems():
-        warn(problem)
-    return result
 
 
 def _check_sizes(model: Model, **given: tuple[int, int]) -> None:
@@ -99,7 +146,7 @@ def _check_sizes(model: Model, **given: tuple[int, int]) -> None:
         raise InputError(f"these chains would store more than the limit of {MOST_STORED_NUMBERS:,} numbers")
 
 
-def _at_likeliest_strength(model: Model, trial: Trial, strength: ArrayLike) -> tuple[Model, np.ndarray]:
+def _at_likeliest_strength(model: Model, trial: Trial, strength: ArrayLike) -> tuple[Model, Array]:
     name = model.penalizer.strength
     if name is None:
         raise InputError("strength= needs a regularizer with a strength, such as LogTikhonov or MaxEnt")
@@ -109,4 +156,4 @@ def _at_likeliest_strength(model: Model, trial: Trial, strength: ArrayLike) -> t
     grid = np.geomspace(low, high, 32)
     scores = scan_trial(model, trial, {name: grid}, False, None).criterion("marginal_likelihood")
     weights = np.nan_to_num(np.exp(np.nanmin(np.append(scores, np.inf)) - scores)) + 1e-300
-    return model.with_regularizer(**{name: np.exp(np.average(np.log(grid), weights=weights))}), ends
+    return model.with_numbers({name: np.exp(np.average(np.log(grid), weights=weights))}), ends

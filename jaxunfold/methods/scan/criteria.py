@@ -1,37 +1,33 @@
 """Scores of a fit by which to choose its regularisation. Lower is better."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, namespace
-from jaxunfold._core.linalg import inverse_and_logdet
-from jaxunfold.model.likelihoods import weigh
+from jaxunfold._core.linalg import diagonal_of, inverse_and_logdet, weigh
+from jaxunfold._core.objective import hessian_diagonal
 from jaxunfold.model.problem import Problem
-from jaxunfold.model.regularizers.maxent import MaxEnt
-from jaxunfold.results.uncertainty import laplace, values_covariance
-from jaxunfold.solver.optimum import exact_hessian
-from jaxunfold.solver.steps import hessian_diagonal, solve_free
+from jaxunfold.results.laplace import laplace, propagate
+from jaxunfold.solver.implicit import exact_hessian
+from jaxunfold.solver.steps import solve_free
+
+# Where doubling the strength lowers the roughness by less than about 1%, the curve has all but reached its
+# unregularised end. It turns sharply there, but that is no corner.
+LEAST_EFFECT = 0.01
 
 
-def multiplier(problem: Problem) -> Array:
-    """What multiplies the penalty: alpha, or 1 / tau."""
-    regularizer = problem.model.penalizer
-    return (
-        jnp.ones(())
-        if regularizer.strength is None
-        else getattr(regularizer, regularizer.strength) ** regularizer.power
-    )
-
-
-def marginal_likelihood(problem: Problem, x: Array) -> Array:
+def marginal_likelihood(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, ""]:
     """Minus the log evidence, in Laplace's approximation and up to a constant, with the penalty as prior."""
     model = problem.model
     rank = model.spectrum.penalty_rank(model.penalizer)
-    return problem.value(x) + (laplace(problem, x).logdet - rank * jnp.log(multiplier(problem))) / 2
+    return problem.terms(x).total + (laplace(problem, x).logdet - rank * jnp.log(model.penalizer.multiplier)) / 2
 
 
-def global_correlation(problem: Problem, x: Array) -> Array:
+def global_correlation(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, ""]:
     """The mean, over the spectrum's parameters, of the correlation with the best combination of the others."""
     size = problem.model.spectrum.size
     covariance = laplace(problem, x).covariance[:size, :size]
@@ -39,64 +35,67 @@ def global_correlation(problem: Problem, x: Array) -> Array:
     return jnp.sqrt(jnp.maximum(1 - 1 / inflation, 0.0)).mean()
 
 
-def cross_validation(problem: Problem, x: Array) -> Array:
+def cross_validation(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, ""]:
     """The misfit of each reco bin to the fit without it, from one Newton step."""
     expected = problem.model.expected(x)
     weights = problem.misfit.information(expected)
-    own = weights if weights.ndim == 1 else hessian_diagonal(weights)
-    weighted = weigh(weights, jax.jacfwd(problem.model.expected)(x))
+    own = diagonal_of(weights)
+    weighted = weigh(weights, problem.jacobian(x))
     leverage = (weighted @ laplace(problem, x).covariance * weighted).sum(axis=1) / own
     growth = 1 / jnp.maximum(1 - leverage, 1e-9) ** 2 - 1
     return problem.misfit(expected) + jnp.sum(problem.misfit.slope(expected) ** 2 / own * growth) / 2
 
 
-def errors(problem: Problem, x: Array) -> Array:
-    return jnp.sqrt(hessian_diagonal(values_covariance(problem, x, laplace(problem, x))))
+def errors(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " bin"]:
+    return jnp.sqrt(hessian_diagonal(propagate(problem, x, laplace(problem, x)).covariance))
 
 
-def l_curve(problem: Problem, x: Array) -> Array:
-    """The point (x, y) of the L-curve, and its slope and second derivative there.
+def l_curve(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " 4"]:
+    """The L-curve's point (ln misfit, height), its curvature, and -d ln(roughness) / d ln(multiplier).
 
-    x is the logarithm of the misfit. y is -ln(entropy) for `MaxEnt`, and else ln(roughness). As the
-    multiplier m grows the misfit rises by m times what the roughness loses, which gives the derivatives
-    exactly, on any grid.
+    As the penalty's multiplier m grows, the misfit rises by m times what the roughness loses, which gives the
+    derivatives exactly, on any grid.
     """
-    model, m = problem.model, multiplier(problem)
-    penalty, push = jax.value_and_grad(model.penalty)(x)
-    misfit, roughness = problem.value(x) - penalty, penalty / m
+    model = problem.model
+    multiplier = model.penalizer.multiplier
+    terms = problem.terms(x)
+    misfit = terms.unpenalised
+    roughness = terms.penalty / multiplier
+    push = jax.grad(model.penalty)(x)
     hessian, free = exact_hessian(problem, x)
-    give = push @ solve_free(hessian, push, free) / m**2
-    if isinstance(model.regularizer, MaxEnt):
-        entropy = -sum(share @ jnp.log(share) for share in model.regularizer.shares) - roughness
-        y, first, second = -jnp.log(entropy), 1 / entropy, 1 / entropy**2
-    else:
-        y, first, second = jnp.log(roughness), 1 / roughness, -1 / roughness**2
-    slope = -misfit * first / m
-    return jnp.stack([jnp.log(misfit), y, slope, slope + misfit**2 * (second / m**2 + first / (m**3 * give))])
+    give = push @ solve_free(hessian, push, free) / multiplier**2
+    height, first = jax.value_and_grad(model.penalizer.l_curve_height)(roughness)
+    second = jax.grad(jax.grad(model.penalizer.l_curve_height))(roughness)
+    slope = -misfit * first / multiplier
+    turn = slope + misfit**2 * (second / multiplier**2 + first / (multiplier**3 * give))
+    return jnp.stack([jnp.log(misfit), height, turn / (1 + slope**2) ** 1.5, multiplier * give / roughness])
 
 
-def l_curve_curvature(points: Array) -> Array:
-    return points[..., 3] / (1 + points[..., 2] ** 2) ** 1.5
-
-
-def l_curve_score(problem: Problem, x: Array) -> Array:
-    return -l_curve_curvature(l_curve(problem, x))
-
-
-def peak(strengths: Array, heights: Array) -> Array:
-    """The top of a parabola in ln(strength) through the highest point and its neighbours; else NaN."""
-    xp = namespace(strengths, heights)
-    if len(strengths) < 3:
-        return xp.full(heights.shape[:-1], np.nan)
+def corners(points: Float[Array, "... 4"], strengths: Float[Array, " point"], axis: int) -> Bool[Array, ...]:
+    """The points of `l_curve` at which the curvature peaks along `axis`, other than at the unregularised end."""
+    xp = namespace(points, strengths)
     order = xp.argsort(strengths)
-    logs, heights = xp.log(xp.asarray(strengths)[order]), xp.asarray(heights)[..., order]
-    top = xp.where(xp.isnan(heights), -np.inf, heights).argmax(axis=-1)
-    around = xp.clip(top, 1, len(logs) - 2)[..., None] + np.arange(-1, 2)
-    t, h = logs[around], xp.take_along_axis(heights, around, axis=-1)
+    curvature = xp.moveaxis(xp.nan_to_num(points[..., 2], nan=-np.inf), axis, -1)[..., order]
+    padded = xp.pad(curvature, [(0, 0)] * (curvature.ndim - 1) + [(1, 1)], constant_values=np.inf)
+    peaks = (curvature > 0) & (curvature >= padded[..., :-2]) & (curvature >= padded[..., 2:])
+    return xp.moveaxis(peaks[..., xp.argsort(order)], -1, axis) & (points[..., 3] > LEAST_EFFECT)
+
+
+def corner(points: Float[Array, "... point 4"], strengths: Float[Array, " point"]) -> Float[Array, ...]:
+    """The strength at the top of a parabola in its logarithm, through the sharpest of `corners`; else NaN."""
+    xp = namespace(points, strengths)
+    if len(strengths) < 3:
+        return xp.full(points.shape[:-2], np.nan)
+    order = xp.argsort(strengths)
+    candidates = corners(points, strengths, -1)[..., order]
+    heights = points[..., 2][..., order]
+    top = xp.where(candidates, heights, -np.inf).argmax(axis=-1)
+    around = xp.clip(top, 1, len(order) - 2)[..., None] + np.arange(-1, 2)
+    logs = xp.log(xp.asarray(strengths)[order])[around]
     with np.errstate(all="ignore"):
-        left, right = xp.moveaxis(xp.diff(h) / xp.diff(t), -1, 0)
-        peak = (t[..., 0] + t[..., 1]) / 2 + left / (left - right) * (t[..., 2] - t[..., 0]) / 2
-        return xp.where((top == around[..., 1]) & (h[..., 1] > 0), xp.exp(peak), np.nan)
+        left, right = xp.moveaxis(xp.diff(xp.take_along_axis(heights, around, axis=-1)) / xp.diff(logs), -1, 0)
+        peak = (logs[..., 0] + logs[..., 1]) / 2 + left / (left - right) * (logs[..., 2] - logs[..., 0]) / 2
+        return xp.where(candidates.any(axis=-1), xp.exp(peak), np.nan)
 
 
 def knee(misfit: Array, roughness: Array, parameters: int, axis: int) -> Array:
@@ -120,5 +119,4 @@ SCORES = {
     "marginal_likelihood": marginal_likelihood,
     "cross_validation": cross_validation,
     "global_correlation": global_correlation,
-    "l_curve": l_curve_score,
 }

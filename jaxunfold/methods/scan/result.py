@@ -1,37 +1,44 @@
 """The result of a scan, and the choice of its best point."""
 
+from __future__ import annotations
+
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from os import PathLike
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
-import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced, memoized, namespace, to_host
+from jaxunfold._core.arrays import Array, is_traced, memoized, namespace, to_host
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.display import Displayed
 from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.measured import as_measured
+from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.errors import InputError, warn
-from jaxunfold.methods.fit import checked
+from jaxunfold.methods.fit import checked, finished
 from jaxunfold.methods.scan import criteria
-from jaxunfold.methods.scan.paths import fit_grid
-from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.methods.scan.grid import fit_grid
 from jaxunfold.model.model import Model
-from jaxunfold.model.regularizers.maxent import MaxEnt
-from jaxunfold.model.spectra.smooth import SmoothSpectrum
-from jaxunfold.model.trial import Trial, lanes_of
+from jaxunfold.model.problem import Problem
+from jaxunfold.model.trial import Trial
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.outcome import Outcome, outcome
-from jaxunfold.solver.batching import map_batched
-from jaxunfold.solver.newton import Status, minimize
-from jaxunfold.solver.optimum import implicit
+from jaxunfold.solver.batching import lanes_for, map_batched
+from jaxunfold.solver.implicit import minimum
+from jaxunfold.solver.newton import Status
 
-CRITERIA = (*criteria.SCORES, "knee", "chi2")
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+CRITERIA = (*criteria.SCORES, "l_curve", "knee", "chi2")
+# A knee always lies inside the scan, and means something only if the scan reaches this factor past it.
 KNEE_MARGIN = 5.0
-_NUMBERS_AT_ONCE = 10**7
+# The toys of a truth are scanned in parts of 80 MB.
+NUMBERS_AT_ONCE = 10**7
 
 
 class LCurve(NamedTuple):
@@ -60,11 +67,11 @@ class Scan(Displayed, Pytree):
     trial: Trial
     names: tuple[str, ...] = eqx.field(static=True)
     axes: tuple[Array, ...]
-    params: Array
-    status: Array
-    values: Array
-    deviance: Array
-    penalty: Array
+    params: Float[Array, "... parameter"]
+    status: Int[Array, ...]
+    values: Float[Array, "... bin"]
+    deviance: Float[Array, ...]
+    penalty: Float[Array, ...]
 
     @property
     def grid(self) -> dict[str, Array]:
@@ -79,7 +86,7 @@ class Scan(Displayed, Pytree):
         return self.deviance / 2 + self.penalty
 
     @property
-    def converged(self) -> Array:
+    def converged(self) -> Bool[Array, ...]:
         return self.status == Status.CONVERGED.value
 
     @memoized
@@ -90,23 +97,29 @@ class Scan(Displayed, Pytree):
     @property
     def default_criterion(self) -> str:
         """What `best()` uses: the marginal likelihood, or "knee" where that oversmooths or costs too much."""
-        spectrum = self.model.spectrum
-        shaped = isinstance(spectrum, SmoothSpectrum) and len(spectrum.shape_indices) > 0
-        return "knee" if shaped or self.model.hessian_free else "marginal_likelihood"
+        return "knee" if self.model.spectrum.shape_names or self.model.hessian_free else "marginal_likelihood"
 
-    def _at_each_point(self, function: Callable) -> Array:
-        if self.model.hessian_free and function not in (criteria.l_curve, criteria.l_curve_score):
+    def _at_each_point(self, function: Callable[[Problem, Array], Array]) -> Array:
+        if self.model.hessian_free and function is not criteria.l_curve:
             raise InputError('this model is too large for a Hessian: choose its strength by "knee" or "l_curve"')
         lead = self.status.shape[: self.status.ndim - len(self.axes)]
         place = np.unravel_index(np.arange(self.status.size), self.status.shape)
-        rows = (
-            place[0] if lead else None,
-            self._fields(place[len(lead) :]),
-            self.params.reshape(self.status.size, -1),
-        )
-        shared, lanes = (self.model.bare(), self.trial), lanes_of(self.model)
+        rows = (place[0] if lead else None, self._fields(place[len(lead) :]), self.params.reshape(self.status.size, -1))
+        lanes = lanes_for(self.model.floats_per_fit)
+        shared = (self.model.bare, self.trial)
         found = map_batched(_at_point(function), shared, rows, lanes=lanes, rounds=8, progress=function.__name__)
         return found.reshape(*self.status.shape, *found.shape[1:])
+
+    @memoized
+    def _l_curve_points(self) -> Float[Array, "... 4"]:
+        points = self._at_each_point(criteria.l_curve)
+        return namespace(points).where(self.converged[..., None], points, np.nan)
+
+    def _strength_axis(self, criterion: str) -> int:
+        """Counted from the end."""
+        if (strength := self.model.penalizer.strength) not in self.names:
+            raise InputError(f'the criterion "{criterion}" needs a scan over the strength')
+        return self.names.index(strength) - len(self.names)
 
     def _fields(self, place: tuple[Array, ...]) -> dict[str, Array]:
         xp = namespace(self.axes, place)
@@ -127,23 +140,23 @@ class Scan(Displayed, Pytree):
             raise InputError(f'{", ".join(options)} can be given only with the criterion "chi2"')
         elif name == "knee":
             scores = self._knee()
+        elif name == "l_curve":
+            scores = -self._l_curve_points[..., 2]
         else:
             scores = self._at_each_point(criteria.SCORES[name])
         return namespace(scores, self.status).where(self.converged, scores, np.nan)
 
     def _knee(self) -> Array:
-        regularizer, xp = self.model.penalizer, namespace(self)
-        if regularizer.strength not in self.names:
-            raise InputError('the criterion "knee" needs a scan over the strength')
-        axis = self.names.index(regularizer.strength) - len(self.names)
+        regularizer = self.model.penalizer
+        axis = self._strength_axis("knee")
         roughness = self.penalty / self.axes[axis].reshape(-1, *[1] * (-1 - axis)) ** regularizer.power
-        if not isinstance(regularizer, MaxEnt):
-            roughness = xp.log(roughness + 1e-300)
-        misfit, roughness = (xp.where(self.converged, z, np.nan) for z in (self.deviance / 2, roughness))
+        if regularizer.knee_on_l_curve:
+            roughness = regularizer.l_curve_height(roughness)
+        misfit, roughness = (namespace(self).where(self.converged, z, np.nan) for z in (self.deviance / 2, roughness))
         return criteria.knee(misfit, roughness, self.model.spectrum.size, axis)
 
     def _named(self, name: str | None) -> str:
-        def plain(text: Any) -> str:
+        def plain(text: object) -> str:
             return "".join(filter(str.isalnum, str(text).lower()))
 
         for known in CRITERIA:
@@ -151,7 +164,7 @@ class Scan(Displayed, Pytree):
                 return known
         raise InputError(f"criterion must be one of {', '.join(CRITERIA)}, not {name!r}")
 
-    def against(self, truth: ArrayLike | None = None, toys: int = 50, seed: int = 0) -> TruthStudy:
+    def against(self, truth: CountsLike | None = None, toys: int = 50, seed: int = 0) -> TruthStudy:
         """The sum over bins of ((values - truth) / errors)^2, with bias and 68% coverage, over toys of `truth`.
 
         `truth` defaults to the simulated spectrum, scaled to the data. With `toys=0` the scan's own
@@ -167,7 +180,7 @@ class Scan(Displayed, Pytree):
         number = np.where(good > 0, good, np.nan)
         return TruthStudy(chi2 / number, bias / number[..., None], covered / number[..., None], max(toys, 1) - good)
 
-    def _truth(self, truth: ArrayLike | None) -> Array:
+    def _truth(self, truth: CountsLike | None) -> Array:
         response = self.model.response
         if truth is not None:
             return as_measured("truth", truth, response.true_bins, nonnegative=True).counts
@@ -177,11 +190,13 @@ class Scan(Displayed, Pytree):
         signal = max(self.trial.measured.counts.sum() - background, 0)
         return response.simulated * signal / (self.model.fold(response.simulated).sum() - background)
 
-    def _toy_scans(self, truth: Array, toys: int, seed: int) -> Any:
-        model, random = self.model, np.random.default_rng(seed)
+    def _toy_scans(self, truth: Array, toys: int, seed: int) -> Iterator[Scan]:
+        model = self.model
+        random = np.random.default_rng(seed)
         counts = model.likelihood.draw(random, model.fold(truth), toys)
-        off = random.poisson(model.background.counts, counts.shape) if isinstance(model.background, OffRegion) else None
-        trials, at_once = Trial.stacked(model, counts, off), max(_NUMBERS_AT_ONCE // self.values.size, 1)
+        off = None if model.off is None else random.poisson(model.off.counts, counts.shape)
+        trials = Trial.stacked(model, counts, off)
+        at_once = max(NUMBERS_AT_ONCE // self.values.size, 1)
         for start in range(0, toys, at_once):
             some = trials.pick(slice(start, start + at_once))
             points = fit_grid(model, some, self.grid, True, None)
@@ -191,66 +206,80 @@ class Scan(Displayed, Pytree):
         """The L-curve of a scan over the strength alone."""
         if self.names != (self.model.penalizer.strength,):
             raise InputError("an L-curve needs a scan over the regularizer's strength alone")
-        points = self._at_each_point(criteria.l_curve)
-        xp = namespace(points)
-        points = xp.where(self.converged[..., None], points, np.nan)
-        curvature = criteria.l_curve_curvature(points)
-        corner = criteria.peak(self.axes[0], curvature)
-        return LCurve(points[..., 0], points[..., 1], curvature, self.axes[0], corner)
+        points = self._l_curve_points
+        corner = criteria.corner(points, self.axes[0])
+        return LCurve(points[..., 0], points[..., 1], points[..., 2], self.axes[0], corner)
+
+    def choices(self, criterion: str | None = None, **options: Any) -> Float[Array, ...]:
+        """`criterion`, with NaN for the points that `best` passes over."""
+        name = self._named(criterion)
+        scores = self.criterion(name, **options)
+        if name != "l_curve":
+            return scores
+        axis = self._strength_axis(name)
+        corners = criteria.corners(self._l_curve_points, self.axes[axis], axis)
+        return namespace(scores).where(corners, scores, np.nan)
 
     def best(self, criterion: str | None = None, **options: Any) -> Fit:
         """The fit at the lowest point of a `criterion`; the corner of an L-curve is refined between points.
 
-        Failed fits are never chosen. A best point on the grid's edge gives a warning.
+        Failed fits are never chosen. A best point on the grid's edge gives a warning. So does an L-curve without a
+        corner, whose knee is taken instead.
         """
         name = self._named(criterion)
-        scores = self.criterion(name, **options)
-        xp, lead = namespace(scores), scores.shape[: scores.ndim - len(self.axes)]
+        scores = self.choices(name, **options)
+        xp = namespace(scores)
+        grid_axes = tuple(range(-len(self.axes), 0))
+        lead = scores.shape[: -len(self.axes)]
+        cornerless = xp.isnan(scores).all(axis=grid_axes, keepdims=True) & (name == "l_curve")
+        if name == "l_curve":
+            scores = xp.where(cornerless, self._knee(), scores)
         flat = xp.where(xp.isnan(scores), np.inf, scores).reshape(*lead, -1)
         index = flat.argmin(axis=-1)
         place = xp.unravel_index(index, self.shape)
         fields = self._fields(place)
-        single = xp is np and not lead
-        if single:
-            self._check_choice(name, scores, place)
-        if name == "l_curve" and self.names == (self.model.penalizer.strength,):
-            corner = criteria.peak(self.axes[0], -scores)
+        if xp is np and not lead:
+            self._check_choice(name, scores, place, cornerless.any())
+        if name == "l_curve" and len(self.names) == 1:
+            corner = criteria.corner(self._l_curve_points, self.axes[0])
             fields = {self.names[0]: xp.where(xp.isnan(corner), fields[self.names[0]], corner)}
         params = xp.asarray(self.params).reshape(*lead, math.prod(self.shape), -1)
         start = xp.take_along_axis(params, index[..., None, None], axis=-2)[..., 0, :]
         row = (self.trial._replace(fields=fields), start, xp.isfinite(flat.min(axis=-1)))
         if lead:
-            return Fit.of(self.model, row[0], map_batched(_refit, self.model.bare(), row, lanes=lanes_of(self.model)))
-        found = to_host(_refit(self.model.bare(), row))
-        return checked(Fit.of(self.model.with_regularizer(**fields), self.trial, found))
+            lanes = lanes_for(self.model.floats_per_fit)
+            return Fit.of(self.model, row[0], map_batched(_refit, self.model.bare, row, lanes=lanes))
+        return checked(Fit.of(self.model.with_numbers(fields), self.trial, to_host(_refit(self.model.bare, row))))
 
-    def _check_choice(self, name: str, scores: Array, place: tuple[Array, ...]) -> None:
+    def _check_choice(self, name: str, scores: Array, place: tuple[Array, ...], cornerless: bool) -> None:
         if not np.isfinite(scores).any():
             raise InputError(f"the scan has no best point: every fit failed, or has no {name}")
-        if name == "l_curve" and scores[place] >= 0:
-            warn("the L-curve has no corner: choose the strength by another criterion")
+        if cornerless:
+            warn("the L-curve has no corner inside the scan, so its knee is taken: widen it, or use another criterion")
             return
         for axis, (field, values) in enumerate(self.grid.items()):
-            usable = np.isfinite(scores[(*place[:axis], slice(None), *place[axis + 1 :])])
+            is_strength = field == self.model.penalizer.strength
+            line = (*place[:axis], slice(None), *place[axis + 1 :])
+            usable = self.converged[line] if name == "l_curve" else np.isfinite(scores[line])
             chosen = values[place[axis]]
-            # A knee always lies inside the scan, and means something only if the scan reaches well past it.
-            margin = KNEE_MARGIN if name == "knee" and field == self.model.penalizer.strength else 1
+            margin = KNEE_MARGIN if name == "knee" and is_strength else 1
             if np.ptp(values) > 0 and not margin * values[usable].min() < chosen < values[usable].max() / margin:
-                what = "the L-curve has no corner inside the scan: its" if name == "l_curve" else f"the {name}'s"
-                warn(f"{what} best {field} = {chosen:.3g} lies at the scan's edge, and is no optimum: widen the scan")
+                warn(
+                    f"the {name}'s best {field} = {chosen:.3g} lies at the scan's edge, and is no optimum: widen the scan"
+                )
 
     def summary(self) -> dict[str, str]:
         ranges = {name: f"{len(axis)} values, {axis.min():.3g} to {axis.max():.3g}" for name, axis in self.grid.items()}
         fits = f"{self.status.size:,}, of which {np.sum(~self.converged):,} failed"
         return {"regularizer": type(self.model.regularizer).__name__, **ranges, "fits": fits}
 
-    def plot(self, criterion: str | None = None, **options: Any) -> Any:
+    def plot(self, criterion: str | None = None, **options: Any) -> Axes:
         """Draw a criterion as a line or a heat map; see `jaxunfold.plot.scan`."""
         from jaxunfold.plot import scan
 
         return scan(self, criterion, **options)
 
-    def save(self, path: Any) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
         """Write a file that `jaxunfold.load` reads back."""
         from jaxunfold.io.storage import save
 
@@ -258,10 +287,11 @@ class Scan(Displayed, Pytree):
 
 
 @functools.cache
-def _at_point(function: Callable) -> Callable:
-    def at_point(shared: tuple[Model, Trial], row: tuple) -> Array:
-        (model, trial), (toy, fields, x) = shared, row
-        return function(trial.pick(toy).problem(model).with_regularizer(**fields), x)
+def _at_point(function: Callable[[Problem, Array], Array]) -> Callable[..., Array]:
+    def at_point(shared: tuple[Model, Trial], row: tuple[Array | None, dict[str, Array], Array]) -> Array:
+        model, trial = shared
+        toy, numbers, x = row
+        return function(trial.pick(toy).problem(model).with_numbers(numbers), x)
 
     return at_point
 
@@ -270,8 +300,8 @@ def _at_point(function: Callable) -> Callable:
 def _refit(model: Model, row: tuple[Trial, Array, Array]) -> Outcome:
     trial, start, found = row
     problem = trial.problem(model)
-    x, status, _ = minimize(*jax.lax.stop_gradient((problem, start)), warm=True)
-    return outcome(problem, implicit(problem, x), jax.numpy.where(found, status, Status.NOT_FINITE))
+    x, status, _ = minimum(problem, start, warm=True)
+    return finished(model, outcome(problem, x, jnp.where(found, status, Status.NOT_FINITE)))
 
 
 def _sums(scan: Scan, truth: Array) -> tuple[Array, ...]:

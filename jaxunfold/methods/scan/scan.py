@@ -1,25 +1,28 @@
 """Scans over a regularizer's fields."""
 
+from __future__ import annotations
+
 import math
 import os
-from typing import Any
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced, require_x64
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced
+from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError, warn
-from jaxunfold.methods.scan.paths import fit_grid
+from jaxunfold.methods.scan.grid import fit_grid
 from jaxunfold.methods.scan.result import Scan
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.solver.newton import ADVICE, Status
 
+# They take 8 GB.
 MOST_STORED_NUMBERS = 10**9
 
 
 def scan(
     model: Model,
-    counts: Any,
+    counts: CountsLike,
     *,
     progress: bool = True,
     checkpoint: str | os.PathLike | None = None,
@@ -56,17 +59,16 @@ def scan_trial(
     progress: bool,
     checkpoint: str | os.PathLike | None,
 ) -> Scan:
-    require_x64()
     values = _checked_fields(model, fields)
     grid = {name: given for name, given in values.items() if given.ndim}
     if not grid:
         raise InputError(f"give the values to scan for one or more of {', '.join(model.penalizer.numbers())}")
     fits = math.prod((*trial.measured.counts.shape[:-1], *map(len, grid.values())))
-    if fits * (model.response.shape[1] + len(model.bounds[0])) > MOST_STORED_NUMBERS:
+    if fits * (model.response.shape[1] + model.size) > MOST_STORED_NUMBERS:
         raise InputError(
             f"{fits:,} fits would store more than the limit of {MOST_STORED_NUMBERS:,} numbers: scan in parts"
         )
-    model = model.with_regularizer(**{name: given for name, given in values.items() if not given.ndim})
+    model = model.with_numbers({name: given for name, given in values.items() if not given.ndim})
     points = fit_grid(model, trial, grid, progress, checkpoint)
     return Scan(model=model, trial=trial, names=tuple(grid), axes=tuple(grid.values()), **points._asdict())
 

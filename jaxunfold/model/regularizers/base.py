@@ -1,7 +1,10 @@
 """What every penalty on a spectrum provides."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
+import inspect
 import sys
 from typing import ClassVar, Self
 
@@ -9,8 +12,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, namespace
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning, Numbered
 from jaxunfold.detector.response import Response
@@ -24,11 +28,11 @@ class Cells(Pytree):
     """What a penalty acts on: the `bins` with the numbers `index` among the response's true bins."""
 
     bins: Binning
-    index: np.ndarray
+    index: Int[np.ndarray, " cell"]
     response: Response | None
 
     @classmethod
-    def plain(cls, size: int) -> "Cells":
+    def plain(cls, size: int) -> Cells:
         return cls(Numbered(size), np.arange(size), None)
 
     def pick(self, name: str, per_true_bin: Array) -> Array:
@@ -48,19 +52,23 @@ class Regularizer(Pytree):
     # The field that sets the strength, and the power of it that multiplies the penalty.
     strength: ClassVar[str | None] = None
     power: ClassVar[int] = 1
-    # Whether the penalty is a convex function of x.
+    # Whether the penalty is a convex function of x, and whether it is a quadratic form in f.
     convex: ClassVar[bool] = False
+    is_quadratic: ClassVar[bool] = False
     # Whether the penalty ignores the spectrum's normalisation.
     scale_free: ClassVar[bool] = False
+    # What `l_curve_height` is, and whether a knee is sought in it or in the plain roughness.
+    l_curve_label: ClassVar[str] = "ln(roughness)"
+    knee_on_l_curve: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def penalty(self, f: Array) -> Array:
+    def penalty(self, f: Float[Array, " cell"]) -> Float[Array, ""]:
         """The term added to minus the log likelihood."""
 
     def __call__(self, f: ArrayLike) -> Array:
         """The penalty of a spectrum on equal bins. `Model.penalty` uses the model's own bins."""
-        f = as_floats("f", f, (None,))
-        return _penalty(self.bind(Cells.plain(len(f))), f)
+        values = as_floats("f", f, (None,))
+        return _penalty(self.bind(Cells.plain(len(values))), values)
 
     def bind(self, cells: Cells) -> Self:
         """This regularizer, prepared for the bins that it will act on."""
@@ -80,7 +88,7 @@ class Regularizer(Pytree):
         return 0
 
     @property
-    def offset(self) -> Array | None:
+    def offset(self) -> Scalar | None:
         return None
 
     @property
@@ -88,37 +96,53 @@ class Regularizer(Pytree):
         """Whether the penalty is undefined for a negative bin."""
         return self.offset is not None
 
+    def settings(self) -> dict[str, object]:
+        """The arguments that make this regularizer."""
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+
+    def updated(self, **fields: object) -> Self:
+        """A new regularizer with other values for some of its `settings`, which is not yet bound."""
+        settings = self.settings()
+        for name in fields.keys() - settings.keys():
+            raise InputError(f"{type(self).__name__} has no field {name!r}, only {', '.join(settings)}")
+        return type(self)(**(settings | fields))
+
     def numbers(self) -> dict[str, Array]:
         """The fields that are single numbers, which a scan can vary."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        static = {field.name for field in dataclasses.fields(self) if field.metadata.get("static")}
-        return {
-            name: value
-            for name, value in fields.items()
-            if name not in static and eqx.is_array_like(value) and np.ndim(value) == 0
-        }
+        fields = [field.name for field in dataclasses.fields(self) if not field.metadata.get("static")]
+        values = {name: getattr(self, name) for name in fields}
+        return {name: value for name, value in values.items() if eqx.is_array_like(value) and np.ndim(value) == 0}
+
+    @property
+    def multiplier(self) -> Scalar:
+        """What multiplies the penalty, such as alpha or 1 / tau."""
+        return 1.0 if self.strength is None else self.numbers()[self.strength] ** self.power
+
+    def l_curve_height(self, roughness: Array) -> Array:
+        """The L-curve's second coordinate, where `roughness` is the penalty over its `multiplier`."""
+        return namespace(roughness).log(roughness + 1e-300)
 
     def describe(self) -> str:
         numbers = ", ".join(f"{name} = {value:.4g}" for name, value in self.numbers().items())
         return f"{type(self).__name__}({numbers})"
 
-    def spectrum_at(self, x: Array) -> Array:
+    def spectrum_at(self, x: Float[Array, " cell"]) -> Float[Array, " cell"]:
         return x if self.offset is None else self.offset * jnp.expm1(x)
 
-    def penalty_at(self, x: Array) -> Array:
+    def penalty_at(self, x: Float[Array, " cell"]) -> Float[Array, ""]:
         return self.penalty(self.spectrum_at(x))
 
-    def hessian_at(self, x: Array) -> Array:
+    def hessian_at(self, x: Float[Array, " cell"]) -> Float[Array, "cell cell"]:
         return jax.hessian(self.penalty_at)(x)
 
-    def diagonal_at(self, x: Array) -> Array:
+    def diagonal_at(self, x: Float[Array, " cell"]) -> Float[Array, " cell"]:
         """Roughly the Hessian's diagonal, for problems too large for a Hessian."""
         signs = np.random.default_rng(0).choice([-1.0, 1.0], len(x))
         return jnp.abs(jax.jvp(jax.grad(self.penalty_at), (x,), (signs,))[1])
 
 
 @jax.jit
-def _penalty(regularizer: Regularizer, f: Array) -> Array:
+def _penalty(regularizer: Regularizer, f: Float[Array, " cell"]) -> Float[Array, ""]:
     return regularizer.penalty(f)
 
 
@@ -126,8 +150,9 @@ class Unregularized(Regularizer):
     """What a model without a regularizer uses."""
 
     convex: ClassVar[bool] = True
+    is_quadratic: ClassVar[bool] = True
 
-    def penalty(self, f: Array) -> Array:
+    def penalty(self, f: Float[Array, " cell"]) -> Float[Array, ""]:
         return jnp.zeros(())
 
     def rank(self, size: int) -> int:

@@ -1,16 +1,20 @@
 """Finite differences over a binning, at the bins' true spacing."""
 
-import functools
+from __future__ import annotations
+
 import math
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, namespace
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import Sparse, dense
-from jaxunfold.detector.binning import Binning, Grid, Stacked, is_logarithmic
+from jaxunfold.detector.binning import Binning, finite_edges, is_logarithmic
+from jaxunfold.detector.binning.edges import scaled
 
+# Up to here a dense product is quicker than a sparse one.
 LARGEST_DENSE = 256
 
 
@@ -22,21 +26,22 @@ class Differences(Pytree):
     rank: int = eqx.field(static=True)
 
     @classmethod
-    def over(cls, bins: Binning, order: int, ends: str = "free") -> "Differences":
+    def over(cls, bins: Binning, order: int, ends: str = "free") -> Differences:
         """Differences of an order along each axis of each species. Equal bins give rows (1, -2, 1)."""
-        stencils, rank, start = [], 0, 0
-        for part in species(bins):
-            axes = _axes(part)
-            cells = start + np.arange(part.size).reshape([len(widths) for widths in axes])
-            for axis, widths in enumerate(axes[:1] if order == 0 else axes):
-                lines = np.moveaxis(cells, axis, -1).reshape(-1, len(widths))
-                stencils += [_along(lines, *stencil) for stencil in _stencils(widths, order, ends)]
-            rank += part.size - math.prod(min(unseen_directions(order, ends), length) for length in cells.shape)
+        stencils = []
+        rank = start = 0
+        unseen = unseen_directions(order, ends)
+        for part in bins.species:
+            lines = part.lines()
+            # The runs of a grid cross, and all others lie apart.
+            crossing = sum(numbers.size for numbers, _ in lines) > part.size
+            for numbers, edges in lines[:1] if order == 0 and crossing else lines:
+                stencils += [_along(start + numbers, *each) for each in _stencils(_relative(edges), order, ends)]
+            free = [min(unseen, numbers.shape[1]) for numbers, _ in lines]
+            rank += part.size - (math.prod(free) if crossing else sum(free))
             start += part.size
         matrix, gram = _assemble(stencils, bins.size)
-        if bins.size <= LARGEST_DENSE:
-            matrix, gram = dense(matrix), dense(gram)
-        return cls(matrix, gram, rank)
+        return cls(dense(matrix), dense(gram), rank) if bins.size <= LARGEST_DENSE else cls(matrix, gram, rank)
 
 
 def unseen_directions(order: int, ends: str) -> int:
@@ -44,25 +49,20 @@ def unseen_directions(order: int, ends: str) -> int:
     return 1 if ends == "flat" and order == 2 else order
 
 
-def species(bins: Binning) -> tuple[Binning, ...]:
-    return bins.binnings if isinstance(bins, Stacked) else (bins,)
-
-
-def relative_widths(bins: Binning) -> Array:
+def relative_widths(bins: Binning) -> Float[Array, " bin"]:
     """Cell volumes, in ln x on logarithmic axes, scaled so that equal bins have 1."""
     xp = namespace(bins)
-    outer = lambda a, b: xp.outer(a, b).ravel()  # noqa: E731
-    return xp.concatenate([functools.reduce(outer, _axes(part)) for part in species(bins)])
+    volumes = xp.ones(bins.size)
+    for numbers, edges in bins.lines():
+        place = np.full(bins.size, numbers.shape[1])
+        place[numbers] = np.arange(numbers.shape[1])
+        volumes = volumes * xp.append(_relative(edges), 1.0)[place]
+    return volumes
 
 
-def _axes(bins: Binning) -> list[Array]:
-    if not isinstance(bins, Grid):
-        return [np.ones(bins.size)]
-    xp, axes = namespace(bins), []
-    for edges in bins.axes:
-        widths = xp.diff(xp.where(is_logarithmic(edges), xp.log(xp.where(edges > 0, edges, 1.0)), edges))
-        axes.append(widths / widths.mean())
-    return axes
+def _relative(edges: Float[Array, " edge"]) -> Float[Array, " bin"]:
+    widths = namespace(edges).diff(scaled(finite_edges(edges), is_logarithmic(edges)))
+    return widths / widths.mean()
 
 
 def _stencils(widths: Array, order: int, ends: str) -> list[tuple[np.ndarray, Array]]:
@@ -71,9 +71,12 @@ def _stencils(widths: Array, order: int, ends: str) -> list[tuple[np.ndarray, Ar
     The squares of the rows add up to the integral of the squared derivative.
     """
     xp = namespace(widths)
-    points, spacing, terms = xp.cumsum(widths) - widths / 2, widths, xp.ones((len(widths), 1))
+    points = xp.cumsum(widths) - widths / 2
+    spacing = widths
+    terms = xp.ones((len(widths), 1))
     for _ in range(order):
-        points, spacing = (points[1:] + points[:-1]) / 2, xp.diff(points)
+        spacing = xp.diff(points)
+        points = (points[1:] + points[:-1]) / 2
         terms = (xp.pad(terms[1:], ((0, 0), (1, 0))) - xp.pad(terms[:-1], ((0, 0), (0, 1)))) / spacing[:, None]
     places = np.arange(len(terms))[:, None] + np.arange(order + 1)
     stencils = [(places, terms * xp.sqrt(spacing)[:, None])]

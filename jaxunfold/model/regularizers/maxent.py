@@ -1,5 +1,7 @@
 """The entropy penalty."""
 
+from __future__ import annotations
+
 from typing import ClassVar, Self
 
 import jax
@@ -8,14 +10,17 @@ import numpy as np
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
 from jaxunfold.model.regularizers.base import LEAST_OFFSET, Cells, Regularizer
-from jaxunfold.model.regularizers.differences import relative_widths, species
+from jaxunfold.model.regularizers.differences import relative_widths
 
 
 class MaxEnt(Regularizer):
     """alpha sum q ln(q / r), where q and r are the spectrum and `reference`, each normalised.
 
-    A larger alpha smooths more. The default reference is flat, in ln x on logarithmic edges.
-    Each species is normalised by itself.
+    Each species is normalised by itself. The penalty of Gaponenko, arXiv:1906.07918.
+
+    Args:
+        alpha: the strength; a larger one smooths more.
+        reference: per true bin; by default flat, in ln x on logarithmic edges.
     """
 
     alpha: Array
@@ -24,6 +29,8 @@ class MaxEnt(Regularizer):
 
     strength: ClassVar[str | None] = "alpha"
     scale_free: ClassVar[bool] = True
+    l_curve_label: ClassVar[str] = "-ln(entropy)"
+    knee_on_l_curve: ClassVar[bool] = False
 
     def __init__(self, alpha: ArrayLike, reference: ArrayLike | None = None):
         self.alpha = as_floats("alpha", alpha, (), nonnegative=True)
@@ -33,7 +40,7 @@ class MaxEnt(Regularizer):
     def bind(self, cells: Cells) -> Self:
         given = self.reference
         reference = relative_widths(cells.bins) if given is None else cells.pick("reference", given)
-        ends = np.cumsum([part.size for part in species(cells.bins)])
+        ends = np.cumsum([part.size for part in cells.bins.species])
         parts = namespace(reference).split(reference, ends[:-1])
         return replace(self, shares=tuple(part / part.sum() for part in parts))
 
@@ -45,8 +52,12 @@ class MaxEnt(Regularizer):
         return 1
 
     @property
-    def offset(self) -> Array:
+    def offset(self) -> float:
         return LEAST_OFFSET
+
+    def l_curve_height(self, roughness: Array) -> Array:
+        xp = namespace(self, roughness)
+        return -xp.log(-sum(share @ xp.log(share) for share in self.shares) - roughness)
 
     def _by_species(self, f: Array) -> list[Array]:
         return jnp.split(f + LEAST_OFFSET, np.cumsum([len(share) for share in self.shares])[:-1])
@@ -68,7 +79,8 @@ def _divergence(f: Array, shares: Array) -> Array:
 @_divergence.defjvp
 def _divergence_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """The closed form, whose own derivative is far shorter than autodiff's."""
-    (f, shares), divergence = primals, _divergence(*primals)
+    f, shares = primals
+    divergence = _divergence(f, shares)
     ratio = f / (f.sum() * shares)
     return divergence, (jnp.log(ratio) - divergence) / f.sum() @ tangents[0] + (1 - ratio) @ tangents[1]
 

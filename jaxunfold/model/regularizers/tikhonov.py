@@ -1,5 +1,7 @@
 """Penalties on the differences of a spectrum, or of its logarithm."""
 
+from __future__ import annotations
+
 import abc
 import functools
 from typing import ClassVar, Self
@@ -79,6 +81,8 @@ class Tikhonov(_Smoothing):
     bias: Array | None
     origin: Array | None
     widths: Array | None
+
+    is_quadratic: ClassVar[bool] = True
 
     def __init__(self, tau: ArrayLike, ends: str = "free", order: int = 2, bias: ArrayLike | None = None):
         super().__init__(tau, ends, order)

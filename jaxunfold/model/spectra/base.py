@@ -1,40 +1,52 @@
-"""How parameters make a spectrum; and the plainest way, one parameter a bin."""
+"""How parameters make a spectrum."""
+
+from __future__ import annotations
 
 import abc
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, replace
+from jaxunfold._core.arrays import Array, Scalar
+from jaxunfold._core.objective import Walls
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import Regularizer
 
+# A factor of twenty: further than that, an exponential is nothing like its parabola.
+LONGEST_LOG_STEP = 3.0
 
-class Walls(NamedTuple):
-    """The parameters x must keep `matrix @ x + offset` positive."""
 
-    matrix: Array
-    offset: Array
+class Reporting(NamedTuple):
+    """How the counts see the reported bins of a spectrum that is fitted on finer cells.
 
-    def clearance(self, x: Array) -> Array:
-        return self.matrix @ x + self.offset
+    Attributes:
+        folding: the signal that one more event in a bin gives.
+        bin_width_shift: one standard deviation of what the response's bin width may do to the signal.
+        unmeasured: the bins that the response does not see.
+    """
+
+    folding: Float[Array, "reco bin"]
+    bin_width_shift: Float[Array, " reco"]
+    unmeasured: Bool[Array, " bin"]
 
 
 class Spectrum(Pytree):
-    """True events per bin as a function of parameters x, whose meaning may depend on the regularizer."""
+    """True events per bin as a function of parameters x, whose meaning may depend on the regularizer.
 
+    A new one needs its fields, `size`, `values` and `start`. The other members have defaults.
+    """
+
+    # Whether each parameter is one bin's.
+    is_binned: ClassVar[bool] = False
     # Whether a fit must walk down from strong regularisation.
     needs_continuation: ClassVar[bool] = False
-
-    @abc.abstractmethod
-    def bind(self, bins: Binning, signed: bool) -> Self:
-        """This spectrum, prepared for the true bins. `signed` says that negative values would do no harm."""
+    # Whether `detail` accounts for the events from outside the true range, which then need no nuisances.
+    frees_feed_in: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -42,131 +54,151 @@ class Spectrum(Pytree):
         """The number of parameters."""
 
     @abc.abstractmethod
-    def penalised_cells(self, bins: Binning) -> tuple[Binning, np.ndarray]:
-        """The true bins that a penalty sees, and their numbers."""
+    def values(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, " true"]:
+        """True events in each of the response's bins."""
 
     @abc.abstractmethod
-    def values(self, x: Array, regularizer: Regularizer) -> Array:
-        """True events per bin."""
+    def start(
+        self, estimate: Float[Array, " true"], efficiency: Float[Array, " true"], regularizer: Regularizer
+    ) -> Float[Array, " own"]:
+        """Parameters from which to fit, given a first estimate of the values."""
 
-    @abc.abstractmethod
-    def penalty(self, x: Array, regularizer: Regularizer) -> Array:
-        """The regularizer's penalty."""
+    def bind(self, bins: Binning, signed: bool) -> Self:
+        """This spectrum, prepared for the true bins. `signed` says that negative values would do no harm."""
+        return self
 
-    @abc.abstractmethod
-    def penalty_rank(self, regularizer: Regularizer) -> int:
-        """The number of directions of x in which the penalty changes."""
-
-    @abc.abstractmethod
-    def start(self, rough: Array, efficiency: Array, regularizer: Regularizer) -> Array:
-        """Parameters from which to fit, given a rough spectrum."""
-
-    @abc.abstractmethod
-    def hessian(self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array) -> Array:
-        """The Hessian of misfit and penalty or, where not `exact`, a more convex stand-in.
-
-        The misfit has the gradient `pull` in the spectrum f. `project(T)` is T'HT for its Hessian H in f,
-        and `project(None)` is H.
-        """
-
-    @abc.abstractmethod
-    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
-        """Per true bin, the power of its content with which a flat prior's mass grows.
-
-        `held` is the share of each parameter's width that the penalty, not the data, sets.
-        """
+    def bare(self) -> Self:
+        """Without what compiled code does not need."""
+        return self
 
     def normalised(self) -> Self:
         """The same family of spectra, in the parameters that suit a penalty blind to the normalisation."""
         return self
 
-    def penalty_hessian(self, x: Array, regularizer: Regularizer) -> Array:
+    def detail(self, x: Float[Array, " own"]) -> Float[Array, " reco"] | None:
+        """What the shape inside the response's bins adds to the signal, if this spectrum knows it."""
+        return None
+
+    def jacobians(self, x: Float[Array, " own"], regularizer: Regularizer) -> tuple[Array, Array | None]:
+        """d values / dx and d detail / dx."""
+        return jax.jacfwd(lambda x: (self.values(x, regularizer), self.detail(x)))(x)
+
+    def reported(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, " bin"]:
+        """True events in each of `reported_bins`."""
+        return self.values(x, regularizer)
+
+    def reported_bins(self, true_bins: Binning) -> Binning:
+        return true_bins
+
+    def to_reported(
+        self, x: Float[Array, " own"], regularizer: Regularizer, rows: Float[Array, "own k"]
+    ) -> Float[Array, "bin k"]:
+        """(d reported / dx) @ rows."""
+        return jax.jacfwd(self.reported)(x, regularizer) @ rows
+
+    def penalised_cells(self, bins: Binning) -> tuple[Binning, Int[np.ndarray, " cell"]]:
+        """The true bins that a penalty sees, and their numbers."""
+        return bins, np.arange(bins.size)
+
+    def penalty(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, ""]:
+        return regularizer.penalty(self.values(x, regularizer))
+
+    def penalty_rank(self, regularizer: Regularizer) -> int:
+        """The number of directions of x in which the penalty changes."""
+        return max(self.size - regularizer.unseen, 0)
+
+    def penalty_hessian(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, "own own"]:
         return jax.hessian(self.penalty)(x, regularizer)
+
+    def hessian(
+        self,
+        x: Float[Array, " own"],
+        regularizer: Regularizer,
+        data: Callable[[], Float[Array, "own own"]],
+        pull: Float[Array, " true"],
+        exact: Bool[Array, " own"],
+    ) -> Float[Array, "own own"]:
+        """The Hessian of misfit and penalty or, where not `exact`, a more convex stand-in.
+
+        The misfit has the gradient `pull` in the values. `data()` is its Gauss-Newton matrix: in the values if the
+        spectrum is binned, and otherwise in x.
+        """
+        pull = pull * exact.all()
+        rest = jax.grad(lambda x: pull @ self.values(x, regularizer) + self.penalty(x, regularizer))
+        return data() + jax.jacfwd(rest)(x)
+
+    def volume_powers(
+        self, x: Float[Array, " own"], regularizer: Regularizer, held: Float[Array, " own"]
+    ) -> Float[Array, " true"]:
+        """Per true bin, the power of its content with which a flat prior's mass grows.
+
+        `held` is the share of each parameter's width that the penalty, not the data, sets.
+        """
+        return 0 * self.values(x, regularizer)
+
+    def is_linear(self, regularizer: Regularizer) -> bool:
+        """Whether the values, and what the penalty sees, are linear in x."""
+        return False
+
+    def is_logarithmic(self, regularizer: Regularizer) -> bool:
+        """Whether the parameters are the logarithms of the bins."""
+        return False
+
+    def stretch(self, x: Float[Array, " own"], regularizer: Regularizer) -> Scalar:
+        """d values / dx, for a binned spectrum."""
+        return 1.0
+
+    @property
+    def reporting(self) -> Reporting | None:
+        """Given by a spectrum whose fit may go below zero, and whose intervals follow the counts' own skew."""
+        return None
+
+    @property
+    def assumption(self) -> str:
+        """The `assume` of `unfold` that this spectrum was made for, if any."""
+        return ""
 
     @property
     def nonnegative_values(self) -> bool:
         return True
 
     @property
-    def lower(self) -> float:
-        """The bound on every parameter."""
+    def profiles_limits(self) -> bool:
+        """Whether errors collapse as a bin nears zero, so that its upper limit must come from the profile."""
+        return False
+
+    @property
+    def lower(self) -> Scalar:
+        """The bound on every parameter, or one for each."""
         return -np.inf
+
+    @property
+    def upper(self) -> Scalar:
+        return np.inf
+
+    @property
+    def longest_step(self) -> float:
+        """The most that a parameter may change in one step of a fit."""
+        return np.inf
 
     @property
     def walls(self) -> Walls | None:
         return None
 
-
-class Bins(Spectrum):
-    """One free value for each true bin.
-
-    Values stay at or above zero, except that a `Gaussian` likelihood with no penalty, or with `Tikhonov`,
-    gives the linear solution. `nonnegative=True` bounds that too.
-    """
-
-    nonnegative: bool | None = eqx.field(static=True)
-    bounded: bool = eqx.field(static=True)
-    count: int = eqx.field(static=True)
-
-    def __init__(self, nonnegative: bool | None = None):
-        self.nonnegative, self.bounded, self.count = nonnegative, True, 0
-
-    def bind(self, bins: Binning, signed: bool) -> Self:
-        if self.nonnegative is False and not signed:
-            raise InputError("nonnegative=False needs a Gaussian likelihood, and no penalty on a logarithm")
-        return replace(self, bounded=bool(self.nonnegative) or not signed, count=bins.size)
+    def density(self, x: Float[Array, " own"], points: Float[Array, " point"]) -> Float[Array, "... point"]:
+        """True events per unit of the axis, at any points."""
+        raise InputError("a binned spectrum has no curve: use density(), or a Model with Splines")
 
     @property
-    def size(self) -> int:
-        return self.count
+    def shape_names(self) -> tuple[str, ...]:
+        """The names of the parameters of a parametric shape."""
+        return ()
 
     @property
-    def nonnegative_values(self) -> bool:
-        return self.bounded
+    def shape_indices(self) -> Int[np.ndarray, " free"]:
+        """Which parameters belong to a parametric shape."""
+        return np.arange(0)
 
-    @property
-    def lower(self) -> float:
-        return 0.0 if self.bounded else -np.inf
-
-    def penalised_cells(self, bins: Binning) -> tuple[Binning, np.ndarray]:
-        return bins, np.arange(bins.size)
-
-    def values(self, x: Array, regularizer: Regularizer) -> Array:
-        return regularizer.spectrum_at(x)
-
-    def penalty(self, x: Array, regularizer: Regularizer) -> Array:
-        return regularizer.penalty_at(x)
-
-    def penalty_hessian(self, x: Array, regularizer: Regularizer) -> Array:
-        return regularizer.hessian_at(x)
-
-    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
-        # A penalty's width grows with a bin's content only where it acts on the logarithm.
-        return 1 - held * (1.0 if regularizer.offset is None else jnp.exp(-x))
-
-    def penalty_rank(self, regularizer: Regularizer) -> int:
-        return regularizer.rank(self.count)
-
-    def start(self, rough: Array, efficiency: Array, regularizer: Regularizer) -> Array:
-        if regularizer.offset is None:
-            return rough
-        # An empty bin starts with a trace of an event: its logarithm would be far from any minimum.
-        trace = 1e-3 * jnp.minimum(1 / efficiency.max(), jnp.where(rough.max() > 0, rough.max(), jnp.inf))
-        return jnp.log1p((rough + trace) / regularizer.offset)
-
-    def stretch(self, x: Array, regularizer: Regularizer) -> Array:
-        """df / dx."""
-        return jnp.ones_like(x) if regularizer.offset is None else regularizer.spectrum_at(x) + regularizer.offset
-
-    def bend(self, x: Array, regularizer: Regularizer, pull: Array, exact: Array) -> Array:
-        """The diagonal that the curvature of f(x) adds to the Hessian."""
-        if regularizer.offset is None:
-            return jnp.zeros_like(x)
-        slope = pull * self.stretch(x, regularizer)
-        least = 0.0 if regularizer.convex else -jax.grad(regularizer.penalty_at)(x)
-        return jnp.where(exact, slope, jnp.maximum(slope, least))
-
-    def hessian(self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array) -> Array:
-        stretch = self.stretch(x, regularizer)
-        bend = jnp.where(np.eye(self.count, dtype=bool), self.bend(x, regularizer, pull, exact), 0.0)
-        return project(None) * stretch * stretch[:, None] + bend + regularizer.hessian_at(x)
+    def shape_params(self, x: Float[Array, " own"]) -> Float[Array, " shape"]:
+        """The parameters to give the shape's function, one for each of `shape_names`."""
+        return x[:0]

@@ -87,6 +87,8 @@ def edges_of(bins: Binning) -> Array:
             "a spline or shaped spectrum needs a response whose true_bins are edges along one axis; "
             "for several species, give a dict of spectra"
         )
+    if not is_traced(bins) and np.isinf(bins.edges).any():
+        raise InputError("a spline or shaped spectrum needs true bins that are all closed: end the last one")
     return bins.edges
 
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, replace, to_host
+from jaxunfold._core.objective import Walls
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.regularizers.differences import relative_widths
-from jaxunfold.model.spectra.base import Walls
 from jaxunfold.model.spectra.basis import Basis, cells_of, edges_of
 from jaxunfold.model.spectra.smooth import Quadrature, SmoothSpectrum
 
@@ -109,6 +109,10 @@ class ShapedSplines(SmoothSpectrum):
         return np.arange(len(self.initial))
 
     @property
+    def shape_names(self) -> tuple[str, ...]:
+        return tuple(f"p{k}" for k in range(len(self.initial)))
+
+    @property
     def walls(self) -> Walls | None:
         if self.control is None:
             return None
@@ -168,7 +172,7 @@ class ShapedSplines(SmoothSpectrum):
             return 0
         return max(self.basis.size - max(regularizer.unseen - sum(self.basis.dropped), 0), 0)
 
-    def start(self, rough: Array, efficiency: Array, regularizer: Regularizer) -> Array:
+    def start(self, estimate: Array, efficiency: Array, regularizer: Regularizer) -> Array:
         return jnp.pad(self.initial, (0, self.size - len(self.initial)))
 
 

@@ -1,23 +1,28 @@
 """What spectra given by a smooth density share: quadrature, Hessians, and several species at once."""
 
+from __future__ import annotations
+
 import abc
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, is_traced, namespace, replace
+from jaxunfold._core.objective import Walls
 from jaxunfold.detector.binning import Binning, Stacked, is_logarithmic
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import Regularizer
-from jaxunfold.model.spectra.base import Spectrum, Walls
+from jaxunfold.model.spectra.base import Spectrum
 
 # The midpoint rule serves bins narrower than both a share of the axis and a step in ln x.
-NARROW_SHARE, NARROW_LOG_STEP = 1 / 128, 0.02
+NARROW_SHARE = 1 / 128
+NARROW_LOG_STEP = 0.02
+# Exact for polynomials of degree 15 in a bin.
 MOST_NODES = 8
 
 
@@ -28,7 +33,7 @@ class Quadrature(NamedTuple):
     weights: Array
 
     @classmethod
-    def over(cls, edges: Array) -> "Quadrature":
+    def over(cls, edges: Array) -> Quadrature:
         xp, logarithmic = namespace(edges), is_logarithmic(edges)
         t = xp.where(logarithmic, xp.log(xp.where(edges > 0, edges, 1.0)), edges)
         coarseness = 1 / (len(edges) - 1) / NARROW_SHARE
@@ -58,32 +63,11 @@ class SmoothSpectrum(Spectrum):
     def penalised(self, x: Array) -> Array:
         """What the regularizer acts on, in each of the penalised cells."""
 
-    @abc.abstractmethod
-    def density(self, x: Array, points: Array) -> Array:
-        """True events per unit of the axis, at any points."""
-
-    @property
-    def shape_indices(self) -> np.ndarray:
-        """Which parameters belong to a parametric shape."""
-        return np.arange(0)
-
-    def shape_params(self, x: Array) -> Array:
-        """The parameters to give the shape's function."""
-        return x[:0]
-
-    def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
-        return jnp.zeros_like(self.integrals(x))
-
-    def values(self, x: Array, regularizer: Regularizer) -> Array:
+    def values(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, " true"]:
         return self.integrals(x)
 
-    def penalty(self, x: Array, regularizer: Regularizer) -> Array:
+    def penalty(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, ""]:
         return regularizer.penalty(self.penalised(x))
-
-    def hessian(self, x: Array, regularizer: Regularizer, project: Callable, pull: Array, exact: Array) -> Array:
-        pull = jnp.where(jnp.all(exact), pull, 0.0)
-        rest = jax.jacfwd(jax.grad(lambda x: pull @ self.integrals(x) + self.penalty(x, regularizer)))(x)
-        return project(jax.jacfwd(self.integrals)(x)) + rest
 
 
 class Species(SmoothSpectrum):
@@ -118,6 +102,16 @@ class Species(SmoothSpectrum):
     @property
     def shape_indices(self) -> np.ndarray:
         return np.concatenate([part.shape_indices + span.start for part, span in self._placed()])
+
+    @property
+    def shape_names(self) -> tuple[str, ...]:
+        return tuple(
+            f"{own} {name}" for own, part in zip(self.names, self.parts, strict=True) for name in part.shape_names
+        )
+
+    @property
+    def profiles_limits(self) -> bool:
+        return any(part.profiles_limits for part in self.parts)
 
     def _placed(self) -> list[tuple[SmoothSpectrum, slice]]:
         return list(zip(self.parts, self.spans, strict=True))
@@ -154,9 +148,9 @@ class Species(SmoothSpectrum):
     def penalty_rank(self, regularizer: Regularizer) -> int:
         return sum(part.penalty_rank(regularizer) for part in self.parts)
 
-    def start(self, rough: Array, efficiency: Array, regularizer: Regularizer) -> Array:
+    def start(self, estimate: Array, efficiency: Array, regularizer: Regularizer) -> Array:
         own = zip(self.parts, _spans(self.bin_counts), strict=True)
-        return jnp.concatenate([part.start(rough[span], efficiency[span], regularizer) for part, span in own])
+        return jnp.concatenate([part.start(estimate[span], efficiency[span], regularizer) for part, span in own])
 
     @property
     def walls(self) -> Walls | None:

@@ -1,5 +1,7 @@
 """A spectrum made of B-splines."""
 
+from __future__ import annotations
+
 from typing import Self
 
 import equinox as eqx
@@ -7,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core.arrays import Array, ArrayLike, replace
+from jaxunfold._core.objective import Walls
 from jaxunfold.detector.binning import Binning
 from jaxunfold.model.regularizers.base import Regularizer
-from jaxunfold.model.spectra.base import Walls
+from jaxunfold.model.spectra.base import LONGEST_LOG_STEP
 from jaxunfold.model.spectra.basis import Basis, cells_of, edges_of
 from jaxunfold.model.spectra.smooth import Quadrature, SmoothSpectrum
 
@@ -76,14 +79,19 @@ class Splines(SmoothSpectrum):
         inside = self.integrals(x) > 0
         return power * inside / inside.sum()
 
-    def penalty_rank(self, regularizer: Regularizer) -> int:
-        return max(self.size - regularizer.unseen, 0)
+    @property
+    def profiles_limits(self) -> bool:
+        return self.log_f
 
-    def start(self, rough: Array, efficiency: Array, regularizer: Regularizer) -> Array:
+    @property
+    def longest_step(self) -> float:
+        return LONGEST_LOG_STEP if self.log_f else np.inf
+
+    def start(self, estimate: Array, efficiency: Array, regularizer: Regularizer) -> Array:
         assert self.quadrature is not None and self.at_nodes is not None
         inside, widths = slice(*self.span), self.quadrature.weights.sum(axis=0)
-        # Each weight is the rough density's mean under its spline.
+        # Each weight is the first density's mean under its spline.
         overlap = self.at_nodes.reshape(*self.quadrature.weights.shape, -1).sum(axis=0).T + 1e-12
-        density = overlap @ rough[inside] / (overlap @ widths)
+        density = overlap @ estimate[inside] / (overlap @ widths)
         density += 1e-3 / (efficiency[inside] @ widths)
         return jnp.log(density) if self.log_f else density

@@ -1,71 +1,169 @@
 """The ways in which nuisance parameters change the expected counts."""
 
+from __future__ import annotations
+
+import abc
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, Scalar, is_traced, name_bins, replace
 from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError
+from jaxunfold.model.backgrounds import Backgrounds
 from jaxunfold.model.systematics.weights import keep_positive, polynomial_weights
 
 
+class Change(NamedTuple):
+    """What an effect adds to each part of the expected counts, or None. The changes of all effects add up:
+
+    exp(log_weights) * (A f + signal) + sum over backgrounds of (1 + rates) * (b + shifts)
+    """
+
+    log_weights: Float[Array, " reco"] | None = None
+    signal: Float[Array, " reco"] | None = None
+    rates: Float[Array, "background reco"] | None = None
+    shifts: Float[Array, "background reco"] | None = None
+
+
+class Context(NamedTuple):
+    """What an effect is fitted to. `label` names it in errors, and `centre` holds its nominal parameters."""
+
+    label: str
+    centre: Float[Array, " own"]
+    response: Response
+    backgrounds: Backgrounds | None
+
+    def per_reco_bin(self, values: Array) -> Float[Array, "... reco"]:
+        """`values`, with an entry for each reco bin along the last axis."""
+        reco = self.response.shape[0]
+        if values.shape[-1:] not in ((), (1,), (reco,)):
+            raise InputError(f"{self.label} has weights of shape {values.shape[-1:]}, for {reco} reco bins")
+        return values * np.ones(reco)
+
+    def required_backgrounds(self) -> Backgrounds:
+        if self.backgrounds is None:
+            raise InputError(f"{self.label} scales a background, but the model has none")
+        return self.backgrounds
+
+
 class Effect(Pytree):
-    """Acts through the vector `xi` of its own parameters. Each method's default is no effect."""
+    """How some nuisance parameters change the expected counts. A new one needs only its fields and `change`.
 
-    def signal_weights(self, xi: Array) -> Array:
-        return jnp.ones(())
+    A model stacks all effects of one class and shape, and maps `change` over them.
+    """
 
-    def background_weights(self, xi: Array) -> Array:
-        return jnp.ones(())
+    @abc.abstractmethod
+    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
+        """At its own parameters `xi`. Only `signal` may depend on the spectrum's `values`, and only linearly."""
 
-    def mixture(self, xi: Array) -> list[tuple[Array, Array | Sparse]]:
-        """Pairs (share, matrix): the response moves by that share of the way to that matrix."""
-        return []
+    def bind(self, context: Context) -> Effect:
+        """This effect, checked and prepared for a model."""
+        return self
+
+    def log_weights(self, xi: Float[Array, " own"]) -> Scalar:
+        """The logarithm of the factor on the signal. Effects that are nothing else offer it without a model."""
+        return 0.0
+
+    def matrix_change(self, xi: Float[Array, " own"], size: int) -> Float[Array, "reco true"] | None:
+        """d signal / d values, for `size` true bins."""
+        return jax.jacfwd(lambda values: self.change(xi, values).signal)(jnp.zeros(size))
+
+    @property
+    def can_turn(self) -> bool:
+        """Whether a parameter may move the counts the same way on both sides of its value."""
+        return True
 
 
-class Polynomial(Effect):
-    """Weights on the signal that are polynomials in the distance from `nominal`."""
+class Weights(Effect):
+    """An effect that only weights the signal."""
 
-    coefficients: Array
-    nominal: Array
-    offset: Array
-
-    def signal_weights(self, xi: Array) -> Array:
-        return polynomial_weights(xi - self.nominal, self.coefficients, self.offset)
+    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
+        return Change(log_weights=jnp.asarray(self.log_weights(xi)))
 
 
-class WeightFunction(Effect):
-    """Weights on the signal from a user's function."""
+class Polynomial(Weights):
+    """Weights on the signal that are polynomials in the distance from `nominal`; see `polynomial_weights`."""
 
-    function: Callable = eqx.field(static=True)
-    arguments: tuple[Any, ...]
+    coefficients: Float[Array, "own power reco"]
+    nominal: Float[Array, " own"]
+    offset: Float[Array, " reco"]
+
+    def log_weights(self, xi: Float[Array, " own"]) -> Scalar:
+        return jnp.log(polynomial_weights(xi - self.nominal, self.coefficients, self.offset))
+
+    def bind(self, context: Context) -> Effect:
+        return Polynomial(context.per_reco_bin(self.coefficients), self.nominal, context.per_reco_bin(self.offset))
+
+    @property
+    def can_turn(self) -> bool:
+        return self.coefficients.shape[-2] > 1
+
+
+class WeightFunction(Weights):
+    """Weights on the signal from a user's function, which takes xi as a `scalar` or a vector."""
+
+    function: Callable[..., Array] = eqx.field(static=True)
+    arguments: tuple[object, ...]
     scalar: bool = eqx.field(static=True)
+    reco: int = eqx.field(static=True, default=1)
 
-    def unclipped(self, xi: Array) -> Array:
+    def _unclipped(self, xi: Array) -> Array:
         return jnp.asarray(self.function(xi[0] if self.scalar else xi, *self.arguments), float)
 
-    def signal_weights(self, xi: Array) -> Array:
-        return keep_positive(self.unclipped(xi))
+    def log_weights(self, xi: Float[Array, " own"]) -> Scalar:
+        return jnp.log(keep_positive(self._unclipped(xi))) * np.ones(self.reco)
+
+    def bind(self, context: Context) -> Effect:
+        weights = self._unclipped(jnp.asarray(context.centre))
+        if weights.ndim > 1:
+            raise InputError(f"{context.label} has weights of shape {weights.shape}, not one for each reco bin")
+        weights = context.per_reco_bin(weights if is_traced(weights) else np.asarray(weights))
+        if not is_traced(weights) and (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+            raise InputError(
+                f"{context.label} gives a negative or non-finite weight at its prior's centre, in {name_bins(bad)}"
+            )
+        return replace(self, reco=len(weights))
 
 
-class BackgroundScale(Effect):
-    uncertainty: Array
+class BackgroundRate(Effect):
+    """The backgrounds named in `of`, or all, times 1 + uncertainty (xi - nominal)."""
 
-    def background_weights(self, xi: Array) -> Array:
-        return keep_positive(1 + self.uncertainty * xi[0])
+    uncertainty: Float[Array, "... reco"]
+    nominal: Float[Array, ""]
+    of: tuple[str, ...] | None = eqx.field(static=True)
+
+    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
+        return Change(rates=self.uncertainty * (xi[0] - self.nominal))
+
+    def bind(self, context: Context) -> Effect:
+        rows = context.required_backgrounds().rows(context.label, self.of)
+        return replace(self, uncertainty=rows[:, None] * context.per_reco_bin(self.uncertainty), of=None)
+
+    @property
+    def can_turn(self) -> bool:
+        return False
 
 
-class Morph(Effect):
-    """The line through the response and `up` at xi = 1, or the parabola that also meets `down` at -1."""
+class FeedIn(Effect):
+    """One row of a response's `Outside`, times exp(uncertainty xi)."""
 
-    up: Array | Sparse
-    down: Array | Sparse | None
+    column: Float[Array, " reco"]
+    anchor: Float[Array, " true"]
+    uncertainty: Float[Array, ""]
 
-    def mixture(self, xi: Array) -> list[tuple[Array, Array | Sparse]]:
-        x = xi[0]
-        if self.down is None:
-            return [(x, self.up)]
-        return [(x * (x + 1) / 2, self.up), (x * (x - 1) / 2, self.down)]
+    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
+        return Change(signal=jnp.expm1(self.uncertainty * xi[0]) * (self.anchor @ values) * self.column)
+
+    def matrix_change(self, xi: Float[Array, " own"], size: int) -> Float[Array, "reco true"]:
+        return jnp.expm1(self.uncertainty * xi[0]) * jnp.outer(self.column, self.anchor)
+
+    @property
+    def can_turn(self) -> bool:
+        return False

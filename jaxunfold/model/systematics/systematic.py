@@ -1,128 +1,178 @@
 """Systematic uncertainties, as nuisance parameters of the model."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import equinox as eqx
-import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
+from jaxunfold._core.indexes import aligned
 from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning, Numbered, as_binning
-from jaxunfold.detector.columns import as_column
-from jaxunfold.detector.histograms import is_histogram
-from jaxunfold.detector.matrices import add_at, as_matrix
-from jaxunfold.detector.measured import as_measured
+from jaxunfold.detector.binning import BinsLike, as_binning
+from jaxunfold.detector.columns import Events, as_column
+from jaxunfold.detector.matrices import add_at
+from jaxunfold.detector.measured import CountsLike, as_flat_counts
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.model.systematics.effects import BackgroundScale, Effect, Morph, Polynomial, WeightFunction
-from jaxunfold.model.systematics.priors import Normal, Prior, Uniform
+from jaxunfold.model.backgrounds import UNNAMED
+from jaxunfold.model.systematics import variations
+from jaxunfold.model.systematics.effects import BackgroundRate, Effect, Polynomial, WeightFunction
+from jaxunfold.model.systematics.priors import STANDARD, Free, Normal, Prior, Uniform
+from jaxunfold.model.systematics.variations import VariationLike
 from jaxunfold.model.systematics.weights import fit_events, fit_sets, monomials
 
-STANDARD = Normal(0.0, 1.0)
+Names: TypeAlias = str | Sequence[str]
+Priors: TypeAlias = Prior | Sequence[Prior]
 
-Names = str | Sequence[str]
-Priors = Prior | Sequence[Prior]
+# Higher powers follow the noise of any simulation.
+MOST_DEGREE = 8
+# No sample of events reaches so many standard deviations.
+FURTHEST_DRAW = 8.0
 
 
 class Systematic(Pytree):
-    """Named nuisance parameters, their priors and their effect. Build one with a `from_...` constructor.
+    """Named nuisance parameters, their priors and their effect. Build one with a constructor below.
 
-    The weights of all systematics multiply the expected signal of each reco bin. They are not
-    renormalised. Where several names are allowed, `prior` is one for all or a list.
+    Systematics of one name are one parameter, and their effects combine: weights multiply, and are not
+    renormalised; changes of the response, and of a background's rate or shape, add.
+
+    Args:
+        name: one, or a list for several parameters; `prior` is then one for all, or a list.
+        effect: an `Effect`, which gets all the parameters; or a list of effects, with one parameter each in turn.
+        group: the name under which `breakdown(by="group")` adds it to others.
+        profiled: False keeps it at its prior's centre and only propagates its uncertainty.
+        source: the one name that all its parameters have in a breakdown.
     """
 
     names: tuple[str, ...] = eqx.field(static=True)
     priors: tuple[Prior, ...]
-    effect: Effect
+    effect: Effect | tuple[Effect, ...]
+    group: str | None = eqx.field(static=True)
+    profiled: bool = eqx.field(static=True)
+    source: str | None = eqx.field(static=True)
 
-    def __init__(self, name: Names, prior: Priors, effect: Effect):
+    def __init__(
+        self,
+        name: Names,
+        prior: Priors,
+        effect: Effect | Sequence[Effect],
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+        source: str | None = None,
+    ):
         self.names = _names(name)
-        self.priors = tuple(prior) if isinstance(prior, list | tuple) else (prior,) * len(self.names)  # type: ignore[assignment]
-        if len(self.priors) != len(self.names) or not all(isinstance(p, Prior) for p in self.priors):
+        self.priors = tuple(prior) if isinstance(prior, Sequence) else (prior,) * len(self.names)
+        self.effect = tuple(effect) if isinstance(effect, Sequence) else effect
+        self.group = None if group is None else str(group)
+        self.profiled = bool(profiled)
+        self.source = source
+        if len(self.priors) != len(self.names) or not all(isinstance(each, Prior) for each in self.priors):
             raise InputError(f"systematic {self.name!r} needs a Normal or Uniform prior for each parameter")
-        self.effect = effect
+        if not profiled and any(np.isinf(each.spread) for each in self.priors):
+            raise InputError(f"systematic {self.name!r} has no prior to propagate, so it must be profiled")
 
     @property
     def name(self) -> str:
-        return ", ".join(self.names)
+        return self.source or ", ".join(self.names)
 
-    def weights(self, xi: ArrayLike) -> Array:
+    @property
+    def effects(self) -> list[tuple[Effect, tuple[int, ...]]]:
+        """Each effect, with the places of its parameters in `names`."""
+        if isinstance(self.effect, tuple):
+            return [(effect, (number % len(self.names),)) for number, effect in enumerate(self.effect)]
+        return [(self.effect, tuple(range(len(self.names))))]
+
+    def weights(self, xi: ArrayLike) -> Float[Array, " reco"]:
         """The factor on each reco bin's signal at these parameter values."""
-        xi = as_floats(f"the parameters of {self.name!r}", xi).ravel()
-        if len(xi) != len(self.names):
-            raise InputError(f"systematic {self.name!r} takes {len(self.names)} values, not {len(xi)}")
-        return self.effect.signal_weights(xi)
+        point = as_floats(f"the parameters of {self.name!r}", xi).ravel()
+        if len(point) != len(self.names):
+            raise InputError(f"systematic {self.name!r} takes {len(self.names)} values, not {len(point)}")
+        return jnp.exp(sum(effect.log_weights(point[np.array(own)]) for effect, own in self.effects))
 
     @classmethod
     def from_sets(
         cls,
         name: Names,
         points: ArrayLike,
-        histograms: Any,
+        histograms: Sequence[CountsLike],
         nominal: ArrayLike = 0.0,
         prior: Priors = STANDARD,
         degree: int = 1,
         variances: ArrayLike | None = None,
-    ) -> "Systematic":
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
         """Fit a polynomial, 1 at `nominal`, to each reco bin of simulation sets made at `points`.
 
         `histograms[point, reco bin]` must be normalised to the same exposure. The sets' errors are
         `variances`, or those that the histograms carry, or else Poisson. With several names, `points`
         is [point, parameter] and each parameter has its own powers.
         """
-        label, count = f"systematic {name!r}", len(_names(name))
-        points = as_floats(f"points of {label}", points)
-        points = as_floats(f"points of {label}", points[:, None] if points.ndim == 1 else points, (None, count))
-        nominal = _per_parameter(f"nominal of {label}", nominal, count)
-        contents, carried = _read_sets(f"histograms of {label}", histograms, len(points))
+        label = f"systematic {name!r}"
+        count = len(_names(name))
+        places = as_floats(f"points of {label}", points, per_bin=False)
+        places = as_floats(f"points of {label}", places[:, None] if places.ndim == 1 else places, (None, count))
+        origin = _per_parameter(f"nominal of {label}", nominal, count)
+        contents, carried = _read_sets(f"histograms of {label}", histograms, len(places))
         if variances is not None:
             carried = as_floats(f"variances of {label}", variances, contents.shape, nonnegative=True)
         _check_degree(label, degree)
-        if not is_traced(points):
-            spread = (points - points.mean(axis=0)) / np.maximum(np.ptp(points, axis=0), 1e-300)
+        if not is_traced(places):
+            spread = (places - places.mean(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-300)
             if np.linalg.matrix_rank(monomials(spread, degree)) < 1 + count * degree:
                 raise InputError(f"{label} has too few distinct points for a polynomial of degree {degree}")
-        coefficients = fit_sets(points - nominal, contents, carried, degree)
-        return cls(name, prior, Polynomial(coefficients, nominal, np.ones(())))
+        coefficients = fit_sets(places - origin, contents, carried, degree)
+        return cls(name, prior, Polynomial(coefficients, origin, np.ones(())), group=group, profiled=profiled)
 
     @classmethod
     def from_events(
         cls,
         name: str,
-        values: ArrayLike,
-        reco: ArrayLike,
-        reco_bins: Binning | ArrayLike,
+        values: Events,
+        reco: Events,
+        reco_bins: BinsLike,
         sampled: Prior,
         *,
-        weights: ArrayLike | None = None,
+        weights: Events | None = None,
         nominal: ArrayLike | None = None,
         prior: Prior | None = None,
         degree: int = 1,
-    ) -> "Systematic":
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
         """From the detected events of one simulation in which the parameter varies event by event.
 
         `values` holds each event's parameter, and `sampled` is the distribution that the generated events
         drew it from. `prior` defaults to `sampled`, and `nominal` to its centre.
         """
-        label, bins = f"systematic {name!r}", as_binning("reco_bins", reco_bins)
+        label = f"systematic {name!r}"
+        bins = as_binning("reco_bins", reco_bins)
         _check_degree(label, degree)
-        if not isinstance(sampled, Prior):
+        if not isinstance(sampled, Normal | Uniform):
             raise InputError(f"sampled of {label} must be a Normal or a Uniform")
+        reco, values, weights = aligned(reco=reco, values=values, weights=weights)
         slot = bins.index(reco) + 1
-        values = as_column(f"values of {label}", values, len(slot))
-        weights = np.ones(len(slot)) if weights is None else as_column("weights", weights, len(slot))
-        if not is_traced(values, sampled):
-            reach = np.abs(values - sampled.centre).max(initial=0) / sampled.width
-            if reach > (1 + 1e-6 if isinstance(sampled, Uniform) else 8):
+        drawn = as_column(f"values of {label}", values, len(slot))
+        factors = np.ones(len(slot)) if weights is None else as_column("weights", weights, len(slot))
+        if not is_traced(drawn, sampled):
+            reach = np.abs(drawn - sampled.centre).max(initial=0) / sampled.width
+            if reach > min(sampled.reach + 1e-6, FURTHEST_DRAW):
                 raise InputError(f"values of {label} lie outside the distribution given as sampled")
-        nominal = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, 1)
-        terms = monomials(((values - nominal) / sampled.width)[:, None], degree)
-        sums = [add_at(slot, weights * term, bins.size + 1)[1:] for term in terms.T]
+        origin = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, 1)
+        terms = monomials(((drawn - origin) / sampled.width)[:, None], degree)
+        sums = [add_at(slot, factors * term, bins.size + 1)[1:] for term in terms.T]
         events = add_at(slot, None, bins.size + 1)[1:]
-        coefficients = fit_events(namespace(sums).stack(sums), events, sampled, nominal[0], degree)
-        return cls(name, prior or sampled, Polynomial(coefficients, nominal, np.ones(())))
+        coefficients = fit_events(namespace(sums).stack(sums), events, sampled, origin[0], degree)
+        return cls(
+            name, prior or sampled, Polynomial(coefficients, origin, np.ones(())), group=group, profiled=profiled
+        )
 
     @classmethod
     def from_slopes(
@@ -132,105 +182,208 @@ class Systematic(Pytree):
         nominal: ArrayLike = 0.0,
         prior: Priors = STANDARD,
         offset: ArrayLike = 1.0,
-    ) -> "Systematic":
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
         """The weights `offset + slopes * (xi - nominal)`; with several names, `slopes[parameter, bin]`."""
-        label, count = f"systematic {name!r}", len(_names(name))
-        slopes = as_floats(f"slopes of {label}", slopes)
-        if count > 1 and (slopes.ndim != 2 or len(slopes) != count):
-            raise InputError(f"slopes of {label} must have shape ({count}, bins), not {slopes.shape}")
-        offset = as_floats(f"offset of {label}", offset).ravel()
-        slopes = slopes.reshape(count, 1, -1)
-        if 1 not in (offset.size, slopes.shape[-1]) and offset.size != slopes.shape[-1]:
-            raise InputError(f"{label} has {offset.size} offsets for {slopes.shape[-1]} bins")
-        return cls(name, prior, Polynomial(slopes, _per_parameter(f"nominal of {label}", nominal, count), offset))
+        label = f"systematic {name!r}"
+        count = len(_names(name))
+        coefficients = as_floats(f"slopes of {label}", slopes)
+        if count > 1 and (coefficients.ndim != 2 or len(coefficients) != count):
+            raise InputError(f"slopes of {label} must have shape ({count}, bins), not {coefficients.shape}")
+        coefficients = coefficients.reshape(count, 1, -1)
+        offsets = as_floats(f"offset of {label}", offset).ravel()
+        if 1 not in (offsets.size, coefficients.shape[-1]) and offsets.size != coefficients.shape[-1]:
+            raise InputError(f"{label} has {offsets.size} offsets for {coefficients.shape[-1]} bins")
+        origin = _per_parameter(f"nominal of {label}", nominal, count)
+        return cls(name, prior, Polynomial(coefficients, origin, offsets), group=group, profiled=profiled)
 
     @classmethod
     def from_function(
-        cls, name: Names, function: Callable, prior: Priors = STANDARD, arguments: Sequence[Any] = ()
-    ) -> "Systematic":
+        cls,
+        name: Names,
+        function: Callable[..., Array],
+        prior: Priors = STANDARD,
+        arguments: Sequence[object] = (),
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
         """The weights `function(xi, *arguments)`, for any JAX function; xi is a vector for a list of names.
 
         Pass arrays that change, or that gradients should reach, as `arguments`.
         """
-        return cls(name, prior, WeightFunction(function, tuple(arguments), isinstance(name, str)))
+        return cls(
+            name,
+            prior,
+            WeightFunction(function, tuple(arguments), isinstance(name, str)),
+            group=group,
+            profiled=profiled,
+        )
 
     @classmethod
     def from_responses(
         cls,
         name: str,
-        up: Response | ArrayLike,
-        down: Response | ArrayLike | None = None,
+        up: VariationLike | None = None,
+        down: VariationLike | None = None,
         prior: Prior = STANDARD,
-    ) -> "Systematic":
-        """Move the response to an alternative one, `up`, at xi = 1 and, if given, to `down` at xi = -1."""
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
+        """Move the response, with its feed-in, to `up` at xi = 1 and to `down` at xi = -1.
 
-        def matrix(label: str, given: Any) -> Any:
-            return given.matrix if isinstance(given, Response) else as_matrix(f"{label} of {name!r}", given)
-
-        return cls(name, prior, Morph(matrix("up", up), None if down is None else matrix("down", down)))
+        One side alone gives a straight line. Two give a parabola, which continues along its tangents. For joined
+        data sets a side may be a dict with the varied responses of some of them.
+        """
+        if up is None and down is None:
+            raise InputError(f"systematic {name!r} needs a varied response, as up or down")
+        sides = [
+            None if given is None else variations.as_variation(f"{side} of {name!r}", given)
+            for side, given in (("up", up), ("down", down))
+        ]
+        return cls(name, prior, variations.VariedResponse(*sides), group=group, profiled=profiled)
 
     @classmethod
-    def rate(cls, name: str, uncertainty: ArrayLike, prior: Prior = STANDARD) -> "Systematic":
+    def from_backgrounds(
+        cls,
+        name: str,
+        up: CountsLike | None = None,
+        down: CountsLike | None = None,
+        prior: Prior = STANDARD,
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
+        """Move backgrounds to `up` at xi = 1 and to `down` at xi = -1, as `from_responses` moves the response.
+
+        A side is a dict with the varied counts of some backgrounds, or just the counts of one without a name.
+        """
+        sides = [_by_background(f"{side} of {name!r}", given) for side, given in (("up", up), ("down", down))]
+        if not any(sides):
+            raise InputError(f"systematic {name!r} needs varied backgrounds, as up or down")
+        return cls(name, prior, variations.VariedBackgrounds(*sides), group=group, profiled=profiled)
+
+    @classmethod
+    def from_replicas(
+        cls,
+        name: str,
+        responses: Sequence[Response | ArrayLike] | None = None,
+        backgrounds: Mapping[str, Sequence[CountsLike]] | None = None,
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
+        """From equally likely universes, PDF replicas or bootstraps, whose sample covariance is the uncertainty.
+
+        Each replica becomes a standard normal parameter, "name 1" and so on, that scales its distance from the
+        replicas' mean. `backgrounds` holds, by name, the same replicas of some backgrounds.
+        """
+        effects: list[Effect] = []
+        counts = set()
+        if responses is not None:
+            matrices = [variations.whole_matrix(f"replica {k} of {name!r}", each) for k, each in enumerate(responses)]
+            effects += [
+                variations.ResponseShift(d, None) for d in variations.deviations(f"replicas of {name!r}", matrices)
+            ]
+            counts.add(len(matrices))
+        for key, replicas in (backgrounds or {}).items():
+            label = f"replicas of {name!r} for {key!r}"
+            shifts = variations.deviations(label, [as_flat_counts(label, each).counts for each in replicas])
+            effects += [variations.BackgroundDeviation({str(key): shift}) for shift in shifts]
+            counts.add(len(replicas))
+        if len(counts) != 1:
+            raise InputError(f"systematic {name!r} needs equally many replicas of each part, but has {sorted(counts)}")
+        names = [f"{name} {k + 1}" for k in range(counts.pop())]
+        return cls(names, STANDARD, effects, group=group, profiled=profiled, source=name)
+
+    @classmethod
+    def rate(
+        cls,
+        name: str,
+        uncertainty: ArrayLike,
+        prior: Prior = STANDARD,
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
         """The signal times `1 + uncertainty * xi`. An array limits it to some reco bins, or one data set."""
-        return cls.from_slopes(name, uncertainty, prior=prior)
+        return cls.from_slopes(name, uncertainty, prior=prior, group=group, profiled=profiled)
 
     @classmethod
-    def background(cls, name: str, uncertainty: ArrayLike, prior: Prior = STANDARD) -> "Systematic":
-        """The background times `1 + uncertainty * xi`; `uncertainty` is one number or one per reco bin."""
-        return cls(name, prior, BackgroundScale(as_floats(f"uncertainty of {name!r}", uncertainty).ravel()))
+    def background(
+        cls,
+        name: str,
+        uncertainty: ArrayLike,
+        prior: Prior = STANDARD,
+        *,
+        of: Names | None = None,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
+        """The backgrounds named in `of`, or all, times `1 + uncertainty * xi`: one number, or one per reco bin."""
+        sizes = as_floats(f"uncertainty of {name!r}", uncertainty).ravel()
+        return cls(
+            name,
+            prior,
+            BackgroundRate(sizes, np.zeros(()), None if of is None else _names(of)),
+            group=group,
+            profiled=profiled,
+        )
 
-    def check(self, response: Response) -> None:
-        """Refuse an effect that does not fit the response."""
-        effect, label, shapes = self.effect, f"systematic {self.name!r}", []
-        if isinstance(effect, Morph):
-            for matrix in (effect.up, effect.down):
-                if matrix is not None and matrix.shape != response.shape:
-                    raise InputError(f"{label} has a matrix of shape {matrix.shape}, not {response.shape}")
-        elif isinstance(effect, Polynomial):
-            shapes = [effect.coefficients.shape[2:], effect.offset.shape]
-        elif isinstance(effect, BackgroundScale):
-            shapes = [effect.uncertainty.shape]
-        elif isinstance(effect, WeightFunction):
-            centre = [prior.centre for prior in self.priors]
-            weights = effect.unclipped(jax.numpy.asarray(centre))
-            shapes = [weights.shape]
-            if not is_traced(weights) and (bad := ~(np.isfinite(weights) & (np.asarray(weights) >= 0))).any():
-                where = name_bins(np.atleast_1d(bad))
-                raise InputError(f"{label} gives a negative or non-finite weight at its prior's centre, in {where}")
-        for shape in shapes:
-            if shape not in ((), (1,), response.shape[:1]):
-                raise InputError(f"{label} has weights of shape {shape}, for {response.shape[0]} reco bins")
+    @classmethod
+    def normalisation(
+        cls,
+        name: str,
+        prior: Prior | None = None,
+        *,
+        of: Names | None = None,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
+        """The backgrounds named in `of`, or all, times xi. Without a `prior` xi is free, for control regions to fix."""
+        effect = BackgroundRate(np.ones(1), np.ones(()), None if of is None else _names(of))
+        return cls(name, prior or Free(1.0), effect, group=group, profiled=profiled)
 
 
 def _names(name: Names) -> tuple[str, ...]:
-    names = tuple(name) if isinstance(name, list | tuple) else (name,)
-    if not names or not all(isinstance(each, str) for each in names):
-        raise InputError(f"a systematic's name must be text, or a list of texts, not {name!r}")
-    return names  # type: ignore[return-value]
+    names = (name,) if isinstance(name, str) or not isinstance(name, Sequence) else tuple(name)
+    if not names or not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
+        raise InputError(f"a systematic's name must be text, or a list of different texts, not {name!r}")
+    return names
 
 
-def _per_parameter(name: str, values: ArrayLike, count: int) -> Array:
-    values = as_floats(name, values).ravel()
+def _per_parameter(name: str, given: ArrayLike, count: int) -> Float[Array, " own"]:
+    values = as_floats(name, given).ravel()
     if len(values) not in (1, count):
         raise InputError(f"{name} must have {count} values, not {len(values)}")
     return values * np.ones(count)
 
 
 def _check_degree(label: str, degree: int) -> None:
-    if degree not in range(1, 9):
-        raise InputError(f"degree of {label} must be a whole number from 1 to 8, not {degree!r}")
+    if degree not in range(1, MOST_DEGREE + 1):
+        raise InputError(f"degree of {label} must be a whole number from 1 to {MOST_DEGREE}, not {degree!r}")
 
 
-def _read_sets(name: str, histograms: Any, count: int) -> tuple[Array, Array]:
+def _by_background(name: str, given: CountsLike | None) -> dict[str, Array | dict[str, Array]]:
+    def checked(label: str, counts: CountsLike) -> Array | dict[str, Array]:
+        if isinstance(counts, Mapping):
+            return {str(key): as_flat_counts(f"{label}[{key!r}]", part).counts for key, part in counts.items()}
+        return as_flat_counts(label, counts).counts
+
+    named = {} if given is None else given if isinstance(given, Mapping) else {UNNAMED: given}
+    return {str(key): checked(f"{name}[{key!r}]", counts) for key, counts in named.items()}
+
+
+def _read_sets(name: str, histograms: Sequence[CountsLike], count: int) -> tuple[Array, Array]:
     """The contents and variances, as [point, bin]."""
     if len(histograms) != count:
         raise InputError(f"{name} must have a row for each of the {count} points, but has {len(histograms)}")
-    sets: list[Array] = []
-    for k, one in enumerate(histograms):
-        size = np.size(one.values() if is_histogram(one) else getattr(one, "counts", one))
-        if sets and size != len(sets[0]):
-            raise InputError(f"{name} differ in length: row {k} has {size} bins, and row 0 has {len(sets[0])}")
-        sets.append(as_measured(f"row {k} of {name}", one, Numbered(size), nonnegative=True))
+    sets = [as_flat_counts(f"row {k} of {name}", one, nonnegative=True) for k, one in enumerate(histograms)]
+    for k, one in enumerate(sets):
+        if len(one) != len(sets[0]):
+            raise InputError(f"{name} differ in length: row {k} has {len(one)} bins, and row 0 has {len(sets[0])}")
     xp = namespace(sets)
-    variances = [one.counts if one.variance is None else one.variance for one in sets]
-    return xp.stack([one.counts for one in sets]), xp.stack(variances)
+    return xp.stack([one.counts for one in sets]), xp.stack([one.variances() for one in sets])

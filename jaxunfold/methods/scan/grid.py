@@ -1,44 +1,54 @@
 """Fits over a grid of regularizer fields, arranged as paths from strong to weak regularisation."""
 
+from __future__ import annotations
+
 import math
 import os
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, namespace
+from jaxunfold.methods.minimum import follow
 from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial, lanes_of
-from jaxunfold.solver.batching import cores, map_batched
-from jaxunfold.solver.optimum import follow, implicit
+from jaxunfold.model.trial import Trial
+from jaxunfold.solver.batching import lanes_for, map_batched
+from jaxunfold.solver.implicit import implicit
+from jaxunfold.solver.threads import cores
 
 # One more Newton step follows, so the minima are good to about the square of this.
 SCAN_TOLERANCE = 1e-8
-SHORTEST_CPU_PATH, LONGEST_PATH = 8, 64
+# A cold start costs as much as several warm ones; longer paths gain nothing more, and make checkpoints rare.
+SHORTEST_CPU_PATH = 8
+LONGEST_PATH = 64
 
 
 class Points(NamedTuple):
     """The fits of a grid: each leaf is [toy (if any), *grid, ...]."""
 
-    params: Array
-    status: Array
-    values: Array
-    deviance: Array
-    penalty: Array
+    params: Float[Array, "... parameter"]
+    status: Int[Array, ...]
+    values: Float[Array, "... bin"]
+    deviance: Float[Array, ...]
+    penalty: Float[Array, ...]
 
 
 def fit_grid(
     model: Model, trial: Trial, grid: dict[str, Array], progress: bool, checkpoint: str | os.PathLike | None
 ) -> Points:
-    xp, regularizer, lanes = namespace(grid), model.penalizer, lanes_of(model)
+    xp = namespace(grid)
+    regularizer = model.penalizer
+    lanes = lanes_for(model.floats_per_fit)
     along = regularizer.strength if regularizer.strength in grid else list(grid)[-1]
     assert along is not None
     others = [name for name in grid if name != along]
     order = xp.argsort(-regularizer.power * grid[along])
     lead = trial.measured.counts.shape[:-1]
     shape = (*lead, *(len(grid[name]) for name in others))
-    paths, steps = math.prod(shape), len(order)
+    paths = math.prod(shape)
+    steps = len(order)
     length = steps if model.spectrum.needs_continuation else _path_length(paths, steps, lanes)
     pieces = -(-steps // length)
 
@@ -49,13 +59,14 @@ def fit_grid(
     rows = (place[0] if lead else None, fixed, {along: xp.asarray(grid[along])[order][step]})
     found = map_batched(
         _fit_path,
-        (model.bare(), trial),
+        (model.bare, trial),
         rows,
         lanes=lanes,
         progress="scan" if progress else None,
         checkpoint=checkpoint,
     )
-    rank, axis = xp.argsort(order), len(lead) + list(grid).index(along)
+    rank = xp.argsort(order)
+    axis = len(lead) + list(grid).index(along)
     # A grid that already runs from strong to weak needs no copy.
     given = slice(steps) if xp is np and (np.diff(rank) == 1).all() else rank
 
@@ -75,15 +86,18 @@ def _path_length(paths: int, steps: int, lanes: int) -> int:
     return -(-steps // -(-steps // longest))
 
 
-def _fit_path(shared: tuple[Model, Trial], row: tuple) -> Points:
-    (model, trial), (toy, fixed, path) = shared, row
-    problem = trial.pick(toy).problem(model).with_regularizer(**fixed)
+def _fit_path(shared: tuple[Model, Trial], row: tuple[Array | None, dict[str, Array], dict[str, Array]]) -> Points:
+    model, trial = shared
+    toy, fixed, path = row
+    problem = trial.pick(toy).problem(model).with_numbers(fixed)
     minima = follow(problem, path, SCAN_TOLERANCE, keep_hessian=problem.has_costly_hessian)
 
-    def point(fields: dict[str, Array], x: Array, status: Array) -> Points:
-        here = problem.with_regularizer(**fields)
+    def point(numbers: dict[str, Array], x: Array, status: Array) -> Points:
+        here = problem.with_numbers(numbers)
         x = implicit(here, x)
-        unpenalised = here.misfit(here.model.expected(x)) + here.constraint(x)
-        return Points(x, status.astype("int8"), here.model.values(x), 2 * unpenalised, here.model.penalty(x))
+        terms = here.terms(x)
+        return Points(
+            x, status.astype("int8"), here.model.reported(x), 2 * terms.unpenalised, jax.numpy.asarray(terms.penalty)
+        )
 
     return jax.vmap(point)(path, minima.x, minima.status)

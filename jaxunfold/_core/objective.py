@@ -1,0 +1,97 @@
+"""All that the solver knows of what it minimises."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxunfold._core.arrays import Array
+from jaxunfold._core.pytree import Pytree
+
+
+class Walls(NamedTuple):
+    """The parameters x must keep `matrix @ x + offset` positive."""
+
+    matrix: Float[Array, "wall parameter"]
+    offset: Float[Array, " wall"]
+
+    def clearance(self, x: Float[Array, " parameter"]) -> Float[Array, " wall"]:
+        return self.matrix @ x + self.offset
+
+
+class Domain(NamedTuple):
+    """Where the parameters may go. No step is longer than `longest_step`; `logarithms` marks those of bins."""
+
+    lower: Float[np.ndarray, " parameter"]
+    upper: Float[np.ndarray, " parameter"]
+    longest_step: Float[np.ndarray, " parameter"]
+    logarithms: Bool[np.ndarray, " parameter"]
+    walls: Walls | None = None
+
+    def at_bound(self, x: Float[Array, " parameter"]) -> Bool[Array, " parameter"]:
+        return (x <= self.lower) | (x >= self.upper)
+
+    @property
+    def is_unbounded(self) -> bool:
+        return self.walls is None and bool(np.isinf(self.lower).all() and np.isinf(self.upper).all())
+
+
+class Operator(NamedTuple):
+    """A Hessian that is too large to form: its product with a vector, and roughly its diagonal."""
+
+    product: Callable[[Array], Array]
+    diagonal: Float[Array, " parameter"]
+
+
+class Expansion(NamedTuple):
+    """An objective to second order."""
+
+    value: Float[Array, ""]
+    gradient: Float[Array, " parameter"]
+    hessian: Float[Array, "parameter parameter"] | Operator
+
+
+class Objective(Pytree):
+    """A function to minimise. Its arrays are leaves, so the minimum can be differentiated by them."""
+
+    @property
+    @abc.abstractmethod
+    def domain(self) -> Domain:
+        """Where the parameters may go."""
+
+    @abc.abstractmethod
+    def expand(self, x: Float[Array, " parameter"], exact: Bool[Array, ...] | bool) -> Expansion:
+        """Value, gradient and Hessian. Where not `exact`, the Hessian may be a more convex stand-in."""
+
+    def gradient(self, x: Float[Array, " parameter"]) -> Float[Array, " parameter"]:
+        return self.expand(x, True).gradient
+
+
+def hessian_diagonal(hessian: Array | Operator) -> Float[Array, " parameter"]:
+    if isinstance(hessian, Operator):
+        return hessian.diagonal
+    # Under vmap a masked sum fuses with its neighbours, and a gather does not.
+    return jnp.where(np.eye(len(hessian), dtype=bool), hessian, 0.0).sum(axis=0)
+
+
+def add_diagonal(hessian: Array, extra: Float[Array, " parameter"]) -> jax.Array:
+    return jnp.where(np.eye(len(extra), dtype=bool), hessian + extra, hessian)
+
+
+def damped(hessian: Array | Operator, extra: Float[Array, " parameter"]) -> Array | Operator:
+    """`add_diagonal` for either form of a Hessian."""
+    if isinstance(hessian, Operator):
+        return Operator(lambda v: hessian.product(v) + extra * v, hessian.diagonal + extra)
+    return add_diagonal(hessian, extra)
+
+
+def formed(hessian: Array | Operator) -> Array:
+    """The Hessian of an objective that is known to form it."""
+    assert not isinstance(hessian, Operator)
+    return hessian

@@ -1,0 +1,139 @@
+"""`assume="falling"` and `"nothing"`: strict bounds as a result."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxunfold._core.arrays import Array, is_traced, replace, to_host
+from jaxunfold._core.compiling import compiled
+from jaxunfold._core.linalg import diagonal_of
+from jaxunfold._core.sparse import dense
+from jaxunfold.detector.binning import Binning, Boxes, finite_edges
+from jaxunfold.errors import InputError, warn
+from jaxunfold.methods.unfold.cells import Cells
+from jaxunfold.methods.unfold.design import cell_matrix
+from jaxunfold.methods.unfold.strict import StrictBounds
+from jaxunfold.model.likelihoods.base import Deviance
+from jaxunfold.model.model import Model
+from jaxunfold.model.trial import Trial
+from jaxunfold.results.covariances import ONE_SIGMA
+from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.fit import Fit
+from jaxunfold.results.goodness import POOR_FIT, Goodness
+from jaxunfold.results.intervals import Ends, Intervals
+from jaxunfold.results.laplace import unfitted_counts
+from jaxunfold.results.record import Labels, Record
+from jaxunfold.results.steps import Step
+
+# `significance` is read off the bounds at these numbers of standard deviations.
+SIGNIFICANCES = np.linspace(0.02, 8.0, 58)
+
+
+class StrictIntervals(Intervals):
+    """The bounds on `factors` times the bins of `bounds`."""
+
+    bounds: StrictBounds
+    factors: Float[Array, " bin"]
+
+    def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
+        low, high = self.bounds.interval(level)
+        return self.factors * low, np.where(self.factors > 0, self.factors, np.inf) * np.maximum(high, 1e-300)
+
+    def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
+        """The most standard deviations, up to 8, at which the lower bound is still above zero."""
+        from scipy.special import erf
+
+        above = np.array([self.bounds.interval(level)[0] > 0 for level in erf(SIGNIFICANCES / np.sqrt(2))])
+        return (above * SIGNIFICANCES[:, None]).max(axis=0)
+
+    def covariance(self) -> Float[Array, "bin bin"]:
+        low, high = self.ends(self.factors, self.factors, ONE_SIGMA)
+        return np.diag(((high - low) / 2) ** 2)
+
+    def mapped(self, step: Step, values: Float[Array, "... bin"]) -> Intervals:
+        matrix = dense(step.matrix)
+        if step.total_weights is not None or not step.keeps_sign(0 * values).all():
+            raise InputError("strict bounds can be merged and scaled by positive factors, but not transformed")
+        if step.merges or matrix.shape[0] != matrix.shape[1]:
+            return StrictIntervals(
+                replace(self.bounds, report=matrix * self.factors @ self.bounds.report), np.ones(len(matrix))
+            )
+        return StrictIntervals(self.bounds, matrix @ self.factors)
+
+
+def strict_bounds(start: Fit, cells: Cells, inner: Binning) -> Estimate:
+    """The bounds, with the nuisances and the simulation's errors taken at the default unfolding `start`."""
+    if is_traced(start):
+        raise InputError(f'assume="{start.assume}" cannot run under jit, vmap or grad: use "resolved" there')
+    model = start.model
+    matrix, background, dispersion, covariance, extra, shifts = to_host(
+        _inputs(model.bare, cells, start.trial, start.params)
+    )
+    signed = model.likelihood.signed
+    counts = np.asarray(start.counts)
+    bounds = StrictBounds(
+        np.maximum(matrix, 0.0),
+        counts,
+        np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, matrix.shape[1] - inner.size))),
+        background=background if signed else np.maximum(background, 0.0),
+        dispersion=None if signed else dispersion,
+        extra_variance=np.maximum(extra, 0.0),
+        covariance=covariance if signed else None,
+        shifts=shifts,
+        **(_falling(inner, matrix.shape[1]) if start.assume == "falling" else {}),
+    )
+    best = bounds.best()
+    deviance, dof = bounds.goodness()
+    goodness = Goodness.of(Deviance(np.asarray(deviance), dof, 2 * dof, dof), 0.0)
+    described = bool(goodness.p_value >= POOR_FIT)
+    if not described:
+        warn(f"no spectrum that obeys the assumption describes the counts ({goodness}), so the bounds do not hold")
+    intervals = StrictIntervals(bounds, np.ones(model.bins.size))
+    values = bounds.report @ best
+    total = intervals.covariance()
+    record = Record(
+        converged=described,
+        unmeasured=np.isinf(np.diagonal(total)),
+        at_zero=values <= 0,
+        efficiency=start.record.efficiency,
+        refolding=start.refolding._replace(expected=bounds.matrix @ best + bounds.background, goodness=goodness),
+        reco_bins=model.response.reco_bins,
+        intervals=intervals,
+    )
+    status = "converged" if described else "FAILED: the counts contradict the assumption"
+    labels = Labels("Strict bounds", assume=start.assume, facts=(("status", status),))
+    return Estimate(values, total, model.bins, "none: errors are half the 68% bounds", labels=labels, record=record)
+
+
+def _falling(bins: Binning, cells: int) -> dict[str, Array | list[np.ndarray]]:
+    """The runs along which the density never rises, and the cells' widths. An open bin has no density."""
+    if any(isinstance(part, Boxes) and part.ndim > 1 for part in bins.species):
+        raise InputError('assume="falling" needs true bins along one axis: use "nothing"')
+    widths = np.ones(cells)
+    runs = []
+    for (numbers,), edges in bins.lines():
+        widths[numbers] = np.diff(finite_edges(edges))
+        runs.append(numbers[np.isfinite(np.diff(edges))])
+    return {"runs": runs, "widths": widths}
+
+
+@compiled
+def _inputs(model: Model, cells: Cells, trial: Trial, x: Array) -> tuple[Array, ...]:
+    problem = trial.problem(model)
+    misfit = problem.misfit
+    xi = model.nuisances(x)
+    values = model.values(x)
+    expected = model.expected(x)
+    background = model.smear(0 * values, xi) + (0.0 if model.off is None else model.off.mean)
+    covariance = misfit.covariance(expected)
+    prediction = model.prediction_variance(values)
+    extra = 0 * expected if prediction is None else prediction
+    if model.off is not None and not model.likelihood.signed:
+        # A channel without off counts may still have a background, as its neighbours show.
+        extra += model.off.alpha * jnp.maximum(
+            model.off.mean, diagonal_of(misfit.covariance(0 * expected)) / (1 + model.off.alpha)
+        )
+    shifts = unfitted_counts(problem, x, expected)
+    return cell_matrix(model, cells, xi), background, misfit.dispersion + 0 * expected, covariance, extra, shifts

@@ -1,0 +1,320 @@
+"""The fine cells that `unfold` fits: parts of the true bins, and shells of the events from outside them.
+
+A response is exact only for the simulated shape inside each of its bins, so that shape must be free.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxunfold._core.arrays import Array, is_traced, namespace
+from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.sparse import dense
+from jaxunfold.detector.binning import Binning, Grid, subdivide
+from jaxunfold.detector.binning.edges import scaled
+from jaxunfold.detector.matrices import ratio
+from jaxunfold.detector.outside import FAKES
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError
+from jaxunfold.methods.unfold.geometry import Geometry, Parts, axis_count
+from jaxunfold.methods.unfold.trends import Trends
+
+# What the slope inside a cell does falls with the square of its width: to 1/16 on one axis, and to 1/4 on several.
+WAYS_ON_ONE_AXIS = 4
+WAYS_ON_SEVERAL_AXES = 2
+# So many cells take half a second. Bins that would pass it are narrow enough as they are.
+MOST_PARTS = 1024
+# So many take minutes, and a few GB.
+MOST_CELLS = 4096
+MOST_ENTRIES = 20_000_000
+# A response with many more true bins than are reported is merged to so many cells a bin, and as many equal ones.
+CELLS_PER_WIDE_BIN = 8
+EQUAL_CELLS = 128
+# Entries this far below their row's largest are taken for zero when a column is interpolated.
+LEAST_ENTRY = 1e-4
+# An efficiency this far below the largest is none, and its inverse square would overflow.
+UNSEEN = 1e-30
+
+
+class Cells(Pytree):
+    """All of an unfolding that does not depend on the counts.
+
+    Attributes:
+        matrix: the response of each cell, at nominal nuisances.
+        detail: what that has beyond the model's own matrix times `to_true`.
+        reference: the simulated spectrum, or a flat one.
+        to_true, report: they sum cells into the response's true bins, and into the reported bins.
+        sides: for each side of the true range, the relative uncertainty of its cells.
+        looseness: the relative variance that each cell has on its own.
+        steps, borders: for each place where the spectrum may have a step, the cells beyond it and those at it.
+        moments: what a slope of one across each of the response's finest bins does to its column.
+        slopes: the slope of each of the pilot's trends across those bins.
+        parents: that bin of each cell inside the true range.
+        inside_share: the mean and the uncertainty of the factor with which `moments` must be added to the signal.
+    """
+
+    matrix: Float[Array, "reco cell"]
+    detail: Float[Array, "reco cell"]
+    reference: Float[Array, " cell"]
+    to_true: Float[Array, "true cell"]
+    report: Float[Array, "bin cell"]
+    trends: Trends
+    sides: Float[Array, "side cell"]
+    looseness: Float[Array, " cell"]
+    steps: Float[Array, "cell step"]
+    borders: Float[Array, "cell step"]
+    moments: Float[Array, "reco source axis"]
+    slopes: Float[Array, "mode source axis"]
+    parents: Int[Array, " inner"]
+    inside_share: Float[Array, " 2"]
+    unmeasured: Bool[Array, " bin"]
+    alike: Bool[Array, " bin"]
+
+
+class _Inner(NamedTuple):
+    """The cells inside the true range, which are `parts` of the bins of `source`."""
+
+    parts: Parts
+    matrix: Float[Array, "reco inner"]
+    reference: Float[Array, " inner"]
+    moments: Float[Array, "reco source axis"]
+
+
+class _Outer(NamedTuple):
+    """The cells outside it. `anchors` holds the true bins whose position a cell takes, if it has no `places`."""
+
+    matrix: Float[Array, "reco outer"]
+    reference: Float[Array, " outer"]
+    sides: Float[Array, "side outer"]
+    anchors: Float[Array, "outer source"]
+    places: Float[Array, "outer axis"]
+    has_place: Bool[np.ndarray, " outer"]
+
+
+def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
+    """The cells for a result on `bins`, or on the response's own; and the binning of those inside the true range."""
+    reported = bins or response.true_bins
+    source = _merged(response, bins) if response.fine is None else response.fine
+    reco, size = source.shape
+    if size > MOST_CELLS or reco * size > MOST_ENTRIES:
+        raise InputError(
+            f"unfold takes up to {MOST_CELLS:,} true bins and {MOST_ENTRIES:,} matrix cells, but the response is "
+            f"{reco} x {size}: give wider bins=, or use fit with a regularizer, such as LogTikhonov"
+        )
+    coarse = Geometry.of(source.true_bins)
+    reference = _reference(source, coarse)
+    ways = _ways(source.true_bins, reported.size) if response.fine is None or bins is not None else 1
+    inner = _inner(source, coarse, reference, ways)
+    fine = Geometry.of(inner.parts.bins)
+    outer = _outer(source, coarse, reference)
+    xp = namespace(inner, outer, reported, response)
+
+    def padded(rows: Array) -> Array:
+        return xp.pad(rows, ((0, 0), (0, len(outer.reference))))
+
+    matrix = xp.concatenate([inner.matrix, outer.matrix], axis=1)
+    matrix = xp.where(matrix.sum(axis=0) > UNSEEN * matrix.sum(axis=0).max(), matrix, 0.0)
+    to_true = padded(dense(response.true_bins.overlap(inner.parts.bins)))
+    report = to_true if bins is None else padded(_report(bins, inner.parts.bins, fine))
+    weights = xp.concatenate([inner.reference, outer.reference])
+    signal, fakes = _folding(response)
+    columns = (matrix * weights) @ xp.maximum(report, 0.0).T
+    alike = _alike(columns)
+
+    species = 1.0 * (fine.species == np.arange(len(source.true_bins.species))[:, None])
+    from_anchors = outer.anchors[:, inner.parts.parents]
+    from_anchors = from_anchors / xp.maximum(from_anchors.sum(axis=1, keepdims=True), 1e-300)
+    positions, others = _positions(fine, species, outer, from_anchors)
+    species = xp.concatenate([species, species @ from_anchors.T], axis=1)
+    trends = Trends.of(
+        positions,
+        others if response.simulated is None else None,
+        species,
+        list(map(axis_count, source.true_bins.species)),
+    )
+    steps, borders = _steps(fine, positions, species)
+    # With under one reco bin for two reported ones, most of the spectrum's freedom is out of the counts' sight.
+    unseen_share = max(1 - 2 * reco / reported.size, 0.0)
+    noise = 0 * reference if source.generated_variance is None else xp.minimum(source.generated_variance, 1.0)
+    looseness = xp.concatenate([noise[inner.parts.parents] + unseen_share**2, outer.sides.sum(axis=0) ** 2])
+    # Real counts need all of the correction, and those folded with the matrix itself none. Without `simulated` the
+    # matrix may hold up to one and a half times the slope already. Parts of bins hold all of the correction.
+    mean, spread = (0.3, 0.9) if source.simulated is None else (0.6, 0.7)
+    cells = Cells(
+        matrix=matrix + fakes @ to_true,
+        detail=matrix - signal @ to_true,
+        reference=weights,
+        to_true=to_true,
+        report=report,
+        trends=trends,
+        sides=xp.pad(outer.sides, ((0, 0), (len(inner.reference), 0))),
+        looseness=looseness + (alike @ abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
+        steps=steps,
+        borders=borders,
+        moments=inner.moments,
+        slopes=coarse.derivatives(
+            ratio(inner.parts.summed(trends.pilot.T[:, : fine.species.size]), np.bincount(inner.parts.parents))
+        )[0],
+        parents=inner.parts.parents,
+        inside_share=np.array([mean - (ways > 1), spread]),
+        unmeasured=columns.sum(axis=0) == 0,
+        alike=alike,
+    )
+    return cells, inner.parts.bins
+
+
+def _merged(response: Response, bins: Binning | None) -> Response:
+    """The response on fewer true bins, if it has far more than a result on `bins` needs."""
+    own = response.true_bins
+    if not (isinstance(own, Grid) and isinstance(bins, Grid) and own.ndim == 1) or is_traced(response, bins):
+        return response
+    if own.size <= 2 * (CELLS_PER_WIDE_BIN * bins.size + EQUAL_CELLS):
+        return response
+    wanted = np.searchsorted(own.edges, subdivide(bins.in_units_of(own).edges, CELLS_PER_WIDE_BIN)).clip(0, own.size)
+    edges = own.edges[np.union1d(wanted, np.linspace(0, own.size, EQUAL_CELLS + 1).astype(int))]
+    return response.rebin(edges, _reference(response, Geometry.of(own)))
+
+
+def _ways(bins: Binning, reported: int) -> int:
+    """Into how many parts each bin is split along each axis."""
+    axes = max(map(axis_count, bins.species))
+    wanted = (WAYS_ON_ONE_AXIS if axes == 1 else WAYS_ON_SEVERAL_AXES) * (reported / bins.size) ** (1 / axes)
+    return max(min(round(wanted), int((MOST_PARTS / bins.size) ** (1 / axes) + 1e-9)), 1)
+
+
+def _reference(response: Response, geometry: Geometry) -> Float[Array, " bin"]:
+    """The simulated spectrum, with its least density in the bins that it left empty."""
+    volumes = geometry.volumes
+    if response.simulated is None:
+        return volumes
+    xp = namespace(response.simulated, volumes)
+    density = response.simulated / volumes
+    least = xp.where(density > 0, density, np.inf).min()
+    return xp.where(density > 0, density, xp.where(least < np.inf, least, 1.0)) * volumes
+
+
+def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) -> _Inner:
+    """Columns for the parts of each bin, which change as smoothly as they do from bin to bin, and keep their mean."""
+    matrix = dense(source.matrix)
+    xp = namespace(matrix, geometry, reference)
+    parts = Parts.of(source.true_bins, max(ways, 2))
+    shares = parts.growth(geometry, xp.log(reference / geometry.volumes))
+    shares = shares / parts.summed(shares)[parts.parents]
+    logarithms = xp.log(matrix + LEAST_ENTRY * matrix.max(axis=1, keepdims=True) + 1e-300)
+    # A bin's column is a mean over its parts, so the column at its middle is found by a few corrections.
+    growth = parts.growth(geometry, logarithms)
+    for _ in range(2):
+        growth = parts.growth(geometry, logarithms - xp.log(parts.summed(growth * shares)))
+    columns = growth * (matrix / parts.summed(growth * shares))[:, parts.parents]
+    # Equal parts have a little less spread than their bin.
+    stretched = parts.offsets / (1 - max(ways, 2) ** -2.0)
+    change = (columns - matrix[:, parts.parents]) * shares
+    moments = xp.stack([parts.summed(change * offsets) for offsets in stretched.T], axis=-1)
+    if ways > 1:
+        return _Inner(parts, columns, reference[parts.parents] * shares, moments)
+    whole = Parts(source.true_bins, np.arange(len(reference)), 0 * geometry.neighbours[..., 0])
+    return _Inner(whole, matrix, reference, moments)
+
+
+def _sides(response: Response) -> Bool[np.ndarray, " row"]:
+    assert response.outside is not None
+    return np.array([not name.endswith(FAKES) for name in response.outside.names])
+
+
+def _folding(response: Response) -> tuple[Float[Array, "reco true"], Float[Array, "reco true"]]:
+    """The matrix with the events from outside the true range, and the matrix of the fakes."""
+    matrix = dense(response.matrix)
+    if (outside := response.outside) is None:
+        return matrix, 0 * matrix
+    sides = _sides(response)
+    return matrix + outside.columns.T * sides @ outside.anchors, outside.columns.T * ~sides @ outside.anchors
+
+
+def _outer(source: Response, geometry: Geometry, reference: Array) -> _Outer:
+    """A cell for each shell, and one for what a side has beyond its shells."""
+    reco, size = source.shape
+    axes = geometry.middles.shape[1]
+    if source.outside is None:
+        return _Outer(*map(np.zeros, [(reco, 0), 0, (0, 0), (0, size), (0, axes)]), np.zeros(0, bool))
+    outside = source.outside.on_scale_of(reference)
+    xp = namespace(outside, reference)
+    sides = np.flatnonzero(_sides(source))
+    counts = (outside.columns * (outside.anchors @ reference)[:, None])[sides]
+    members = np.eye(len(sides))
+    places = np.zeros((len(sides), axes))
+    if (shells := outside.shells) is not None:
+        own = 1.0 * (shells.row == sides[:, None])
+        counts = xp.concatenate([counts * (own.sum(axis=1, keepdims=True) == 0), shells.counts])
+        members = xp.concatenate([members, own], axis=1)
+        places = xp.concatenate([places, shells.positions[:, :axes]])
+    counts = xp.maximum(counts, 0.0)
+    totals = counts.sum(axis=1)
+    uncertainty = members * outside.uncertainty[sides, None]
+    has_place = np.arange(len(totals)) >= len(sides)
+    return _Outer(ratio(counts.T, totals), totals, uncertainty, members.T @ outside.anchors[sides], places, has_place)
+
+
+def _report(bins: Binning, inner: Binning, geometry: Geometry) -> Float[Array, "bin inner"]:
+    """Sums cells into `bins`. Where an edge cuts a cell, the slope between its neighbours says how it is shared."""
+    try:
+        shares = bins.overlap(inner)
+    except InputError as error:
+        raise InputError(f"bins must lie inside the response's true edges: {error}") from None
+    if not is_traced(shares) and (shares.data == 1).all():
+        return dense(shares)
+    xp = namespace(shares, geometry)
+    probes = Parts.of(inner, 8 if geometry.middles.shape[1] == 1 else 2)
+    inside = dense(bins.overlap(probes.bins)) / np.bincount(probes.parents)[probes.parents]
+    report = dense(shares)
+    slopes = geometry.derivatives(xp.diag(1 / geometry.volumes))[0]
+    for axis, offsets in enumerate(probes.offsets.T):
+        report = report + probes.summed(inside * offsets) * geometry.volumes @ slopes[..., axis].T
+    return report
+
+
+def _positions(
+    geometry: Geometry, species: Array, outer: _Outer, from_anchors: Array
+) -> tuple[Float[Array, "cell axis"], Float[Array, "cell axis"]]:
+    """From -1 to 1 along each axis; and the same in x on a logarithmic axis, and in ln x on a positive linear one."""
+    xp = namespace(geometry, outer)
+
+    def extent(low: Array, high: Array) -> tuple[Array, Array]:
+        """The middle and half the length of each cell's species."""
+        members = species[..., None] > 0
+        start = species.T @ xp.where(members, low, np.inf).min(axis=1)
+        stop = species.T @ xp.where(members, high, -np.inf).max(axis=1)
+        return (start + stop) / 2, xp.maximum(stop - start, 1e-300) / 2
+
+    low = geometry.middles - geometry.widths / 2
+    middle, half = extent(low, low + geometry.widths)
+    positions = (geometry.middles - middle) / half
+    logarithmic = from_anchors @ geometry.logarithmic > 0.5
+    beyond = ratio(scaled(outer.places, logarithmic) - from_anchors @ middle, from_anchors @ half)
+    # A polynomial means nothing far beyond the range that it was fitted to.
+    beyond = xp.where(outer.has_place[:, None], xp.clip(beyond, -1.25, 1.25), from_anchors @ positions)
+
+    positive = species.T @ (species @ (low <= 0)) == 0
+    other = xp.where(positive, xp.log(xp.where(positive, geometry.middles, 1.0)), 0.0)
+    other = xp.where(geometry.logarithmic, xp.exp(xp.minimum(geometry.middles, 300.0)), other)
+    middle, half = extent(other, other)
+    other = (other - middle) / half
+    return xp.concatenate([positions, beyond]), xp.concatenate([other, from_anchors @ other])
+
+
+def _steps(geometry: Geometry, positions: Array, species: Array) -> tuple[Array, Array]:
+    axes, cells = geometry.borders
+    distance = positions[:, axes] - positions[cells, axes]
+    own = species[geometry.species[cells]].T > 0.5
+    at = own & (abs(distance) < 1e-9)
+    return 1.0 * (own & (distance > -1e-9)), at / at.sum(axis=0)
+
+
+def _alike(columns: Float[Array, "reco bin"]) -> Bool[Array, " bin"]:
+    """The bins whose column is a multiple of another's."""
+    xp = namespace(columns)
+    shapes = ratio(columns, columns.sum(axis=0))
+    shapes = ratio(shapes, xp.sqrt((shapes**2).sum(axis=0) + 1e-300))
+    return (shapes.T @ shapes > 1 - 1e-12).sum(axis=0) > 1

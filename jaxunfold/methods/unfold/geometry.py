@@ -1,0 +1,133 @@
+"""Where bins lie, and how a smooth function changes inside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxunfold._core.arrays import Array, is_traced, namespace
+from jaxunfold.detector.binning import Binning, Boxes, Grid, Slices, finite_edges, is_logarithmic
+from jaxunfold.detector.binning.edges import scaled
+
+# Fewer bins along an axis say too little about what happens inside them.
+FEWEST_BINS = 4
+
+
+class Geometry(NamedTuple):
+    """Coordinates are in ln x on logarithmic axes. Bins without edges count as equal and in order.
+
+    Attributes:
+        species: the number of the species that each bin belongs to.
+        logarithmic: whether the coordinate is ln x.
+        neighbours: three bins in a row along each axis, or thrice the bin itself where it has too few.
+        borders: an axis and a bin, for each place at which a spectrum can have a step.
+    """
+
+    middles: Float[Array, "bin axis"]
+    widths: Float[Array, "bin axis"]
+    logarithmic: Bool[Array, "bin axis"]
+    species: Int[np.ndarray, " bin"]
+    neighbours: Int[np.ndarray, "bin axis 3"]
+    borders: Int[np.ndarray, "2 border"]
+
+    @classmethod
+    def of(cls, bins: Binning) -> Geometry:
+        axes = max(map(axis_count, bins.species))
+        species = np.repeat(np.arange(len(bins.species)), [part.size for part in bins.species])
+        neighbours = np.tile(np.arange(bins.size)[:, None, None], (1, axes, 3))
+        borders = []
+        for number, part in enumerate(bins.species):
+            start = np.searchsorted(species, number)
+            for line, (numbers, _) in enumerate(part.lines()):
+                axis = 1 if isinstance(part, Slices) else line
+                length = numbers.shape[1]
+                borders += [(axis, start + cell) for cell in numbers[0, 1:]]
+                if length >= FEWEST_BINS:
+                    around = np.clip(np.arange(length), 1, length - 2)[:, None] + np.arange(-1, 2)
+                    neighbours[start + numbers, axis] = start + numbers[:, around]
+
+        def per_axis(function: Callable[[Array], Array], absent: float) -> Array:
+            parts = [_along_axes(part, function) for part in bins.species]
+            xp = namespace(parts)
+            return xp.concatenate([xp.pad(p, ((0, 0), (0, axes - p.shape[1])), constant_values=absent) for p in parts])
+
+        widths = per_axis(lambda edges: namespace(edges).diff(_coordinates(edges)), 1.0)
+        middles = per_axis(lambda edges: _coordinates(edges)[:-1], 0.0) + widths / 2
+        logarithmic = per_axis(lambda edges: is_logarithmic(edges) * np.ones(len(edges) - 1), 0.0) > 0
+        return cls(middles, widths, logarithmic, species, neighbours, np.array(borders, int).reshape(-1, 2).T)
+
+    @property
+    def volumes(self) -> Float[Array, " bin"]:
+        return self.widths.prod(axis=1)
+
+    def derivatives(self, values: Float[Array, "... bin"]) -> tuple[Array, Array]:
+        """The first and second derivative [..., bin, axis] of a parabola through the neighbours, per bin width."""
+        known = self.neighbours[..., 0] != self.neighbours[..., 2]
+        places = self.middles[self.neighbours, np.arange(known.shape[1])[:, None]]
+        places = (places - self.middles[..., None]) / self.widths[..., None] + ~known[..., None] * np.arange(3)
+        left, middle, right = (values[..., self.neighbours[..., k]] for k in range(3))
+        first = (middle - left) / (places[..., 1] - places[..., 0])
+        half = ((right - middle) / (places[..., 2] - places[..., 1]) - first) / (places[..., 2] - places[..., 0])
+        return first - half * (places[..., 0] + places[..., 1]), 2 * half
+
+
+class Parts(NamedTuple):
+    """Equal parts of bins: the bin that holds each, and the part's distance from its middle, in its widths."""
+
+    bins: Binning
+    parents: Int[np.ndarray, " part"]
+    offsets: Float[np.ndarray, "part axis"]
+
+    @classmethod
+    def of(cls, bins: Binning, ways: int) -> Parts:
+        axes = max(map(axis_count, bins.species))
+        parents = []
+        offsets = []
+        start = 0
+        for species in bins.species:
+            # Only the numbering matters here, which traced edges have too.
+            whole = species.with_edges(_numbered_edges) if isinstance(species, Boxes) else species
+            parts = whole.subdivided(ways)
+            shares = whole.overlap(parts)
+            own = np.asarray(shares.rows)[np.argsort(shares.columns)]
+            middles = _along_axes(parts, lambda edges: np.arange(len(edges) - 1.0)) / ways
+            counts = np.bincount(own)
+            middles = np.stack([column - (np.bincount(own, column) / counts)[own] for column in middles.T], axis=1)
+            parents.append(start + own)
+            offsets.append(np.pad(middles, ((0, 0), (0, axes - middles.shape[1]))))
+            start += species.size
+        return cls(bins.subdivided(ways), np.concatenate(parents), np.concatenate(offsets))
+
+    def summed(self, values: Float[Array, "... part"]) -> Float[Array, "... bin"]:
+        xp = namespace(values)
+        sums = xp.zeros((*values.shape[:-1], self.parents.max() + 1))
+        if xp is not np:
+            return sums.at[..., self.parents].add(values)
+        order = np.argsort(self.parents, kind="stable")
+        return np.add.reduceat(values[..., order], np.searchsorted(self.parents[order], np.arange(sums.shape[-1])), -1)
+
+    def growth(self, geometry: Geometry, logarithms: Float[Array, "... bin"]) -> Float[Array, "... part"]:
+        """By what factor a smooth function, with these logarithms in the bins, differs in each part from its bin."""
+        xp = namespace(geometry, logarithms)
+        first, second = (each[..., self.parents, :] for each in geometry.derivatives(logarithms))
+        return xp.exp(xp.clip((self.offsets * (first + self.offsets * second / 2)).sum(axis=-1), -20, 20))
+
+
+def axis_count(bins: Binning) -> int:
+    return bins.ndim if isinstance(bins, Boxes) else 1
+
+
+def _along_axes(bins: Binning, function: Callable[[Array], Array]) -> Float[Array, "bin axis"]:
+    return (bins if isinstance(bins, Boxes) else Grid(np.arange(bins.size + 1.0))).along_axes(function)
+
+
+def _coordinates(edges: Array) -> Array:
+    return scaled(finite_edges(edges), is_logarithmic(edges))
+
+
+def _numbered_edges(edges: Array, axis: int) -> Array:
+    numbers = np.arange(len(edges), dtype=float)
+    return numbers if is_traced(edges) else np.where(np.isinf(edges), edges, numbers)

@@ -1,0 +1,1 @@
+"""How far counts lie from their expectation."""

@@ -1,0 +1,214 @@
+"""Poisson counts, which may be weighted or have a measured background."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, replace
+from jaxunfold.errors import InputError
+from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.model.likelihoods.base import NEXT_TO_NOTHING, Deviance, Likelihood, Misfit, Observed
+from jaxunfold.model.pooling import Windows
+
+# A mean weight that is taken from so many effective events biases a fit by under 1%, for log-normal weights.
+ENOUGH_EVENTS = 100.0
+# The most that NumPy's Poisson sampler takes.
+LARGEST_MEAN = 1e18
+
+
+def _half_deviance(expected: Array, counts: Array) -> Array:
+    filled = counts > 0
+    # Written in the ratio, the terms keep their digits at any number of counts.
+    ratio = jnp.where(filled, expected, 1.0) / jnp.where(filled, counts, 1.0)
+    return jnp.where(filled, counts * (ratio - 1 - jnp.log(ratio)), expected)
+
+
+@jax.jit
+def poisson_nll(expected: ArrayLike, counts: ArrayLike) -> Float[Array, ""]:
+    """Half the Poisson deviance: the sum of mu - g + g ln(g / mu), for `expected` mu and `counts` g."""
+    return _half_deviance(jnp.asarray(expected, float), jnp.asarray(counts, float)).sum()
+
+
+class Poisson(Likelihood):
+    """Independent Poisson counts: sum_i s_i [mu_i - g_i + g_i ln(g_i / mu_i)].
+
+    s is 1 for plain counts and an exact response. Otherwise it gives each bin its right variance, as in Bohm and
+    Zech's scaled Poisson distribution, with the mean weight taken from enough neighbouring bins.
+    """
+
+    def __call__(self, expected: ArrayLike, counts: ArrayLike) -> Float[Array, ""]:
+        return poisson_nll(expected, counts)
+
+    def terms(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, " reco"]:
+        return _half_deviance(expected, counts)
+
+    def draw(
+        self, random: np.random.Generator, expected: Float[Array, "... reco"], n: int
+    ) -> Float[np.ndarray, "toy reco"]:
+        if not (expected < LARGEST_MEAN).all():
+            raise InputError(f"Poisson toys need expected counts from 0 to {LARGEST_MEAN:g}: check the truth")
+        return random.poisson(np.maximum(expected, 0), (n, np.shape(expected)[-1])).astype(float)
+
+    def given(self, observed: Observed) -> Misfit:
+        off = observed.off
+        weight, pooled_weight = _mean_weights(observed)
+        subtracted = None
+        variance = observed.expected
+        if off is not None:
+            variance = variance + (1 + off.alpha) * off.mean
+        if off is not None and off.grouped:
+            sparse, mean = off.pooled(observed.sizes)
+            alpha = jnp.where(sparse, off.alpha, 0.0)
+            subtracted = Subtracted(sparse, alpha * off.counts, alpha * (1 + alpha) * mean, alpha)
+            variance = jnp.where(sparse, observed.expected + subtracted.variance, variance)
+            off = replace(off, counts=jnp.where(sparse, 0.0, off.counts), alpha=off.alpha - alpha)
+        widening: Scalar = 0.0
+        if observed.prediction_variance is not None:
+            widening = _ratio(observed.prediction_variance, variance, 0.0)
+        weighted = observed.counts.variance is not None
+        return PoissonMisfit(observed.counts.counts, weight, 1 / (pooled_weight + widening), off, subtracted, weighted)
+
+
+def _mean_weights(observed: Observed) -> tuple[Array, Array]:
+    """Each bin's sum of squared weights over its sum of weights; and the same from enough neighbours.
+
+    A bin's own ratio is high when its sum is, so as the weight in a fit it would pull the total down.
+    """
+    sums = observed.counts.counts
+    squares = observed.counts.variance
+    if squares is None:
+        return jnp.ones(()), jnp.ones(())
+    own = _ratio(squares, sums, 1.0)
+    known = 1.0 * ((sums > 0) & (squares > 0))
+    windows = Windows.holding(known * sums / own, ENOUGH_EVENTS, observed.sizes)
+    # The geometric mean follows weights that fall over decades.
+    pooled = jnp.exp(windows.sum(jnp.log(own)) / jnp.maximum(windows.sum(known), 1.0))
+    return jnp.where(known > 0, own, pooled), pooled
+
+
+def _ratio(above: Array, below: Array, otherwise: float) -> Array:
+    defined = (above > 0) & (below > 0)
+    return jnp.where(defined, above / jnp.where(defined, below, 1.0), otherwise)
+
+
+class Subtracted(NamedTuple):
+    """The `background` of the `sparse` channels of an off region, and the `variance` that it leaves without signal.
+
+    Adding that variance to the excess and to its expectation gives a Poisson term with the right mean and variance.
+    """
+
+    sparse: Bool[Array, " reco"]
+    background: Float[Array, " reco"]
+    variance: Float[Array, " reco"]
+    alpha: Float[Array, " reco"]
+
+
+class PoissonMisfit(Misfit):
+    """Poisson counts of events with a mean `weight`. Each bin informs as a `share` of its counts would."""
+
+    weight: Array
+    share: Array
+    profiled: OffRegion | None
+    subtracted: Subtracted | None
+    weighted: bool = eqx.field(static=True)
+
+    def _profiled_off(self, expected: Array) -> Scalar:
+        return 0.0 if self.profiled is None else self.profiled.expected_off(expected, self.counts)
+
+    def _mean_and_counts(self, expected: Array) -> tuple[Array, Array]:
+        """The two arguments of each bin's Poisson term."""
+        if self.profiled is not None:
+            expected = expected + self.profiled.alpha * self._profiled_off(expected)
+        if (subtracted := self.subtracted) is None:
+            return expected, self.counts
+        return expected + subtracted.variance, self.counts - subtracted.background + subtracted.variance
+
+    def _terms(self, expected: Array) -> Array:
+        mean, counts = self._mean_and_counts(expected)
+        terms = _half_deviance(mean, counts)
+        if self.profiled is not None:
+            terms += _half_deviance(self.profiled.expected_off(expected, self.counts), self.profiled.counts)
+        if self.subtracted is not None:
+            # Several off counts can outweigh the added variance; the slope must still be 1 - counts / mean.
+            growth = jnp.where(counts < 0, mean / jnp.where(counts < 0, self.subtracted.variance, 1.0), 1.0)
+            terms -= jnp.minimum(counts, 0.0) * (1 + jnp.log(growth))
+        return terms
+
+    def __call__(self, expected: Float[Array, " reco"]) -> Float[Array, ""]:
+        return jnp.sum(self.share * self._terms(expected))
+
+    def slope(self, expected: Float[Array, " reco"]) -> Float[Array, " reco"]:
+        # Unlike autodiff of the value, this still depends on the counts of an empty bin.
+        mean, counts = self._mean_and_counts(expected)
+        return self.share * (1 - counts / (mean + NEXT_TO_NOTHING))
+
+    def total(self, expected: Float[Array, " reco"]) -> Float[Array, " reco"]:
+        mean, counts = self._mean_and_counts(expected)
+        return mean if self.subtracted is None else mean + (self.counts - counts)
+
+    def _variance(self, expected: Array) -> Array:
+        variance = self._mean_and_counts(expected)[0]
+        if self.profiled is not None:
+            variance = variance + self.profiled.alpha**2 * self._profiled_off(expected)
+        return jnp.abs(variance) + NEXT_TO_NOTHING
+
+    def information(self, expected: Float[Array, " reco"]) -> Array:
+        return self.share / self._variance(expected)
+
+    def covariance(self, expected: Float[Array, " reco"]) -> Array:
+        return self.weight * self._variance(expected)
+
+    @property
+    def has_other_weights(self) -> bool:
+        return self.weighted
+
+    @property
+    def dispersion(self) -> Scalar:
+        return self.weight
+
+    def deviance(self, expected: Float[Array, " reco"]) -> Deviance:
+        mean, counts = self._mean_and_counts(expected)
+        effective = self.share * mean
+        values = 2 * self.share * self._terms(expected)
+        means, variances = _deviance_moments(effective)
+        if (subtracted := self.subtracted) is not None:
+            # A difference of two Poisson counts has Pearson's statistic, with its fourth cumulant.
+            safe = jnp.where(subtracted.sparse, mean, 1.0)
+            cumulant = mean + subtracted.variance * subtracted.alpha * (subtracted.alpha - 1)
+            values = jnp.where(subtracted.sparse, self.share * (counts - mean) ** 2 / safe, values)
+            means = jnp.where(subtracted.sparse, 1.0, means)
+            variances = jnp.where(subtracted.sparse, 2 + cumulant / safe**2, variances)
+        return Deviance(values.sum(), means.sum(), variances.sum(), jnp.sum(1.0 * (effective > 0)))
+
+
+# Below these means a bin's deviance is nothing, and above them a chi2 to within 0.3%.
+_LOG_MEANS = np.linspace(np.log(1e-6), np.log(60.0), 150)
+
+
+@functools.cache
+def _moment_table() -> Float[np.ndarray, "2 mean"]:
+    means = np.exp(_LOG_MEANS)[:, None]
+    counts = np.arange(160.0)
+    chances = np.exp(counts * np.log(means) - means - np.cumsum(np.log(np.maximum(counts, 1))))
+    deviance = 2 * (means - counts + counts * np.log(np.maximum(counts, 1) / means))
+    first = (chances * deviance).sum(axis=1)
+    table = np.stack([first, (chances * deviance**2).sum(axis=1) - first**2])
+    table[:, 0] = 0
+    table[:, -1] = (1, 2)
+    return table
+
+
+def _deviance_moments(means: Float[Array, " reco"]) -> Float[Array, "2 reco"]:
+    """The mean and variance of a Poisson bin's deviance, which with few counts is far from a chi2."""
+    logs = jnp.log(jnp.maximum(jax.lax.stop_gradient(means), NEXT_TO_NOTHING))
+    place = jnp.clip((logs - _LOG_MEANS[0]) / (_LOG_MEANS[1] - _LOG_MEANS[0]), 0, len(_LOG_MEANS) - 1)
+    below = jnp.minimum(place.astype(int), len(_LOG_MEANS) - 2)
+    table = jnp.asarray(_moment_table())
+    return table[:, below] + (place - below) * (table[:, below + 1] - table[:, below])

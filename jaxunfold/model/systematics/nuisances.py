@@ -1,0 +1,238 @@
+"""All nuisance parameters of a model, with their effects stacked by kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxunfold._core.arrays import Array, is_traced, namespace, replace
+from jaxunfold._core.pytree import Pytree
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError
+from jaxunfold.model.backgrounds import Backgrounds
+from jaxunfold.model.systematics.effects import Change, Context, Effect
+from jaxunfold.model.systematics.priors import Prior
+from jaxunfold.model.systematics.systematic import Systematic
+
+# A Hessian over so many takes 32 MB, and a tenth of a second to factorise.
+MOST_NUISANCES = 2_000
+# The precision of a flat prior: just enough to centre a nuisance that the data say nothing about.
+FLAT_PRECISION = 1e-7
+
+
+class Stack(NamedTuple):
+    """Effects of one kind along a first axis, and for each the numbers of its parameters."""
+
+    effect: Effect
+    index: Int[Array, "effect own"]
+
+
+class Nuisance(NamedTuple):
+    """One parameter. `source` names it in a breakdown, and `group` in a breakdown by group."""
+
+    name: str
+    source: str
+    group: str
+
+
+class Nuisances(Pytree):
+    """The parameters xi = centres + widths * z. A fit moves the z that are `profiled`.
+
+    The others stay at `held`, and their covariance, `held_root @ held_root.T`, is propagated. By default these are
+    their priors' centres and variances.
+    """
+
+    labels: tuple[Nuisance, ...] = eqx.field(static=True)
+    priors: tuple[Prior, ...]
+    kinds: tuple[type[Prior], ...] = eqx.field(static=True)
+    profiled: tuple[bool, ...] = eqx.field(static=True)
+    centres: Float[Array, " nuisance"]
+    widths: Float[Array, " nuisance"]
+    stacks: tuple[Stack, ...]
+    held: Float[Array, " nuisance"]
+    held_root: Float[Array, "held held"] | None
+
+    @classmethod
+    def of(cls, systematics: Sequence[Systematic], response: Response, backgrounds: Backgrounds | None) -> Nuisances:
+        """Systematics of one name share one parameter."""
+        owners: dict[str, tuple[int, Prior, Systematic]] = {}
+        by_kind: dict[object, list[Stack]] = {}
+        for systematic in systematics:
+            for name, prior in zip(systematic.names, systematic.priors, strict=True):
+                _check_agreement(
+                    name, prior, systematic, *owners.setdefault(name, (len(owners), prior, systematic))[1:]
+                )
+            if len(owners) > MOST_NUISANCES:
+                raise InputError(f"{len(owners)} nuisance parameters are past the limit of {MOST_NUISANCES:,}")
+            for effect, own in systematic.effects:
+                centre = [systematic.priors[k].centre for k in own]
+                context = Context(
+                    f"systematic {systematic.name!r}", namespace(centre).stack(centre), response, backgrounds
+                )
+                index = np.array([owners[systematic.names[k]][0] for k in own])
+                stack = Stack(effect.bind(context), index)
+                leaves, structure = jax.tree.flatten(stack)
+                by_kind.setdefault((structure, *map(np.shape, leaves)), []).append(stack)
+        groups = {name: each.group for each in systematics for name in each.names if each.group is not None}
+        sources = {name: owner.source or name for name, (_, _, owner) in owners.items()}
+        priors = tuple(prior for _, prior, _ in owners.values())
+        xp = namespace(priors)
+        return cls(
+            labels=tuple(Nuisance(name, source, groups.get(name, source)) for name, source in sources.items()),
+            priors=priors,
+            kinds=tuple(map(type, priors)),
+            profiled=tuple(owner.profiled for _, _, owner in owners.values()),
+            centres=xp.array([prior.centre for prior in priors], float),
+            widths=xp.array([prior.width for prior in priors], float),
+            stacks=tuple(jax.tree.map(_stacked, *stacks) for stacks in by_kind.values()),
+            held=np.zeros(len(priors)),
+            held_root=None,
+        )
+
+    def holding(self, z: Float[Array, " nuisance"], root: Float[Array, "nuisance nuisance"]) -> Nuisances:
+        """With none profiled: all are taken to be z, with the covariance `root @ root.T`."""
+        return replace(self, profiled=(False,) * self.size, held=z, held_root=root)
+
+    @property
+    def size(self) -> int:
+        return len(self.kinds)
+
+    @property
+    def free(self) -> Int[np.ndarray, " free"]:
+        """The numbers of those that are profiled."""
+        return np.flatnonzero(self.profiled)
+
+    @property
+    def fixed(self) -> Int[np.ndarray, " held"]:
+        return np.flatnonzero(np.logical_not(self.profiled))
+
+    @property
+    def is_measurement(self) -> np.ndarray:
+        return np.array([kind.is_measurement for kind in self.kinds], bool)
+
+    @property
+    def precision(self) -> Float[np.ndarray, " nuisance"]:
+        """Of each z in the objective."""
+        return np.where(self.is_measurement, 1.0, FLAT_PRECISION)
+
+    @property
+    def reach(self) -> Float[np.ndarray, " nuisance"]:
+        return np.array([kind.reach for kind in self.kinds])
+
+    @property
+    def spread(self) -> Float[np.ndarray, " nuisance"]:
+        return np.array([kind.spread for kind in self.kinds])
+
+    @property
+    def root(self) -> Float[Array, "held held"]:
+        """A root of the covariance of the z that are held: `root @ root.T`."""
+        return np.diag(self.spread[self.fixed]) if self.held_root is None else self.held_root
+
+    @property
+    def can_turn(self) -> bool:
+        return any(stack.effect.can_turn for stack in self.stacks)
+
+    def standard(self, free: Float[Array, "... free"]) -> Float[Array, "... nuisance"]:
+        """All z, from those that are profiled."""
+        if all(self.profiled):
+            return free
+        return self.held + free @ np.eye(self.size)[self.free]
+
+    def at(self, free: Float[Array, "... free"]) -> Float[Array, "... nuisance"]:
+        """All parameters in their own units, from the z that are profiled."""
+        return self.centres + self.widths * self.standard(free)
+
+    def _each(self, function: Callable[[Effect, Array], Change], xi: Array) -> Iterable[tuple[Change, Array]]:
+        for effect, index in self.stacks:
+            yield jax.vmap(function)(effect, jnp.asarray(xi)[index]), index
+
+    def change(self, xi: Float[Array, " nuisance"], values: Float[Array, " true"]) -> Change:
+        """The sum of all effects."""
+        changes = self._each(lambda effect, own: effect.change(own, values), xi)
+        return add_changes(jax.tree.map(lambda part: part.sum(axis=0), change) for change, _ in changes)
+
+    def matrix_change(self, xi: Float[Array, " nuisance"], size: int) -> Float[Array, "reco true"] | None:
+        """d (the change of the signal) / d values, or None if no effect moves the matrix."""
+        changes = self._each(lambda effect, own: Change(signal=effect.matrix_change(own, size)), xi)
+        return add_changes(jax.tree.map(lambda part: part.sum(axis=0), change) for change, _ in changes).signal
+
+    def _by_nuisance(self, function: Callable[[Effect, Array], Change], xi: Array) -> Change:
+        """Adds up changes that lead with an axis over an effect's own parameters, into one over all nuisances."""
+
+        def scattered(part: Array, index: Array) -> Array:
+            return jnp.zeros((self.size, *part.shape[2:])).at[index].add(part)
+
+        return add_changes(
+            jax.tree.map(lambda part, index=index: scattered(part, index), change)
+            for change, index in self._each(function, xi)
+        )
+
+    def slopes(self, xi: Float[Array, " nuisance"], values: Float[Array, " true"]) -> Change:
+        """d change / d z, along a first axis. Each effect is differentiated by its own few parameters alone."""
+
+        def own_slopes(effect: Effect, own: Array) -> Change:
+            along = jax.linearize(lambda own: effect.change(own, values), own)[1]
+            return jax.vmap(along)(jnp.eye(len(own)))
+
+        return jax.tree.map(lambda part: (part.T * self.widths).T, self._by_nuisance(own_slopes, xi))
+
+    def steps(self, xi: Float[Array, " nuisance"], values: Float[Array, " true"], sizes: Array) -> Change:
+        """What is added to the change if one z alone moves by its entry in `sizes`, along a first axis."""
+
+        def own_steps(effect: Effect, both: Array) -> Change:
+            own, moves = both.T
+            start = effect.change(own, values)
+            moved = jax.vmap(lambda move: effect.change(own + move, values))(jnp.diag(moves))
+            return jax.tree.map(jnp.subtract, moved, start)
+
+        return self._by_nuisance(own_steps, jnp.stack([xi, sizes * self.widths], axis=1))
+
+    def curvature(
+        self, xi: Float[Array, " nuisance"], values: Float[Array, " true"], pull: Change
+    ) -> tuple[Float[Array, "nuisance nuisance"], Float[Array, "nuisance true"]]:
+        """The second derivatives of the sum of `pull` times the change: by z twice, and by z and the values."""
+
+        def paired(effect: Effect, own: Array, values: Array) -> Array:
+            pairs = zip(effect.change(own, values), pull, strict=True)
+            return sum((jnp.sum(part * weight) for part, weight in pairs if part is not None), jnp.zeros(()))
+
+        second = jax.vmap(jax.jacfwd(jax.grad(paired, (1, 2)), 1), (0, 0, None))
+        twice = jnp.zeros((self.size, self.size))
+        mixed = jnp.zeros((self.size, len(values)))
+        for effect, index in self.stacks:
+            own_twice, own_mixed = second(effect, jnp.asarray(xi)[index], values)
+            twice = twice.at[index[:, :, None], index[:, None]].add(own_twice)
+            mixed = mixed.at[index].add(own_mixed.mT)
+        return twice * self.widths * self.widths[:, None], mixed * self.widths[:, None]
+
+
+NO_NUISANCES = Nuisances((), (), (), (), np.zeros(0), np.zeros(0), (), np.zeros(0), None)
+
+
+def add_changes(changes: Iterable[Change]) -> Change:
+    total = Change()
+    for change in changes:
+        total = Change(*(b if a is None else a if b is None else a + b for a, b in zip(total, change, strict=True)))
+    return total
+
+
+def _stacked(*leaves: Array) -> Array:
+    return namespace(leaves).stack(leaves)
+
+
+def _check_agreement(name: str, prior: Prior, systematic: Systematic, first_prior: Prior, first: Systematic) -> None:
+    if systematic is first:
+        return
+    numbers = (prior.centre, prior.width), (first_prior.centre, first_prior.width)
+    if type(prior) is not type(first_prior) or not (is_traced(numbers) or np.allclose(*numbers, rtol=1e-12, atol=0)):
+        raise InputError(f"the systematics named {name!r} are one nuisance parameter, but have two priors")
+    if systematic.profiled != first.profiled:
+        raise InputError(f"the systematics named {name!r} are one nuisance parameter, but only one is profiled")
+    if None not in (systematic.group, first.group) and systematic.group != first.group:
+        raise InputError(f"the systematics named {name!r} are in two groups, {first.group!r} and {systematic.group!r}")

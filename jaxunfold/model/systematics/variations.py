@@ -1,0 +1,223 @@
+"""Effects that are given as varied responses or backgrounds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, namespace, replace
+from jaxunfold._core.sparse import Sparse, dense
+from jaxunfold.detector.binning import Binning, Stacked
+from jaxunfold.detector.matrices import MAX_DENSE_CELLS, as_matrix, entries
+from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError
+from jaxunfold.model.systematics.effects import Change, Context, Effect
+
+Matrix: TypeAlias = Array | Sparse
+# A whole response, or those of some data sets by name.
+Variation: TypeAlias = Response | Matrix | dict[str, "Response | Matrix"]
+VariationLike: TypeAlias = Response | ArrayLike | Mapping[str, "Response | ArrayLike"]
+
+
+def even_share(xi: Float[Array, ""]) -> Float[Array, ""]:
+    """xi^2 between the two variations, and its tangents beyond them."""
+    return jnp.where(jnp.abs(xi) <= 1, xi**2, 2 * jnp.abs(xi) - 1)
+
+
+class ResponseShift(Effect):
+    """Adds xi `odd` + even_share(xi) `even` to the response's matrix."""
+
+    odd: Float[Matrix, "reco true"]
+    even: Float[Matrix, "reco true"] | None
+
+    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
+        signal = xi[0] * (self.odd @ values)
+        return Change(signal=signal if self.even is None else signal + even_share(xi[0]) * (self.even @ values))
+
+    def bind(self, context: Context) -> Effect:
+        if self.odd.shape != context.response.shape:
+            raise InputError(f"{context.label} has a matrix of shape {self.odd.shape}, not {context.response.shape}")
+        return self
+
+    def matrix_change(self, xi: Float[Array, " own"], size: int) -> Float[Array, "reco true"]:
+        change = xi[0] * dense(self.odd)
+        return change if self.even is None else change + even_share(xi[0]) * dense(self.even)
+
+    @property
+    def can_turn(self) -> bool:
+        return self.even is not None
+
+
+class BackgroundShift(Effect):
+    """Adds xi `odd` + even_share(xi) `even` to the backgrounds."""
+
+    odd: Float[Array, "background reco"]
+    even: Float[Array, "background reco"] | None
+
+    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
+        shifts = xi[0] * self.odd
+        return Change(shifts=shifts if self.even is None else shifts + even_share(xi[0]) * self.even)
+
+    @property
+    def can_turn(self) -> bool:
+        return self.even is not None
+
+
+class _Varied(Effect):
+    """Variations as the user gave them. Only a model knows what they differ from, so they act once bound."""
+
+    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
+        return Change()
+
+
+class VariedResponse(_Varied):
+    """The response moves to `up` at xi = 1, and to `down` at -1; a missing side mirrors the other."""
+
+    up: Variation | None
+    down: Variation | None
+
+    def bind(self, context: Context) -> Effect:
+        up, down = (None if side is None else _difference(context, side) for side in (self.up, self.down))
+        return ResponseShift(*_odd_and_even(up, down))
+
+
+class VariedBackgrounds(_Varied):
+    """The named backgrounds move to `up` at xi = 1, and to `down` at -1; a missing side mirrors the other."""
+
+    up: dict[str, Array | dict[str, Array]]
+    down: dict[str, Array | dict[str, Array]]
+
+    def bind(self, context: Context) -> Effect:
+        backgrounds = context.required_backgrounds()
+        backgrounds.rows(context.label, (*self.up, *self.down))
+        odd = []
+        even = []
+        for name, nominal in zip(backgrounds.names, backgrounds.means, strict=True):
+            label = f"{context.label}, for the background {name!r},"
+            sides = [
+                _counts_difference(label, side[name], nominal, context.response.reco_bins) if name in side else None
+                for side in (self.up, self.down)
+            ]
+            parts = (None, None) if name not in self.up | self.down else _odd_and_even(*sides)
+            odd.append(0 * nominal if parts[0] is None else parts[0])
+            even.append(0 * nominal if parts[1] is None else parts[1])
+        xp = namespace(odd, even)
+        return BackgroundShift(xp.stack(odd), xp.stack(even) if self.up and self.down else None)
+
+
+class BackgroundDeviation(_Varied):
+    """Adds xi times these counts to the named backgrounds."""
+
+    deviations: dict[str, Float[Array, " reco"]]
+
+    def bind(self, context: Context) -> Effect:
+        backgrounds = context.required_backgrounds()
+        parts = [
+            backgrounds.rows(context.label, (name,))[:, None] * context.per_reco_bin(deviation)
+            for name, deviation in self.deviations.items()
+        ]
+        return BackgroundShift(sum(parts[1:], parts[0]), None)
+
+
+def deviations(name: str, replicas: Sequence[Array]) -> Float[Array, "replica ..."]:
+    """Each replica's distance from their mean, scaled so that the outer products add up to their covariance."""
+    if len(replicas) < 2 or len({np.shape(replica) for replica in replicas}) > 1:
+        shapes = sorted({np.shape(replica) for replica in replicas})
+        raise InputError(f"{name} must be two or more of one shape, but are {len(replicas)} of {shapes}")
+    stacked = namespace(replicas).stack(replicas)
+    return (stacked - stacked.mean(axis=0)) / np.sqrt(len(replicas) - 1)
+
+
+def whole_matrix(name: str, given: Response | ArrayLike) -> Float[Array, "reco true"]:
+    """The dense matrix of a response, with its feed-in."""
+    own = given if isinstance(given, Response) else as_matrix(name, given)
+    return dense(_with_feed_in(own, own))
+
+
+def as_variation(name: str, given: VariationLike) -> Variation:
+    """A checked variation, without the parts of a response that do not vary."""
+    if isinstance(given, Mapping):
+        return {str(key): as_variation(f"{name}[{key!r}]", part) for key, part in given.items()}  # type: ignore[misc]
+    return replace(given, fine=None) if isinstance(given, Response) else as_matrix(name, given)
+
+
+def _odd_and_even(up: Matrix | None, down: Matrix | None) -> tuple[Matrix, Matrix | None]:
+    if up is not None and down is not None:
+        return _combined((0.5, up), (-0.5, down)), _combined((0.5, up), (0.5, down))
+    side = down if up is None else up
+    assert side is not None
+    return _combined((-1.0 if up is None else 1.0, side)), None
+
+
+def _combined(*terms: tuple[Scalar, Matrix]) -> Matrix:
+    """The sum of these factors times these matrices. It is sparse only if it is too large to be dense."""
+    shape = terms[0][1].shape
+    if np.prod(shape) <= MAX_DENSE_CELLS:
+        scaled = [factor * dense(matrix) for factor, matrix in terms]
+        return sum(scaled[1:], scaled[0])
+    cells = [entries(matrix) for _, matrix in terms]
+    xp = namespace(terms)
+    return Sparse(
+        xp.concatenate([factor * each.data for (factor, _), each in zip(terms, cells, strict=True)]),
+        xp.concatenate([each.rows for each in cells]),
+        xp.concatenate([each.columns for each in cells]),
+        (shape[0], shape[1]),
+    )
+
+
+def _difference(context: Context, variation: Variation) -> Matrix:
+    """The variation less the nominal response, with the feed-in if the variation knows its own."""
+    nominal = context.response
+    if not isinstance(variation, dict):
+        _check_fits(context.label, variation, nominal.shape, nominal.true_bins, nominal.reco_bins)
+        return _combined((1.0, _with_feed_in(variation, variation)), (-1.0, _with_feed_in(nominal, variation)))
+    bins = _datasets(context.label, variation, nominal.reco_bins)
+    blocks = []
+    for number, (name, span) in enumerate(bins.slices.items()):
+        block = np.zeros((span.stop - span.start, nominal.shape[1]))
+        if name in variation:
+            own = variation[name]
+            _check_fits(f"{context.label}, for {name!r},", own, block.shape, nominal.true_bins, bins.parts[name])
+            exposure = 1.0 if nominal.exposures is None else nominal.exposures[number]
+            block = exposure * dense(_with_feed_in(own, own)) - dense(_with_feed_in(nominal, own))[span]
+        blocks.append(block)
+    return namespace(blocks).concatenate(blocks)
+
+
+def _with_feed_in(response: Response | Matrix, variation: Response | Matrix) -> Matrix:
+    if not isinstance(response, Response):
+        return response
+    # One made from events knows that nothing feeds in; a bare matrix says nothing about it.
+    knows = isinstance(variation, Response) and (variation.outside is not None or variation.variance is not None)
+    if response.outside is None or not knows:
+        return response.matrix
+    return _combined((1.0, response.matrix), (1.0, response.outside.columns.T @ response.outside.anchors))
+
+
+def _check_fits(label: str, given: Response | Matrix, shape: tuple[int, ...], true: Binning, reco: Binning) -> None:
+    if given.shape != shape:
+        raise InputError(f"{label} has a matrix of shape {given.shape}, not {shape}")
+    for side, own, nominal in (
+        (("true", given.true_bins, true), ("reco", given.reco_bins, reco)) if isinstance(given, Response) else ()
+    ):
+        if own.ends is not None and nominal.ends is not None and not nominal.matches(own):
+            raise InputError(f"{label} has other {side} bin edges than the response")
+
+
+def _datasets(label: str, by_name: Mapping[str, object], bins: Binning) -> Stacked:
+    if not isinstance(bins, Stacked) or not set(by_name) <= set(bins.names):
+        known = list(bins.names) if isinstance(bins, Stacked) else "none"
+        raise InputError(f"{label} names the data sets {list(by_name)}, but the response has: {known}")
+    return bins
+
+
+def _counts_difference(label: str, varied: CountsLike, nominal: Array, bins: Binning) -> Float[Array, " reco"]:
+    if isinstance(varied, Mapping):
+        stacked = _datasets(label, varied, bins)
+        varied = {name: varied.get(name, nominal[span]) for name, span in stacked.slices.items()}
+    return as_measured(label, varied, bins).counts - nominal

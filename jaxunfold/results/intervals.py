@@ -1,0 +1,153 @@
+"""The ways in which an interval can differ from values +- z errors."""
+
+from __future__ import annotations
+
+import abc
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.pytree import Pytree
+from jaxunfold.results.covariances import along_last_axis, finite_part, sigmas
+from jaxunfold.results.steps import Step
+
+Ends: TypeAlias = tuple[Float[Array, "... bin"], Float[Array, "... bin"]]
+
+# No detector rules out that a tenth of a count came from elsewhere, so one count alone is never a detection.
+LEAST_BACKGROUND = 0.1
+
+
+class Intervals(Pytree):
+    """Gives each bin's interval at any level."""
+
+    @abc.abstractmethod
+    def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
+        """The lower and upper ends, for a result with these values and errors."""
+
+    def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
+        """By how many standard deviations each bin lies above zero."""
+        return normal_significance(values, errors)
+
+    def covariance(self) -> Float[Array, "bin bin"] | None:
+        """What stands in for a covariance, if the result has nothing but these intervals."""
+        return None
+
+    def mapped(self, step: Step, values: Float[Array, "... bin"]) -> Intervals | None:
+        """Those of `step(values)`; or None, if they can only be carried over from the present ones."""
+        return None
+
+
+def normal_significance(values: Array, errors: Array) -> Array:
+    xp = namespace(values, errors)
+    return xp.maximum(values, 0.0) / xp.maximum(errors, 1e-300)
+
+
+class CountIntervals(Intervals):
+    """For a weighted sum of counts, `centre`, whose variance grows with the bin's own content.
+
+    Each bin is taken as a Poisson count n = (error / slope)^2 in units of slope = d variance / d content. Its ends
+    are Garwood's, in the cube-root form of Wilson and Hilferty (PNAS 17 (1931) 684). With no slope they are normal.
+
+    Attributes:
+        gain: d centre / d counts.
+        growth: d (variance of the counts) / d content.
+    """
+
+    centre: Float[Array, "... bin"]
+    gain: Float[Array, "... bin reco"]
+    growth: Float[Array, "... bin reco"]
+
+    @property
+    def slope(self) -> Float[Array, "... bin"]:
+        return abs((self.gain**2 * self.growth).sum(axis=-1))
+
+    def _scales(self, errors: Array) -> tuple[Array, Array]:
+        """Finite errors, and 1 / sqrt(n)."""
+        xp = namespace(self, errors)
+        errors = xp.where(xp.isinf(errors), 1.0, xp.maximum(errors, 1e-150))
+        return errors, xp.minimum(self.slope / errors, 1.0)
+
+    def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
+        xp = namespace(self, values, errors)
+        z = sigmas(level)
+        error, skew = self._scales(errors)
+
+        def quantile(z: float, skew: Array) -> Array:
+            """Of a gamma distribution, in standard deviations from its mean."""
+            root = z / 3 - skew / 9
+            return root * (3 + 3 * skew * root + (skew * root) ** 2)
+
+        low = self.centre + error * quantile(-z, skew)
+        low = xp.where(self.significance(values, errors) > z, xp.maximum(low, 0.0), 0.0)
+        # The upper end is that of one more count. A deficit does not lower it, so that no limit is ever empty.
+        wider = xp.sqrt(1 + skew**2)
+        high = xp.maximum(self.centre, 0.0) + error * (skew + wider * quantile(z, skew / wider))
+        return xp.minimum(low, values), xp.where(xp.isinf(errors), np.inf, xp.maximum(high, values))
+
+    def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
+        """The z at which the lower end reaches zero."""
+        xp = namespace(self, values, errors)
+        error, skew = self._scales(errors)
+        pull = xp.maximum(self.centre, 0.0) / error
+        # The share of n that is not this bin's signal.
+        rest = xp.maximum(1 - pull * skew, LEAST_BACKGROUND * skew**2)
+        pull = xp.minimum(pull, (1 - LEAST_BACKGROUND * skew**2) / xp.maximum(skew, 1e-150))
+        root = xp.cbrt(rest + 1e-150)
+        return xp.where(xp.isinf(errors), 0.0, xp.maximum(3 * pull / (1 + root + root**2) - skew / 3, 0.0))
+
+    def mapped(self, step: Step, values: Float[Array, "... bin"]) -> Intervals | None:
+        if step.shift is not None:
+            return None
+        xp = namespace(self, step, values)
+        if xp is np and not step.keeps_sign(0 * values).all():
+            return None
+        centre = step(values) + step.push(values, (self.centre - values)[..., None, :])[..., 0, :]
+        gain = step.push(values, self.gain.swapaxes(-1, -2)).swapaxes(-1, -2)
+        return CountIntervals(centre, gain, step.lift(values).swapaxes(-1, -2) @ self.growth)
+
+
+class EmptyBinIntervals(Intervals):
+    """Normal, but for the bins `at_zero`: their error is the size of one event, and they get the limit for none seen."""
+
+    at_zero: Bool[Array, "... bin"]
+
+    def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
+        xp = namespace(self, values, errors)
+        half = sigmas(level) * errors
+        limit = -np.log1p(-level) * errors
+        return xp.where(self.at_zero, 0.0, values - half), xp.where(self.at_zero, limit, values + half)
+
+
+class DrawIntervals(Intervals):
+    """Central quantiles of a posterior's draws."""
+
+    draws: Float[Array, "chain draw bin"]
+
+    def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
+        sigmas(level)
+        xp = namespace(self)
+        low, high = xp.quantile(self.draws, xp.array([0.5 - level / 2, 0.5 + level / 2]), axis=(0, 1))
+        return low, high
+
+    def mapped(self, step: Step, values: Float[Array, "... bin"]) -> Intervals:
+        return DrawIntervals(step(self.draws))
+
+
+def carried(step: Step, values: Array, errors: Array | None, ends: Ends, new_errors: Array, z: float) -> Ends:
+    """How far below and above `step(values)` its interval reaches, given the present one and the new errors."""
+    xp = namespace(step, values, ends)
+    down = finite_part(values - ends[0])
+    up = finite_part(ends[1] - values)
+    total = abs(step.total(values))
+    mean = step.reach(up + down) / (2 * total)
+    lean = along_last_axis(step.matrix, up - down) / (2 * total)
+    if errors is not None:
+        # A sum is more nearly normal than its terms: its departure from a normal interval fades as
+        # its error falls below that of fully correlated terms (as 1/sqrt(n) for n independent ones).
+        correlated = step.reach(finite_part(errors)) / total
+        kept = xp.minimum(finite_part(new_errors) / xp.where(correlated > 0, correlated, 1.0), 1.0) ** 2
+        mean = z * finite_part(new_errors) + kept * (mean - z * correlated)
+        lean = kept * lean
+    return mean - lean, mean + lean

@@ -1,0 +1,75 @@
+"""What a result holds besides its values and their covariance."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jaxtyping import Bool, Float
+
+from jaxunfold._core.arrays import Array
+from jaxunfold.detector.binning import Binning
+from jaxunfold.model.systematics.nuisances import Nuisance
+from jaxunfold.results.goodness import Goodness
+from jaxunfold.results.intervals import Intervals
+from jaxunfold.results.linearisation import Linearisation
+
+# What each `assume` of `unfold` takes for granted, as it is printed, plotted and exported.
+ASSUMPTIONS = {
+    "resolved": "no hidden structure finer than the resolution",
+    "smooth": "a smooth spectrum; narrower features may be missed",
+    "falling": "a density that never rises",
+    "nothing": "only that the spectrum is not negative",
+}
+
+
+class Labels(NamedTuple):
+    """The words of a result.
+
+    Attributes:
+        title: what is printed first; by default the name of its class.
+        quantity: what the values are, for an axis or a column.
+        unit: theirs, if it is known.
+        per_width: whether the values have been divided by the bin widths.
+        assume: a key of `ASSUMPTIONS`, for a result of `unfold`.
+        facts: more lines of the summary, as pairs of a label and a text.
+    """
+
+    title: str = ""
+    quantity: str = "events"
+    unit: str = ""
+    per_width: bool = False
+    assume: str = ""
+    nuisances: tuple[Nuisance, ...] = ()
+    facts: tuple[tuple[str, str], ...] = ()
+
+
+class Refolding(NamedTuple):
+    """A result seen from the side of the counts. `variance` is that of `counts - expected`."""
+
+    counts: Float[Array, "... reco"]
+    expected: Float[Array, "... reco"]
+    variance: Float[Array, "... reco"]
+    goodness: Goodness
+
+
+class FittedNuisances(NamedTuple):
+    """In their own units, with the centres and standard deviations of their priors."""
+
+    values: Float[Array, "... nuisance"]
+    errors: Float[Array, "... nuisance"] | None
+    centres: Float[Array, "... nuisance"]
+    sigmas: Float[Array, "... nuisance"]
+
+
+class Record(NamedTuple):
+    """The numbers of a result. A method fills in those that it has; see `Estimate` for their meaning."""
+
+    converged: Bool[Array, ...] | bool = True
+    unmeasured: Bool[Array, "... bin"] | bool = False
+    at_zero: Bool[Array, "... bin"] | bool = False
+    efficiency: Float[Array, "... bin"] | None = None
+    refolding: Refolding | None = None
+    reco_bins: Binning | None = None
+    nuisances: FittedNuisances | None = None
+    linearisation: Linearisation | None = None
+    intervals: Intervals | None = None

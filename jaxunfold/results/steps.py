@@ -1,0 +1,90 @@
+"""The maps from one result to another: scaling, merging, normalising, or any function to first order."""
+
+from __future__ import annotations
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+from jaxunfold._core.arrays import Array, Scalar, namespace
+from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.sparse import Sparse, dense
+from jaxunfold.results.covariances import (
+    add_variance,
+    along_last_axis,
+    entrywise,
+    finite_part,
+    transform_covariance,
+    variances,
+)
+
+
+class Step(Pytree):
+    """The map x -> `matrix @ x`, divided by `total_weights @ x` where those are given.
+
+    Each bin of x feeds at most one row, and `merges` says whether a row draws on several. The exception is the
+    tangent of a user's function, which has a dense matrix and a `shift` that is added.
+    """
+
+    matrix: Float[Array | Sparse, "new bin"]
+    total_weights: Float[Array, " bin"] | None = None
+    merges: bool = eqx.field(static=True, default=False)
+    shift: Float[Array, " new"] | None = None
+
+    def __call__(self, x: Float[Array, "... bin"]) -> Float[Array, "... new"]:
+        mapped = along_last_axis(self.matrix, x) / self.total(x)
+        return mapped if self.shift is None else mapped + self.shift
+
+    @property
+    def mixes(self) -> bool:
+        """Whether a new value depends on several old ones."""
+        return self.merges or self.total_weights is not None
+
+    def total(self, x: Float[Array, "... bin"]) -> Scalar:
+        return 1.0 if self.total_weights is None else (x * self.total_weights).sum(axis=-1, keepdims=True)
+
+    def reach(self, sizes: Float[Array, "... bin"]) -> Float[Array, "... new"]:
+        """|matrix| @ sizes."""
+        return along_last_axis(entrywise(abs, self.matrix), sizes)
+
+    def push(self, at: Float[Array, "... bin"], rows: Float[Array, "... k bin"]) -> Float[Array, "... k new"]:
+        """The Jacobian at the spectrum `at`, applied to each of `rows`."""
+        pushed = along_last_axis(self.matrix, rows)
+        if self.total_weights is None:
+            return pushed
+        at = at[..., None, :]
+        return (pushed - self(at) * self.total(rows)) / self.total(at)
+
+    def pull(self, at: Float[Array, " bin"], rows: Float[Array, "k new"]) -> Float[Array, "k bin"]:
+        """`rows` times the Jacobian at `at`."""
+        pulled = along_last_axis(self.matrix.T, rows)
+        if self.total_weights is None:
+            return pulled
+        return (pulled - (rows @ self(at))[:, None] * self.total_weights) / self.total(at)
+
+    def transform(self, at: Float[Array, "... bin"], covariance: Array) -> Float[Array, "... new new"]:
+        if self.total_weights is None:
+            return transform_covariance(self.matrix, covariance)
+        xp = namespace(self, at, covariance)
+        pushed = self.push(at, self.push(at, finite_part(covariance)).swapaxes(-1, -2))
+        # The variance of a bin that holds the whole total is zero, and may round to below that.
+        floor = xp.maximum(-variances(pushed), 0.0)
+        return add_variance(pushed, xp.where(xp.isinf(variances(covariance)), np.inf, floor))
+
+    def lift(self, at: Float[Array, "... bin"]) -> Float[Array, "... bin new"]:
+        """The matrix that spreads a change of each new value over its bins, in proportion to `at`."""
+        xp = namespace(self, at)
+        shares = abs(at) + 1e-12 * abs(at).max(axis=-1, keepdims=True) + 1e-100
+        if self.shift is not None:
+            roots = xp.sqrt(shares)[:, None]
+            scaled = dense(self.matrix) * roots.T
+            norms = xp.linalg.norm(scaled, axis=1) + 1e-300
+            return roots * xp.linalg.pinv(scaled / norms[:, None], rtol=1e-10) / norms
+        sums = along_last_axis(self.matrix, shares) / self.total(at)
+        members = dense(self.matrix).T != 0
+        return members * shares[..., None] / xp.where(sums == 0, 1.0, sums)[..., None, :]
+
+    def keeps_sign(self, negative: Array) -> Array:
+        """Which new values cannot be negative, if only the old ones marked `negative` can."""
+        negative_factors = entrywise(lambda entries: 1.0 * (entries < 0), self.matrix).sum(axis=1)
+        return (self.reach(1.0 * negative) == 0) & (negative_factors == 0) & (self.shift is None)
