@@ -10,7 +10,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from benchmarks import fits, sampling, scale
-from jaxunfold.solver.batching import cores
+from jaxunfold.solver.threads import cores
 
 BENCHMARKS = [
     fits.scans,

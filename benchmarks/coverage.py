@@ -12,7 +12,7 @@ import jaxunfold as ju
 from benchmarks import scenarios
 from jaxunfold.methods.classic.iterative_bayes import iterative_bayes_each
 from jaxunfold.methods.unfold.unfold import unfold_each
-from jaxunfold.results.estimate import ONE_SIGMA
+from jaxunfold.results.covariances import ONE_SIGMA
 
 
 class Row(NamedTuple):

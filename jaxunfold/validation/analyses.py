@@ -1,161 +1,260 @@
 """The methods that toys can be run on, behind one interface."""
 
+from __future__ import annotations
+
 import abc
 import contextlib
+import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, replace
+from jaxunfold._core.arrays import Array, ArrayLike, namespace
+from jaxunfold.detector.binning import Binning
+from jaxunfold.detector.measured import CountsLike
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, UnfoldingWarning
-from jaxunfold.methods.classic.iterative_bayes import iterative_bayes, iterative_bayes_each
+from jaxunfold.methods.classic.iterative_bayes import bayes_trial, checked_prior, floats_per_run, iterative_bayes
 from jaxunfold.methods.classic.wiener import wiener_svd
-from jaxunfold.methods.fit import fit, fit_each
+from jaxunfold.methods.fit import ROUNDS, fit, fit_trial
 from jaxunfold.methods.scan.scan import scan, scan_each
-from jaxunfold.methods.unfold.unfold import unfold, unfold_each
-from jaxunfold.model.backgrounds import OffRegion
-from jaxunfold.model.likelihoods import Gaussian
+from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfold_trial
+from jaxunfold.model.likelihoods.gaussian import Gaussian
 from jaxunfold.model.model import Model
+from jaxunfold.model.trial import Trial
+from jaxunfold.results.covariances import variances
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.intervals import Ends
+from jaxunfold.results.limits import Minima, bounded_interval
+from jaxunfold.results.outcome import Outcome
+from jaxunfold.solver.batching import gather, lanes_for, map_batched
+from jaxunfold.solver.newton import Status
+from jaxunfold.validation.truths import folded_finely, refined
 
-Levels = tuple[float, ...]
+Shared = TypeVar("Shared")
+Result = TypeVar("Result")
+Levels: TypeAlias = tuple[float, ...]
+# A user's method returns an `Estimate`, or values with their errors or covariance.
+Method: TypeAlias = Callable[..., Estimate | tuple[ArrayLike, ArrayLike]]
+Options: TypeAlias = Mapping[str, object]
 
 
 class Findings(NamedTuple):
-    """What is kept of each toy; `intervals` ends in the axes [level, end, bin]."""
+    """What is kept of each toy."""
 
-    values: Array
-    errors: Array
-    intervals: Array
-    converged: Array
+    values: Float[Array, "*toy bin"]
+    errors: Float[Array, "*toy bin"]
+    intervals: Float[Array, "*toy level end bin"]
+    converged: Bool[Array, "*toy"]
     strengths: dict[str, Array]
 
     @classmethod
-    def of(cls, result: Any, levels: Levels) -> "Findings":
-        intervals = np.stack([np.stack(result.interval(level), axis=-2) for level in levels], axis=-3)
-        return cls(result.values, result.errors, intervals, np.asarray(getattr(result, "converged", True)), {})
+    def of(
+        cls, values: Array, errors: Array, converged: Array | bool, interval: Callable[[float], Ends], levels: Levels
+    ) -> Findings:
+        xp = namespace(values, errors)
+        intervals = xp.stack([xp.stack(interval(level), axis=-2) for level in levels], axis=-3)
+        return cls(values, errors, intervals, xp.asarray(converged), {})
+
+    @classmethod
+    def of_estimate(cls, result: Estimate, levels: Levels) -> Findings:
+        return cls.of(result.values, result.errors, result.converged, result.interval, levels)
+
+    @classmethod
+    def of_outcome(cls, found: Outcome, levels: Levels) -> Findings:
+        assert found.covariance is not None and found.intervals is not None
+        errors = variances(found.covariance) ** 0.5
+        interval = functools.partial(found.intervals.ends, found.values, errors)
+        return cls.of(found.values, errors, found.status == Status.CONVERGED, interval, levels)
 
 
 class Analysis(abc.ABC):
     """A way from counts to a spectrum. `model`, where there is one, leads back from a spectrum to counts."""
 
     name: str
-    model: Any = None
+    model: Model | None = None
 
     @abc.abstractmethod
-    def one(self, counts: Any, off: Array | None = None) -> Estimate:
+    def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
         """The result for these counts, and for these off counts if they are given."""
 
-    def each(self, counts: Array, off: Array | None, levels: Levels, size: int) -> Findings:
-        """The outcome of each row of `counts`; a toy that the method refuses counts as failed."""
+    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+        """The findings in `size` bins for each row of `counts`; a toy that the method refuses counts as failed."""
         nothing = np.full(size, np.nan)
         failed = Findings(nothing, nothing, np.full((len(levels), 2, size), np.nan), np.asarray(False), {})
-        outcomes, refusals = [], []
-        for toy, row in enumerate(counts):
+        refusals = []
+
+        def findings(toy: int) -> Findings:
             try:
                 with quietly():
-                    result = self.one(row, None if off is None else off[toy])
+                    result = self.one(counts[toy], None if off is None else off[toy])
             except (InputError, ArithmeticError, np.linalg.LinAlgError) as error:
                 refusals.append(error)
-                outcomes.append(failed)
-                continue
+                return failed
             if result.values.shape != (size,):
                 raise InputError(f"the method gives values of shape {result.values.shape}, for {size} true bins")
-            outcomes.append(Findings.of(result, levels))
+            return Findings.of_estimate(result, levels)
+
+        rows = ((toy, jax.tree.map(lambda leaf: np.asarray(leaf)[None], findings(toy))) for toy in range(len(counts)))
+        found = gather(rows, len(counts), "toys")
         if len(refusals) == len(counts) > 1:
             raise refusals[0]
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *outcomes)
+        return found
+
+    @property
+    def bins(self) -> Binning | None:
+        """The bins of its results, if they are known."""
+        return None if self.model is None else self.model.bins
+
+    def fold(self, truth: Float[Array, " true"]) -> Float[Array, " reco"]:
+        """The mean counts of a spectrum in the response's true bins."""
+        if self.model is None:
+            raise InputError("a function has no response to fold the truth with: pass the expected counts")
+        return self.model.fold(truth)
+
+    def in_true_bins(self, result: Estimate) -> Float[Array, " true"]:
+        """One of its results, in the response's true bins."""
+        return result.values
 
     def numbers_per_toy(self, reco: int, true: int) -> int:
-        """Roughly how many numbers `each` holds for one toy."""
-        return 4 * (reco + true * true)
+        """Roughly how many numbers `each` keeps for one toy."""
+        return 4 * reco + 12 * true
 
 
 class Fitting(Analysis):
+    model: Model
+
     def __init__(self, model: Model):
         self.model = model
         self.name = "a fit with " + ("no regularizer" if model.regularizer is None else model.regularizer.describe())
 
-    def one(self, counts: Any, off: Array | None = None) -> Estimate:
-        return fit(_with_off(self.model, off), counts)
+    def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
+        return fit(self.model.with_off_counts(off), counts)
 
-    def each(self, counts: Array, off: Array | None, levels: Levels, size: int) -> Findings:
-        return Findings.of(fit_each(self.model, counts, off_counts=off), levels)
+    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+        model = self.model
+        trials = Trial.stacked(model, counts, off)
+        mapped = functools.partial(map_batched, lanes=lanes_for(model.floats_per_fit), rounds=ROUNDS, progress="toys")
+        if model.spectrum.reporting is not None:
+            return mapped(_findings_of(fit_trial, levels), model.bare, trials)
+        minima = Minima(trials, *mapped(_minimum, model.bare, trials))
+        interval = functools.partial(bounded_interval, model, minima)
+        return Findings.of(minima.values, minima.errors, minima.converged, interval, levels)
 
 
 class Scanning(Analysis):
+    model: Model
+
     def __init__(self, model: Model, grid: Mapping[str, ArrayLike], criterion: str | None):
-        self.model, self.criterion = model, criterion
-        self.grid: dict[str, Any] = dict(grid)
+        self.model = model
+        self.criterion = criterion
+        self.grid = dict(grid)
         self.name = f"a fit with {', '.join(grid)} chosen by {criterion or 'the default criterion'}"
 
-    def one(self, counts: Any, off: Array | None = None) -> Estimate:
-        return scan(_with_off(self.model, off), counts, **self.grid).best(self.criterion)
+    def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
+        model = self.model.with_off_counts(off)
+        return scan(model, counts, progress=True, checkpoint=None, **self.grid).best(self.criterion)
 
-    def each(self, counts: Array, off: Array | None, levels: Levels, size: int) -> Findings:
+    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
         best = scan_each(self.model, counts, off_counts=off, **self.grid).best(self.criterion)
-        return Findings.of(best, levels)._replace(strengths=best.trial.fields)
+        return Findings.of_estimate(best, levels)._replace(strengths=best.trial.fields)
 
     def numbers_per_toy(self, reco: int, true: int) -> int:
-        return super().numbers_per_toy(reco, true) + 4 * true * math.prod(map(np.size, self.grid.values()))
+        return 8 * reco + 4 * true * (true + math.prod(map(np.size, self.grid.values())))
+
+
+class Unfolding(Analysis):
+    model: Model
+
+    def __init__(self, unfolder: Unfolder):
+        self.unfolder = unfolder
+        self.model = unfolder.model
+        self.name = "unfold" + f' with assume="{unfolder.assume}"' * (unfolder.assume != "resolved")
+
+    def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
+        return self.unfolder(counts, off)
+
+    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+        if self.unfolder.assume in STRICT:
+            return super().each(counts, off, levels, size)
+        trials = Trial.stacked(self.model, counts, off)
+        lanes = lanes_for(self.unfolder.floats_per_toy)
+        return map_batched(_findings_of(unfold_trial, levels), self.unfolder.plan, trials, lanes=lanes, progress="toys")
+
+    @property
+    def bins(self) -> Binning:
+        return self.unfolder.bins
+
+    def fold(self, truth: Float[Array, " true"]) -> Float[Array, " reco"]:
+        """`unfold` sees inside the bins, where the simulated shape would give the truth a step at each edge."""
+        return folded_finely(self.model, refined(self.model.response, truth))[1]
+
+    def in_true_bins(self, result: Estimate) -> Float[Array, " true"]:
+        """The pilot, since the noise of the values would pass for structure finer than the resolution."""
+        design, _ = self.unfolder.designed(Trial.single(self.model, result.counts))
+        return design.spectrum.in_true_bins.mean
 
 
 class OnResponse(Analysis):
-    """`function(response, counts, **options)`, batched where it is one of ours."""
+    """`function(response, counts, **options)`."""
 
-    def __init__(self, response: Response, function: Callable[..., Any], options: dict[str, Any]):
+    model: Model
+
+    def __init__(self, response: Response, function: Method, options: Options):
         parts = {name: options[name] for name in ("background", "systematics", "likelihood") if name in options}
         if function is wiener_svd and "covariance" in options:
-            parts["likelihood"] = Gaussian(options["covariance"])
-        if options.get("bins") is not None:
-            raise InputError("toys report on the response's true bins: pass response.rebin(bins), not bins")
-        self.model, self.function, self.options = Model(response, **parts), function, options
+            parts["likelihood"] = _bound_call(Gaussian, options["covariance"])
+        self.model = _bound_call(Model, response, **parts)
+        self.function = function
+        self.options = dict(options)
         self.name = getattr(function, "__name__", type(function).__name__)
 
-    def one(self, counts: Any, off: Array | None = None) -> Estimate:
-        return _as_estimate(self.function(self.model.response, counts, **self._options(off)))
+    def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
+        redrawn = {} if off is None else {"background": self.model.with_off_counts(off).background}
+        return _as_estimate(self.function(self.model.response, counts, **self.options | redrawn))
 
-    def each(self, counts: Array, off: Array | None, levels: Levels, size: int) -> Findings:
-        response = self.model.response
-        if self.function is iterative_bayes:
-            return Findings.of(iterative_bayes_each(response, counts, **self._options(off)), levels)
-        if self.function is unfold:
-            return Findings.of(unfold_each(response, counts, off_counts=off, **self.options), levels)
-        return super().each(counts, off, levels, size)
 
-    def numbers_per_toy(self, reco: int, true: int) -> int:
-        stored = self.options.get("iterations", 4) if self.function is iterative_bayes else 4
-        return (6 + stored) * true * (reco + true)
-
-    def _options(self, off: Array | None) -> dict[str, Any]:
-        return self.options if off is None else self.options | {"background": _with_off(self.model, off).background}
+class IterativeBayes(OnResponse):
+    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+        model = self.model
+        call = inspect.signature(iterative_bayes).bind(model.response, counts, **self.options)
+        call.apply_defaults()
+        iterations = call.arguments["iterations"]
+        shared = (model.bare, checked_prior(model, iterations, call.arguments["prior"]))
+        lanes = lanes_for(floats_per_run(model.response, iterations))
+        trials = Trial.stacked(model, counts, off)
+        return map_batched(_bayes_findings(iterations, levels), shared, trials, lanes=lanes, progress="toys")
 
 
 class Function(Analysis):
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]):
-        self.function, self.options = function, options
+    def __init__(self, function: Method, options: Options):
+        self.function = function
+        self.options = options
         self.name = getattr(function, "__name__", type(function).__name__)
 
-    def one(self, counts: Any, off: Array | None = None) -> Estimate:
+    def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
         return _as_estimate(self.function(counts, **self.options))
 
 
 def as_analysis(
-    method: Any,
-    using: Callable[..., Any] | None,
+    method: Model | Response | Method,
+    using: Method | None,
     grid: Mapping[str, ArrayLike] | None,
     criterion: str | None,
-    options: dict[str, Any],
+    options: Options,
 ) -> Analysis:
     if (grid or criterion) and not (grid and isinstance(method, Model)):
         raise InputError("choosing the strength in each toy needs a Model and a grid, such as {'tau': taus}")
     if isinstance(method, Response):
-        return OnResponse(method, using or unfold, options)
+        if using is None or using is unfold:
+            return Unfolding(_bound_call(Unfolder, method, **options))
+        return (IterativeBayes if using is iterative_bayes else OnResponse)(method, using, options)
     if using is not None:
         raise InputError("using needs a Response as the method")
     if isinstance(method, Model):
@@ -177,13 +276,32 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def _with_off(model: Model, off: Array | None) -> Model:
-    if off is None or not isinstance(model.background, OffRegion):
-        return model
-    return replace(model, background=replace(model.background, counts=off))
+def _bound_call(function: Callable[..., Result], *arguments: object, **options: object) -> Result:
+    """Calls with a user's options, whose types `function` checks."""
+    for name in options.keys() - inspect.signature(function).parameters.keys():
+        raise InputError(f"neither toys nor the method takes an argument {name!r}")
+    return function(*arguments, **options)
 
 
-def _as_estimate(result: Any) -> Estimate:
+@functools.cache
+def _findings_of(method: Callable[[Shared, Trial], Outcome], levels: Levels) -> Callable[[Shared, Trial], Findings]:
+    return lambda shared, trial: Findings.of_outcome(method(shared, trial), levels)
+
+
+@functools.cache
+def _bayes_findings(iterations: int, levels: Levels) -> Callable[[tuple[Model, Array], Trial], Findings]:
+    return lambda shared, trial: Findings.of_estimate(bayes_trial(iterations)(shared, trial), levels)
+
+
+def _minimum(model: Model, trial: Trial) -> tuple[Array, Array, Array, Array, Array]:
+    """The fields of `Minima` after the trial. The compiler drops the rest of the fit."""
+    found = fit_trial(model, trial)
+    assert found.parameter_covariance is not None and found.covariance is not None
+    parameter_errors, errors = (variances(each) ** 0.5 for each in (found.parameter_covariance, found.covariance))
+    return found.params, parameter_errors, found.values, errors, found.status == Status.CONVERGED
+
+
+def _as_estimate(result: Estimate | tuple[ArrayLike, ArrayLike]) -> Estimate:
     if isinstance(result, Estimate):
         return result
     if not isinstance(result, tuple) or len(result) != 2:

@@ -1,26 +1,36 @@
 """Each check of `validate`, with the limits at which it cautions and fails."""
 
-from typing import Any
+from __future__ import annotations
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, name_bins
+from jaxunfold._core.compiling import compiled
+from jaxunfold._core.linalg import diagonal_of
+from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.matrices import ratio
-from jaxunfold.detector.measured import Measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.model.likelihoods import Gaussian
-from jaxunfold.results.comparison import chi_squared, p_value
-from jaxunfold.results.refolding import count_covariance
+from jaxunfold.model.model import Model
+from jaxunfold.model.trial import Trial
+from jaxunfold.results.comparison import chi_squared
+from jaxunfold.results.covariances import LIMIT_LEVEL
+from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.goodness import chi2_survival
 from jaxunfold.validation.analyses import Analysis
 from jaxunfold.validation.quality import Quality
 from jaxunfold.validation.report import Check, Status
-from jaxunfold.validation.stresses import signal
+from jaxunfold.validation.stresses import Feature
 from jaxunfold.validation.study import Study
+from jaxunfold.validation.toys import Case
+from jaxunfold.validation.truths import finest, refined, reported, signal
 
 # (caution below, fail below)
 MEAN_COVERAGE = (0.62, 0.50)
-WORST_COVERAGE = (0.40, 0.15)
+# A bin that is biased by 1.1 and by 1.5 of its errors covers so often.
+WORST_COVERAGE = (0.45, 0.30)
 CONVERGED_SHARE = (1.0, 0.99)
 P_VALUE = (1e-2, 1e-4)
 # Room for the difference between a chi2 and a Poisson likelihood in the bottom-line test.
@@ -33,8 +43,8 @@ def _grade(*figures: tuple[float, tuple[float, float]]) -> Status:
     return "pass" if all(figure >= caution for figure, (caution, _) in figures) else "caution"
 
 
-def convergence(studies: dict[str, Study], result: Any) -> Check:
-    if not np.all(getattr(result, "converged", True)):
+def convergence(studies: dict[str, Study], result: Estimate | None) -> Check:
+    if result is not None and not result.converged:
         return Check("convergence", "FAIL", "the fit of the data did not converge")
     failures = sum(study.failures for study in studies.values())
     total = sum(len(study.converged) for study in studies.values())
@@ -42,77 +52,97 @@ def convergence(studies: dict[str, Study], result: Any) -> Check:
     return Check("convergence", status, f"{failures} of {total} toys failed")
 
 
-def goodness_of_fit(result: Any) -> Check:
-    if not hasattr(result, "p_value"):
+def goodness_of_fit(result: Estimate) -> Check:
+    if result.record.refolding is None:
         return Check("goodness of fit", "not run", "the method gives no p-value")
     if np.isnan(result.p_value):
         return Check("goodness of fit", "not run", "the fit leaves no degree of freedom, or failed")
-    status = _grade((result.p_value, P_VALUE))
+    status = _grade((float(result.p_value), P_VALUE))
     advice = "" if status == "pass" else ": check the response and the background, or smooth less"
     return Check("goodness of fit", status, f"the refolded result has p = {result.p_value:.2g}{advice}")
 
 
-def coverage(truth: str, study: Study) -> Check:
+def coverage(truth: str, study: Study, feature: Feature | None) -> Check:
     name = "coverage" if truth == "nominal" else f"stress: {truth}"
     if not study.converged.any() or not study.measured.any():
         return Check(name, "FAIL", "no toy gave a result")
     covered = np.where(study.measured, study.coverage, np.nan)
-    mean, worst = float(np.nanmean(covered)), int(np.nanargmin(covered))
+    mean = float(np.nanmean(covered))
+    worst = int(np.nanargmin(covered))
     status = _grade((mean, MEAN_COVERAGE), (covered[worst], WORST_COVERAGE))
     finding = (
         f"68% intervals cover {mean:.0%} on average and {covered[worst]:.0%} in the worst bin ({worst}), "
         f"which is off by {study.bias_in_errors[worst]:+z.1f} errors; "
-        f"95% intervals cover {study.coverage_at(0.95)[study.measured].mean():.0%}"
+        f"95% intervals cover {study.coverage_at(LIMIT_LEVEL)[study.measured].min():.0%} in the worst bin"
     )
+    if feature is not None:
+        finding = f"the best hidden is {feature.description}: {finding}"
     if status != "pass" and abs(study.bias_in_errors[worst]) > 1:
         finding += ". The errors do not hold this bias: smooth less, or use finer true bins"
     return Check(name, status, finding)
 
 
-def closure(analysis: Analysis, truth: Array, independent: Response | None) -> Check:
+def closure(analysis: Analysis, model: Model, truth: Array, independent: Response | None) -> Check:
     """Unfold the reco spectrum of another simulation, scaled to the size of the data."""
     if independent is None:
         return Check("closure", "not run", "pass a response from other simulated events as independent")
-    model = analysis.model
     if not isinstance(independent, Response) or independent.shape != model.response.shape:
         raise InputError(f"independent must be a Response of shape {model.response.shape}")
     if independent.simulated is None:
         raise InputError("independent must know its generated spectrum: build it from events, or give simulated")
     scale = signal(model.response, truth).sum() / signal(independent, independent.simulated).sum()
     generated = scale * independent.simulated
-    counts: Any = signal(independent, generated) + model.fold(0 * truth)
-    if independent.variance is not None and not isinstance(model.likelihood, Gaussian):
+    counts: Array | Counts = signal(independent, generated) + model.fold(0 * truth)
+    if independent.variance is not None and not model.likelihood.signed:
         # A simulation smaller than the data is noisier than they are.
-        counts = Measured(counts, np.maximum(counts, independent.variance @ generated**2))
+        counts = Counts(counts, np.maximum(counts, independent.variance @ generated**2))
     result = analysis.one(counts)
-    if not np.all(getattr(result, "converged", True)):
+    if not result.converged:
         return Check("closure", "FAIL", "the fit of the independent simulation did not converge")
+    if analysis.bins is not None and analysis.bins is not model.response.true_bins:
+        generated = reported(refined(independent, generated), finest(independent).true_bins, analysis.bins)
     pulls = ratio(abs(result.values - generated), result.errors)
-    worst, bins = int(pulls.argmax()), np.isfinite(result.errors).sum()
-    chance = min(bins * p_value(pulls[worst] ** 2, 1), 1.0)
+    worst = int(pulls.argmax())
+    chance = min(np.isfinite(result.errors).sum() * chi2_survival(pulls[worst] ** 2, 1), 1.0)
     finding = f"another simulation unfolds to within {pulls[worst]:.1f} errors of its truth (bin {worst})"
     return Check("closure", _grade((chance, P_VALUE)), finding)
 
 
-def bottom_line(result: Any, model: Any, theory: Array) -> Check:
+def count_variance(model: Model, expected: Float[Array, " reco"]) -> Float[Array, " reco"]:
+    """The variance of counts that have this mean."""
+    if not model.likelihood.signed:
+        return expected + (0.0 if model.off is None else model.off.alpha * model.off.mean)
+    return np.asarray(diagonal_of(_count_covariance(model.bare, Trial.single(model, expected), expected)))
+
+
+@compiled
+def _count_covariance(model: Model, trial: Trial, expected: Float[Array, " reco"]) -> Array:
+    """That of a likelihood which fixes it, with the parts that are not fitted."""
+    misfit = trial.problem(model).misfit
+    covariance = misfit.covariance(expected)
+    if (unfitted := misfit.unfitted(expected)) is None:
+        return covariance
+    return unfitted.T @ unfitted + (covariance if covariance.ndim == 2 else jnp.diag(covariance))
+
+
+def bottom_line(result: Estimate, model: Model, theory: Case) -> Check:
     """Unfolding must not tell the data from a theory better than the counts themselves do."""
-    if not hasattr(result, "expected") or not np.all(result.converged):
+    if result.record.refolding is None or not result.converged:
         return Check("bottom line", "not run", "it needs a converged result that holds its refolded counts")
-    predicted, covariance = model.fold(theory), count_covariance(result)
-    residual = np.asarray(result.counts) - predicted
-    if covariance.ndim == 1:
-        if not isinstance(model.likelihood, Gaussian):
-            # A bin that the fit leaves all but empty does not rule the theory out.
-            covariance = np.maximum(covariance, np.minimum(predicted, 1.0))
-        folded = ratio(residual**2, covariance).sum()
-    else:
-        folded = chi_squared(residual, covariance)[0]
-    unfolded = chi_squared(result.values - theory, result.covariance)[0]
+    residual = result.counts - theory.expected
+    covariance = result.refolding.variance
+    if not model.likelihood.signed:
+        # A bin that the fit leaves all but empty does not rule the theory out.
+        covariance = np.maximum(covariance, np.minimum(theory.expected, 1.0))
+    elif (full := _count_covariance(model.bare, Trial.single(model, result.counts), result.expected)).ndim == 2:
+        covariance = np.asarray(full)
+    folded = ratio(residual**2, covariance).sum() if covariance.ndim == 1 else chi_squared(residual, covariance)[0]
+    unfolded = chi_squared(result.values - theory.reported, result.full_covariance)[0]
     finding = f"chi2 to the nominal truth is {folded:.1f} in the counts and {unfolded:.1f} unfolded"
     most = BOTTOM_LINE_SLACK * folded + 1
     if unfolded <= most:
         return Check("bottom line", "pass", finding)
-    smeared = result.compare(theory).chi2
+    smeared = result.compare(theory.reported).chi2
     if smeared <= most:
         return Check("bottom line", "caution", f"{finding}, but {smeared:.1f} smeared: test theories with compare")
     return Check("bottom line", "FAIL", f"{finding}: the result claims more than the counts hold")
@@ -120,7 +150,8 @@ def bottom_line(result: Any, model: Any, theory: Array) -> Check:
 
 def separation(quality: Quality, response: Response) -> list[Check]:
     seen = response.efficiency > 0
-    purity, stability = quality.purity[seen], quality.stability[seen]
+    purity = quality.purity[seen]
+    stability = quality.stability[seen]
     found = [
         Check(
             "purity, stability",

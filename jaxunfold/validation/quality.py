@@ -1,5 +1,7 @@
 """How well a response separates its true bins."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +46,8 @@ def quality(response: Response, truth: Array, expected: Array) -> Quality:
 
 def _home_bins(response: Response, matrix: Array) -> Array:
     """The true bin that each reco bin stands for: by edges if those nest, else the likeliest one."""
-    true, reco = response.true_bins, response.reco_bins
+    true = response.true_bins
+    reco = response.reco_bins
     if isinstance(true, Grid) and isinstance(reco, Grid) and true.ndim == reco.ndim == 1:
         shared = np.isclose(true.edges[:, None], reco.edges, rtol=1e-6, atol=0).any(axis=1)
         if shared.all():

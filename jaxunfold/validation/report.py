@@ -1,5 +1,7 @@
 """The outcome of `validate`: a verdict in text, in a notebook, or as a page."""
 
+from __future__ import annotations
+
 import base64
 import dataclasses
 import io
@@ -7,13 +9,18 @@ import textwrap
 from collections.abc import Iterator
 from html import escape
 from os import PathLike
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from jaxunfold._core.display import html_table
+from jaxunfold.detector.response import Response
+from jaxunfold.results.estimate import Estimate
 from jaxunfold.validation.quality import Quality
 from jaxunfold.validation.study import Study
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Status = Literal["pass", "caution", "FAIL", "note", "not run"]
 
@@ -39,8 +46,8 @@ class Validation:
     checks: tuple[Check, ...]
     studies: dict[str, Study]
     quality: Quality
-    response: Any
-    result: Any
+    response: Response
+    result: Estimate | None
 
     @property
     def passed(self) -> bool:
@@ -135,7 +142,7 @@ def _panels() -> np.ndarray:
     return Figure(figsize=(11, 4.2), layout="constrained").subplots(1, 2, gridspec_kw={"wspace": 0.06})
 
 
-def _encoded(ax: Any) -> str:
+def _encoded(ax: Axes) -> str:
     image = io.BytesIO()
     ax.figure.savefig(image, format="png", dpi=110)
     return base64.b64encode(image.getvalue()).decode()

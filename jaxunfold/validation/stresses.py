@@ -1,81 +1,108 @@
-"""Truths that differ from the simulated one, and the counts that they would give."""
+"""Truths that differ from the simulated one, as factors on the finest true bins of a response."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, as_floats
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats
 from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Binning, Grid, Stacked, is_logarithmic
+from jaxunfold.detector.binning import Boxes
 from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.response import Response
+from jaxunfold.methods.unfold.geometry import Geometry
+from jaxunfold.validation.truths import finest, parents
+
+Stress: TypeAlias = ArrayLike | Callable[..., ArrayLike]
 
 # Each takes a bin's place along the axis, from 0 to 1, and the axis' length in e-folds.
-_SHAPES: dict[str, Callable[[Array, Array], Array]] = {
+BROAD_SHAPES: dict[str, Callable[[Array, Array], Array]] = {
     "harder index": lambda place, length: np.exp(0.1 * length * (place - 0.5)),
     "softer index": lambda place, length: np.exp(-0.1 * length * (place - 0.5)),
     "bump": lambda place, length: 1 + 0.5 * np.exp(-(((place - 0.4) / 0.1) ** 2) / 2),
     "cutoff": lambda place, length: np.exp(-2 * place**4),
 }
 # On an axis that is not logarithmic, the index stresses tilt the spectrum as if it spanned two decades.
-_LINEAR_LENGTH = 2 * np.log(10)
+LINEAR_LENGTH = 2 * np.log(10)
+# Of a narrow feature in the counts: a discovery, and one that an adaptive method must follow to its full height.
+SIGNIFICANCES = (5.0, 10.0)
+# Enough for one in each bin of a usual spectrum.
+MOST_PLACES = 16
+# Where there are few counts a feature stays below its significance, and within these factors of the spectrum.
+FACTOR_RANGE = (0.0, 11.0)
 
 
-def stressed(model: Any, truth: Array, own: dict[str, Any]) -> dict[str, tuple[Array, Array]]:
-    """The nominal, built-in and user's truths by name, each with its expected counts.
+class Feature(NamedTuple):
+    """A factor for each of the finest bins, with its place and significance in words."""
 
-    Where the response has finer true bins the reweighting acts on those, so that it changes the shape
-    inside each bin, as a different spectrum does.
-    """
-    response = model.response
-    fine = response if response.fine is None else response.fine
-    groups = dense(response.true_bins.overlap(fine.true_bins)).argmax(axis=0)
-    place, length = _places(fine.true_bins)
-    weights = {"nominal": np.ones(len(groups))} | {name: shape(place, length) for name, shape in _SHAPES.items()}
+    factors: Float[Array, " fine"]
+    description: str
+
+
+def broad_stresses(response: Response, own: Mapping[str, Stress]) -> dict[str, Float[Array, " fine"]]:
+    """The factors of the nominal truth, the built-in shapes and the user's, by name."""
+    bins = finest(response).true_bins
+    place, length = _places(Geometry.of(bins))
+    factors = {"nominal": np.ones(bins.size)} | {name: shape(place, length) for name, shape in BROAD_SHAPES.items()}
     for name, stress in own.items():
         label = f"stresses[{name!r}]"
         if callable(stress):
-            weights[name] = as_floats(label, stress(*_centers(fine.true_bins)), groups.shape, nonnegative=True)
+            centres = bins.midpoints.T if isinstance(bins, Boxes) else [np.arange(bins.size, dtype=float)]
+            factors[name] = as_floats(label, stress(*centres), (bins.size,), nonnegative=True)
         else:
-            weights[name] = as_floats(label, np.ravel(stress), truth.shape, nonnegative=True)[groups]
-
-    shares = np.ones(len(groups))
-    if fine is not response:
-        shares = fine.true_bins.widths if fine.simulated is None else fine.simulated
-        shares = np.where(np.bincount(groups, shares)[groups] > 0, shares, 1.0)
-    spread = truth[groups] * ratio(shares, np.bincount(groups, shares)[groups])
-    cases = {}
-    for name, weight in weights.items():
-        values = np.bincount(groups, spread * weight, len(truth))
-        inside_bins = signal(fine, spread * weight) - signal(response, values)
-        cases[name] = values, np.maximum(np.asarray(model.fold(values)) + inside_bins, 0)
-    return cases
+            flat = stress if np.ndim(stress) == 1 else np.ravel(stress)
+            factors[name] = as_floats(label, flat, (response.shape[1],), nonnegative=True)[parents(response)]
+    return factors
 
 
-def signal(response: Response, values: Array) -> Array:
-    """The counts that `values` give without background, those from outside the true range included."""
-    outside = response.outside
-    return response.matrix @ values + (0 if outside is None else outside.anchors @ values @ outside.columns)
+def narrow_features(
+    response: Response, spectrum: Float[Array, " fine"], variance: Float[Array, " reco"]
+) -> dict[str, list[Feature]]:
+    """Bumps, dips and steps as wide as the resolution, across the range.
+
+    A bump has the shape of the overlap between one bin's response and the others', so it needs no axis.
+
+    Args:
+        variance: that of the counts which `spectrum` gives.
+    """
+    fine = finest(response)
+    whitened = ratio(dense(fine.matrix), np.sqrt(variance)[:, None])
+    columns = ratio(whitened, np.linalg.norm(whitened, axis=0))
+    geometry = Geometry.of(fine.true_bins)
+    overlap = columns.T @ columns * (geometry.species == geometry.species[:, None])
+    seen = np.flatnonzero(columns.any(axis=0) & (spectrum > 0))
+    count = min(MOST_PLACES, response.shape[1], len(seen))
+    centres = seen[((np.arange(count) + 0.5) * len(seen) / count).astype(int)]
+    place = _places(geometry)[0]
+    beyond = (place >= place[centres, None]) & (geometry.species == geometry.species[centres, None])
+    # The square of the overlap is as wide as the resolution itself.
+    bumps = overlap[centres] ** 2
+    steps = ratio(beyond @ overlap**2, (overlap**2).sum(axis=0))
+    homes = parents(response)[centres]
+
+    def sized(shape: Array, home: int, significance: float) -> Feature:
+        # Half of a step is a change of the normalisation, which hides nothing.
+        change = whitened @ (spectrum * shape)
+        level = whitened @ spectrum
+        unit = np.linalg.norm(change - level * (level @ change) / (level @ level))
+        size = min(significance / max(unit, 1e-300), (FACTOR_RANGE[1] - 1) if shape.max() > 0 else 1 - FACTOR_RANGE[0])
+        return Feature(np.maximum(1 + size * shape, 0.0), f"{size * unit:.2g} sigma at bin {home}")
+
+    shapes = {"narrow bump": bumps, "narrow dip": -bumps, "step": steps}
+    return {
+        name: [sized(*each, significance) for each in zip(rows, homes, strict=True) for significance in SIGNIFICANCES]
+        for name, rows in shapes.items()
+    }
 
 
-def _axis_centers(edges: Array) -> Array:
-    return np.sqrt(edges[1:]) * np.sqrt(edges[:-1]) if is_logarithmic(edges) else (edges[1:] + edges[:-1]) / 2
-
-
-def _centers(bins: Binning) -> list[Array]:
-    """The centre of each bin on each axis; the bin numbers where there are no edges."""
-    if isinstance(bins, Grid):
-        return [axis.ravel() for axis in np.meshgrid(*map(_axis_centers, bins.axes), indexing="ij")]
-    return [np.arange(bins.size, dtype=float)]
-
-
-def _places(bins: Binning) -> tuple[Array, Array]:
+def _places(geometry: Geometry) -> tuple[Float[Array, " bin"], Float[Array, " bin"]]:
     """Each bin's place from 0 to 1 along the first axis of its species, and the length of that axis."""
-    if isinstance(bins, Stacked):
-        places, lengths = zip(*map(_places, bins.binnings), strict=True)
-        return np.concatenate(places), np.concatenate(lengths)
-    x, ends = _centers(bins)[0], bins.axes[0][[0, -1]] if isinstance(bins, Grid) else [-0.5, bins.size - 0.5]
-    logarithmic = isinstance(bins, Grid) and is_logarithmic(bins.axes[0])
-    x, (low, high) = (np.log(x), np.log(ends)) if logarithmic else (x, ends)
-    return (x - low) / (high - low), np.full(bins.size, high - low if logarithmic else _LINEAR_LENGTH)
+    middles = geometry.middles[:, 0]
+    half = geometry.widths[:, 0] / 2
+    members = geometry.species == np.arange(geometry.species[-1] + 1)[:, None]
+    low = np.where(members, middles - half, np.inf).min(axis=1)[geometry.species]
+    high = np.where(members, middles + half, -np.inf).max(axis=1)[geometry.species]
+    return (middles - low) / (high - low), np.where(geometry.logarithmic[:, 0], high - low, LINEAR_LENGTH)

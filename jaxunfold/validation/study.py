@@ -1,15 +1,22 @@
 """What a set of pseudo-experiments says about a method."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.display import Displayed, Rows, per_bin_table
 from jaxunfold._core.pytree import Pytree
+from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
-from jaxunfold.results.estimate import ONE_SIGMA
+from jaxunfold.results.covariances import ONE_SIGMA
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Study(Displayed, Pytree):
@@ -19,15 +26,16 @@ class Study(Displayed, Pytree):
     `strengths` holds, for each scanned field, the value that each toy chose.
     """
 
-    truth: Array
-    values: Array
-    errors: Array
-    intervals: Array
-    converged: Array
+    truth: Float[Array, " bin"]
+    values: Float[Array, "toy bin"]
+    errors: Float[Array, "toy bin"]
+    intervals: Float[Array, "level end toy bin"]
+    converged: Bool[Array, " toy"]
     strengths: dict[str, Array]
-    bins: Any
+    bins: Binning
     levels: tuple[float, ...] = eqx.field(static=True)
     method: str = eqx.field(static=True)
+    unmeasured: Bool[Array, " bin"] | bool = False
 
     @property
     def failures(self) -> int:
@@ -35,8 +43,8 @@ class Study(Displayed, Pytree):
 
     @property
     def measured(self) -> Array:
-        """The bins whose errors are finite. The intervals of the others cover by saying nothing."""
-        return ~np.isinf(self.errors[self.converged]).any(axis=0)
+        """The bins that the response sees, and whose errors are finite. Only these count in a verdict."""
+        return ~(np.isinf(self.errors[self.converged]).any(axis=0) | self.unmeasured)
 
     @property
     def bias(self) -> Array:
@@ -88,11 +96,11 @@ class Study(Displayed, Pytree):
         miss = np.maximum(low - self.truth, 0) + np.maximum(self.truth - high, 0)
         return self._mean(high - low + 2 / (1 - level) * miss)
 
-    def plot(self, level: float = ONE_SIGMA, **options: Any) -> Any:
+    def plot(self, level: float = ONE_SIGMA, ax: Axes | None = None, **options: str) -> Axes:
         """Draw the coverage; see `jaxunfold.plot.coverage`."""
         from jaxunfold.plot import coverage
 
-        return coverage(self, level, **options)
+        return coverage(self, level, ax=ax, **options)
 
     def summary(self) -> dict[str, str]:
         failed = f"{self.failures} FAILED and are left out" if self.failures else "none failed"

@@ -1,57 +1,76 @@
 """Pseudo-experiments."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced
 from jaxunfold.detector.binning import Numbered
-from jaxunfold.detector.measured import as_measured
+from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, warn
-from jaxunfold.results.estimate import ONE_SIGMA, sigmas
-from jaxunfold.validation.analyses import Analysis, as_analysis
+from jaxunfold.model.model import Model
+from jaxunfold.results.covariances import ONE_SIGMA, sigmas
+from jaxunfold.solver.batching import gather
+from jaxunfold.validation.analyses import Analysis, Findings, Method, as_analysis
 from jaxunfold.validation.draws import PseudoData
 from jaxunfold.validation.study import Study
+from jaxunfold.validation.truths import finest, refined, reported
 
+# They take 8 GB.
 MOST_NUMBERS = 1_000_000_000
 # Numbers held at once while a batch of toys is drawn and unfolded.
 _BATCH_NUMBERS = 2**25
 
 
+class Case(NamedTuple):
+    """A truth in the response's bins and in those of the results, and its mean counts."""
+
+    truth: Float[Array, " true"]
+    reported: Float[Array, " bin"]
+    expected: Float[Array, " reco"]
+
+
 def toys(
-    method: Any,
-    truth: ArrayLike,
+    method: Model | Response | Method,
+    truth: CountsLike,
     n: int = 1000,
     seed: int = 0,
     *,
-    expected: ArrayLike | None = None,
+    expected: CountsLike | None = None,
     nuisances: bool = False,
     simulation: bool = False,
     levels: Sequence[float] = (),
-    using: Callable[..., Any] | None = None,
+    using: Method | None = None,
     grid: Mapping[str, ArrayLike] | None = None,
     criterion: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> Study:
     """Unfold `n` pseudo-experiments of `truth`, and measure bias, pulls and coverage.
+
+    Counts are Poisson, or drawn by the model's likelihood. Off counts are drawn anew in each toy.
 
     Args:
         method: a `Model`, which is fitted; a `Response`, for `unfold`; or a function of the counts that
             returns an `Estimate` or `(values, errors)`, and then needs `expected`.
+        truth: events in each of the response's true bins.
         expected: the mean counts, background included, if they are not the folded `truth`.
         nuisances: draw the nuisance parameters from their priors in each toy.
         simulation: let the response vary within the simulation's statistical errors in each toy.
         levels: of more intervals to keep besides the 68.27% one, for `coverage_at` and `score_at`.
         using: with a `Response`, another `function(response, counts, **options)`, such as `iterative_bayes`.
-        grid, criterion: with a `Model`, scan these fields (`{"tau": taus}`) and take the best in each toy.
-        options: go to `unfold` or `using`; a `background` is also added to the toys.
-
-    Counts are Poisson, or normal for a `Gaussian` likelihood. Off counts are drawn anew in each toy.
+        grid: with a `Model`, scan these fields (`{"tau": taus}`) and take the best by `criterion` in each toy.
+        options: go to `unfold` or `using`, such as `bins` or `assume`; a `background` is also added to the toys.
     """
     analysis = as_analysis(method, using, grid, criterion, options)
-    study = run(analysis, truth, expected, n, seed, levels, nuisances, simulation)
+    if is_traced(analysis.model, truth, expected):
+        raise InputError("toys are drawn with NumPy, and cannot run under jit, vmap or grad")
+    (study,) = run(analysis, [_checked_case(analysis, truth, expected)], n, seed, levels, nuisances, simulation)
     if study.failures:
         warn(f"{study.failures} of {n} toys failed; the figures leave them out and may be too kind")
     return study
@@ -59,52 +78,70 @@ def toys(
 
 def run(
     analysis: Analysis,
-    truth: ArrayLike,
-    expected: ArrayLike | None,
+    cases: Sequence[Case],
     n: int,
     seed: int,
-    levels: Sequence[float] = (),
-    nuisances: bool = False,
-    simulation: bool = False,
-) -> Study:
-    """`toys` for an `Analysis`, without the warning."""
-    if is_traced(analysis.model, truth, expected):
-        raise InputError("toys are drawn with NumPy, and cannot run under jit, vmap or grad")
+    levels: Sequence[float],
+    nuisances: bool,
+    simulation: bool,
+) -> list[Study]:
+    """`n` toys of each case, all in one batch."""
     for name, value, least in (("n", n, 1), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise InputError(f"{name} must be a whole number, {least} or more, but is {value!r}")
     levels = tuple(dict.fromkeys([ONE_SIGMA, *map(float, np.atleast_1d(levels))]))
     for level in levels:
         sigmas(level)
-    bins, truth, expected = _checked_spectra(analysis, truth, expected)
-    if (kept := n * len(truth) * (2 + 2 * len(levels))) > MOST_NUMBERS:
+    size = len(cases[0].reported)
+    if (kept := n * len(cases) * size * (2 + 2 * len(levels))) > MOST_NUMBERS:
         raise InputError(f"{n:,} toys would keep {kept:,} numbers, past the limit of {MOST_NUMBERS:,}")
 
-    data = PseudoData(analysis.model, truth, expected, seed, nuisances, simulation)
-    per_toy = max(analysis.numbers_per_toy(len(expected), len(truth)), data.numbers_per_toy)
-    size, whole = 1 << (max(_BATCH_NUMBERS // per_toy, 1).bit_length() - 1), None
-    for start in range(0, n, size):
-        batch = analysis.each(*data.draw(min(size, n - start)), levels, len(truth))
-        if whole is None:
-            whole = jax.tree.map(lambda leaf: np.empty((n, *leaf.shape[1:]), leaf.dtype), batch)
-        for target, part in zip(jax.tree.leaves(whole), jax.tree.leaves(batch), strict=True):
-            target[start : start + size] = part
-    assert whole is not None
-    sound = np.isfinite(whole.values).all(axis=1) & ~np.isnan(whole.errors).any(axis=1)
-    converged = whole.converged & sound & ~np.isnan(whole.intervals).any(axis=(1, 2, 3))
-    intervals = np.moveaxis(whole.intervals, 0, 2)
-    return Study(truth, whole.values, whole.errors, intervals, converged, whole.strengths, bins, levels, analysis.name)
-
-
-def _checked_spectra(analysis: Analysis, truth: ArrayLike, expected: ArrayLike | None) -> tuple[Any, Array, Array]:
     model = analysis.model
-    if model is None:
-        if expected is None:
-            raise InputError("a function has no response to fold the truth with: pass the expected counts")
-        truth = as_floats("truth", truth).ravel()
-        return Numbered(len(truth)), truth, as_floats("expected", expected, (None,))
-    response = model.response
-    truth = as_measured("truth", truth, response.true_bins).counts
-    if expected is None:
-        return response.true_bins, truth, np.asarray(model.fold(truth))
-    return response.true_bins, truth, as_measured("expected", expected, response.reco_bins).counts
+    sources = [PseudoData(model, case.truth, case.expected, seed, nuisances, simulation) for case in cases]
+    per_toy = len(cases) * max(analysis.numbers_per_toy(len(cases[0].expected), size), sources[0].numbers_per_toy)
+    batch = 1 << (max(_BATCH_NUMBERS // per_toy, 1).bit_length() - 1)
+
+    def batches() -> Iterator[tuple[int, Findings]]:
+        """Each leaf is [toy, case, ...]."""
+        for start in range(0, n, batch):
+            draws = [source.draw(min(batch, n - start)) for source in sources]
+            counts, off = jax.tree.map(lambda *rows: np.stack(rows, axis=1).reshape(-1, rows[0].shape[1]), *draws)
+            found = analysis.each(counts, off, levels, size)
+            yield start, jax.tree.map(lambda leaf: leaf.reshape(-1, len(cases), *leaf.shape[1:]), found)
+
+    found = gather(batches(), n, "all toys")
+    sound = np.isfinite(found.values).all(axis=-1) & ~np.isnan(found.errors).any(axis=-1)
+    converged = found.converged & sound & ~np.isnan(found.intervals).any(axis=(2, 3, 4))
+    bins = analysis.bins or Numbered(size)
+    unmeasured = np.zeros(size, bool)
+    if model is not None:
+        unmeasured = reported(1.0 * (model.efficiency > 0), model.response.true_bins, bins) == 0
+    return [
+        Study(
+            truth=case.reported,
+            values=found.values[:, number],
+            errors=found.errors[:, number],
+            intervals=np.moveaxis(found.intervals[:, number], 0, 2),
+            converged=converged[:, number],
+            strengths={name: chosen[:, number] for name, chosen in found.strengths.items()},
+            bins=bins,
+            levels=levels,
+            method=analysis.name,
+            unmeasured=unmeasured,
+        )
+        for number, case in enumerate(cases)
+    ]
+
+
+def _checked_case(analysis: Analysis, truth: CountsLike, expected: CountsLike | None) -> Case:
+    if analysis.model is None or analysis.bins is None:
+        values = as_floats("truth", truth).ravel()
+        return Case(
+            values, values, analysis.fold(values) if expected is None else as_floats("expected", expected, (None,))
+        )
+    response = analysis.model.response
+    values = as_measured("truth", truth, response.true_bins).counts
+    means = analysis.fold(values) if expected is None else as_measured("expected", expected, response.reco_bins).counts
+    if analysis.bins is response.true_bins:
+        return Case(values, values, means)
+    return Case(values, reported(refined(response, values), finest(response).true_bins, analysis.bins), means)

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
-from jaxunfold.detector.measured import Measured
-from jaxunfold.detector.response import Outside
-from jaxunfold.methods.classic.iterative_bayes import iterative_bayes_each
+from jaxunfold import Counts
+from jaxunfold.detector.outside import Outside
 
 BASE = ju.Response([[0.9, 0.3], [0.1, 0.7]])
 RNG = np.random.default_rng(0)
@@ -34,7 +33,7 @@ def test_many_iterations_reach_the_inverse():
 def test_the_stored_coverage_and_score(stored, name):
     data = stored(name)
     response, truth = ju.Response(data["response"], simulated=data["simulated"]), data["truth"]
-    low, high = iterative_bayes_each(response, data["toys"]).interval()
+    low, high = np.array(jax.vmap(lambda toy: ju.iterative_bayes(response, toy).interval())(data["toys"]))
     distance = np.maximum(low - truth, 0) + np.maximum(truth - high, 0)
     np.testing.assert_allclose((distance == 0).mean(axis=0), data["ibu_coverage"])
     np.testing.assert_allclose((high - low + 2 / 0.3173 * distance).mean(axis=0), data["ibu_score"], rtol=1e-4)
@@ -42,14 +41,14 @@ def test_the_stored_coverage_and_score(stored, name):
 
 def test_errors_of_weighted_counts_and_background_match_finite_differences():
     result = ju.iterative_bayes(
-        ju.Response(MATRIX), Measured(COUNTS, 2 * COUNTS), 3, Measured(BACKGROUND, BACKGROUND / 3), PRIOR
+        ju.Response(MATRIX), Counts(COUNTS, 2 * COUNTS), 3, Counts(BACKGROUND, BACKGROUND / 3), PRIOR
     )
     gain, by_background = (
         slopes(lambda g: values(counts=g), COUNTS),
         slopes(lambda b: values(background=b), BACKGROUND),
     )
     parts = result.breakdown()
-    np.testing.assert_allclose(parts["statistics"], gain * 2 * COUNTS @ gain.T, rtol=1e-6)
+    np.testing.assert_allclose(parts["statistical"], gain * 2 * COUNTS @ gain.T, rtol=1e-6)
     np.testing.assert_allclose(parts["background"], by_background * BACKGROUND / 3 @ by_background.T, rtol=1e-6)
     np.testing.assert_allclose(result.smearing, gain @ MATRIX, rtol=1e-6)
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from jaxunfold.methods.unfold.wide_bins import Borders
 
 import jaxunfold as ju
 from benchmarks import coverage, scenarios
 from jaxunfold.methods.unfold.unfold import unfold_each
-from jaxunfold.methods.unfold.wide_bins import Borders
 
 EDGES, RECO_EDGES = np.linspace(0, 6, 7), np.linspace(-1, 7, 25)
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import optimize, stats
 
 import jaxunfold as ju
-from jaxunfold.detector.measured import Measured
+from jaxunfold import Counts
 from jaxunfold.model import gaussian_nll, poisson_nll
 from tests.problems import BASE, COUNTS, MATRIX, half_deviance
 
@@ -63,7 +63,7 @@ def test_a_full_covariance_gives_the_linear_solution_unless_bounded():
 
 
 def test_weighted_events_get_the_errors_of_their_squared_weights():
-    fit = ju.fit(ju.Model(ju.Response(BASE)), Measured([150, 150], [600, 300]))
+    fit = ju.fit(ju.Model(ju.Response(BASE)), Counts([150, 150], [600, 300]))
     inverse = np.linalg.inv(BASE)
     np.testing.assert_allclose(fit.covariance, inverse @ np.diag([600, 300]) @ inverse.T)
 

@@ -9,7 +9,7 @@ import jaxunfold as ju
 from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.detector.area import EffectiveArea
 from jaxunfold.detector.binning import Stacked
-from jaxunfold.results.estimate import ONE_SIGMA, sigmas
+from jaxunfold.results.covariances import ONE_SIGMA, sigmas
 
 EDGES = np.array([0.0, 1, 3, 7, 8])
 VALUES = np.array([10.0, 20, 40, 30])

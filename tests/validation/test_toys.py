@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
-from jaxunfold.methods.unfold.unfold import unfold_each
 from jaxunfold.validation import toys as module
 from jaxunfold.validation.draws import PseudoData
 
@@ -105,7 +104,7 @@ def test_a_response_means_unfold(stored):
     study = ju.toys(response, data["truth"], 8, expected=data["expected"])
     counts, _ = PseudoData(None, data["truth"], data["expected"], 0, False, False).draw(8)
     assert study.method == "unfold" and study.failures == 0
-    np.testing.assert_allclose(study.values, unfold_each(response, counts).values)
+    np.testing.assert_allclose(study.values, [ju.unfold(response, toy).values for toy in counts], rtol=1e-6)
 
 
 @pytest.mark.parametrize(

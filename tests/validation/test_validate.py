@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
+from jaxunfold._core.arrays import replace
 from jaxunfold.validation.quality import quality
-from jaxunfold.validation.stresses import stressed
+from jaxunfold.validation.stresses import broad_stresses
+from jaxunfold.validation.truths import folded_finely, refined
 
 EDGES = np.arange(5.0)
 UNBIASED = {"using": ju.iterative_bayes, "iterations": 30, "n": 200}
@@ -46,7 +48,9 @@ def test_closure_sees_a_simulation_that_differs():
 
 def test_stresses_change_the_shape_inside_wide_bins():
     response, steeper = simulate(0, events=2_000_000), simulate(1, slope=0.75, events=2_000_000)
-    cases = stressed(ju.Model(response), response.simulated, {"own": lambda x: np.exp(-x / 1.5), "flat": [2] * 4})
+    stresses = broad_stresses(response, {"own": lambda x: np.exp(-x / 1.5), "flat": [2] * 4})
+    spectrum = refined(response, response.simulated)
+    cases = {name: folded_finely(ju.Model(response), spectrum * factors) for name, factors in stresses.items()}
     truth, expected = cases["own"]
     wanted = steeper.matrix @ steeper.simulated * truth.sum() / steeper.simulated.sum()
     assert abs(expected / wanted - 1).max() < 0.02 < 0.08 < abs(response.matrix @ truth / wanted - 1).max()
@@ -56,7 +60,7 @@ def test_stresses_change_the_shape_inside_wide_bins():
 def test_errors_that_are_too_small_fail_the_bottom_line():
     def boastful(response, counts):
         result = ju.iterative_bayes(response, counts, 30)
-        return ju.arrays.replace(result, covariance=result.covariance / 9)
+        return replace(result, covariance=result.covariance / 9)
 
     response = ju.Response(simulate(0).matrix, EDGES, simulated=[5000, 2500, 1200, 600])
     found = statuses(ju.validate(response, using=boastful, n=50))

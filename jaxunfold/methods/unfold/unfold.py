@@ -15,7 +15,7 @@ from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.fit import checked, finished
 from jaxunfold.methods.unfold.cells import Cells, cells_of
-from jaxunfold.methods.unfold.design import Plan, unfolded
+from jaxunfold.methods.unfold.design import Design, Plan, unfolded
 from jaxunfold.methods.unfold.prior import Resolved, Smooth
 from jaxunfold.model.backgrounds import BackgroundLike
 from jaxunfold.model.likelihoods.base import Likelihood
@@ -86,7 +86,7 @@ class Unfolder:
     def __call__(self, counts: CountsLike, off_counts: np.ndarray | None = None) -> Estimate:
         trial = Trial.single(self.model, counts)._replace(off_counts=off_counts)
         with blas_threads_for(len(self.plan.cells.reference)):
-            design, found = to_host(_unfolded(self.plan, trial))
+            design, found = self.designed(trial)
             spectrum = replace(design.spectrum, bins=self.bins, assumed=self.assume)
             model = design._replace(spectrum=spectrum).applied(trial.applied(self.model))
             result = Fit.of(model, trial._replace(off_counts=None), finished(model, found))
@@ -98,6 +98,9 @@ class Unfolder:
         from jaxunfold.methods.unfold.bounds import strict_bounds
 
         return strict_bounds(result, self.plan.cells, self.inner_bins)
+
+    def designed(self, trial: Trial) -> tuple[Design, Outcome]:
+        return to_host(_unfolded(self.plan, trial))
 
     @property
     def floats_per_toy(self) -> int:

@@ -1,0 +1,95 @@
+"""Bins that suit the counts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxunfold._core.arrays import Array, as_floats, is_traced
+from jaxunfold.detector.binning import Grid
+from jaxunfold.detector.measured import CountsLike
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError, warn
+from jaxunfold.methods.unfold.unfold import unfold
+from jaxunfold.model.backgrounds import BackgroundLike
+from jaxunfold.model.likelihoods.base import Likelihood
+from jaxunfold.model.model import POISSON
+from jaxunfold.model.systematics.systematic import Systematic
+from jaxunfold.results.covariances import finite_part
+from jaxunfold.validation.analyses import quietly
+
+# Of a response with more true bins than the first number, only so many evenly spread edges as the second are tried.
+MOST_CANDIDATES = 256
+THINNED_CANDIDATES = 64
+# Other bins change the cells of `unfold`, and with them the errors, by about this much.
+MARGIN = 1.02
+
+
+def choose_bins(
+    response: Response,
+    expected_counts: CountsLike,
+    precision: float = 0.3,
+    *,
+    background: BackgroundLike | None = None,
+    systematics: Systematic | Sequence[Systematic] = (),
+    likelihood: Likelihood = POISSON,
+) -> Float[np.ndarray, " edge"]:
+    """The most of the response's true edges that leave `unfold` a relative error below `precision` in every bin.
+
+    Unmeasured bins at the ends of the range are left out.
+
+    Args:
+        expected_counts: the mean counts, background included, such as `Model.fold` of a prediction. Bins that are
+            chosen on the measured counts themselves follow their fluctuations.
+        background: as for `unfold`, like `systematics` and `likelihood`.
+    """
+    if not isinstance(response, Response) or not isinstance(own := response.true_bins, Grid) or own.ndim != 1:
+        raise InputError("choose_bins needs a Response with true edges along one axis")
+    if is_traced(response, expected_counts):
+        raise InputError("choose_bins returns a number of edges that varies, so it cannot run under jit, vmap or grad")
+    precision = float(as_floats("precision", precision, (), positive=True))
+    seen = np.flatnonzero(response.efficiency > 0)
+    edges = np.asarray(own.edges[seen.min(initial=own.size - 1) : seen.max(initial=0) + 2])
+    if len(edges) > MOST_CANDIDATES:
+        edges = edges[np.linspace(0, len(edges) - 1, THINNED_CANDIDATES + 1).astype(int)]
+    with quietly():
+        bins = None if len(edges) == len(own.edges) else edges
+        result = unfold(response, expected_counts, background, systematics, bins, likelihood=likelihood)
+    if not result.converged:
+        raise InputError(f"expected_counts cannot be unfolded: {result.summary()['status']}")
+    covariance = finite_part(result.full_covariance) + np.diag(result.unmeasured * result.values**2)
+    kept = _most_edges(MARGIN * _relative_errors(result.values, covariance), precision)
+    if kept is None:
+        warn(f"these counts do not measure even the total to a precision of {precision:g}, so there is one bin")
+        return edges[[0, -1]]
+    return edges[kept]
+
+
+def _relative_errors(values: Float[Array, " bin"], covariance: Float[Array, "bin bin"]) -> Float[Array, "edge edge"]:
+    """Of the sum between any two edges; infinite where that is not positive."""
+    totals = np.zeros((len(values) + 1,) * 2)
+    # Summed outwards from each start, since a difference of cumulative sums would lose the tail of a steep spectrum.
+    variances = np.zeros(totals.shape)
+    for start in range(len(values)):
+        totals[start, start + 1 :] = np.cumsum(values[start:])
+        variances[start, start + 1 :] = covariance[start:, start:].cumsum(axis=0).cumsum(axis=1).diagonal()
+    return np.where(totals > 0, np.sqrt(np.maximum(variances, 0.0)) / np.where(totals > 0, totals, 1.0), np.inf)
+
+
+def _most_edges(errors: Float[Array, "edge edge"], precision: float) -> Int[np.ndarray, " kept"] | None:
+    """The longest chain from the first edge to the last; of equally long ones, that with the most even errors."""
+    # A bin gains one, less a share for its squared error that all bins together cannot make up to one.
+    gains = np.where(errors <= precision, 1 - (errors / precision) ** 2 / len(errors), -np.inf)
+    best = np.append(0.0, np.full(len(errors) - 1, -np.inf))
+    previous = np.zeros(len(errors), int)
+    for end in range(1, len(errors)):
+        previous[end] = np.argmax(best[:end] + gains[:end, end])
+        best[end] = best[previous[end]] + gains[previous[end], end]
+    if best[-1] == -np.inf:
+        return None
+    chain = [len(errors) - 1]
+    while chain[-1]:
+        chain.append(previous[chain[-1]])
+    return np.array(chain[::-1])

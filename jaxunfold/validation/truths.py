@@ -1,0 +1,62 @@
+"""Spectra on the finest true bins that a response has, and the counts that they give."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxunfold._core.arrays import Array
+from jaxunfold._core.sparse import dense
+from jaxunfold.detector.binning import Binning
+from jaxunfold.detector.matrices import ratio
+from jaxunfold.detector.response import Response
+from jaxunfold.methods.unfold.geometry import Geometry
+from jaxunfold.model.model import Model
+
+
+def finest(response: Response) -> Response:
+    return response if response.fine is None else response.fine
+
+
+def parents(response: Response) -> Int[np.ndarray, " fine"]:
+    """The true bin that holds each of the finest."""
+    shares = response.true_bins.overlap(finest(response).true_bins)
+    return np.asarray(shares.rows)[np.argsort(shares.columns)]
+
+
+def refined(response: Response, truth: Float[Array, " true"]) -> Float[Array, " fine"]:
+    """`truth` on the finest bins: in each bin the simulated shape, tilted as the truth is against it."""
+    if (fine := response.fine) is None:
+        return truth
+    groups = parents(response)
+    coarse = Geometry.of(response.true_bins)
+    parts = Geometry.of(fine.true_bins)
+    shares = parts.volumes if fine.simulated is None else fine.simulated
+    shares = np.where(np.bincount(groups, shares)[groups] > 0, shares, 1.0)
+    slope, curvature = coarse.derivatives(np.log(np.maximum(truth, 1e-300) / np.bincount(groups, shares)))
+    # The lesser of the slopes to either side, so that a step or a line tilts no bin.
+    slope = np.sign(slope) * np.clip(abs(slope) - abs(curvature) / 2, 0.0, 10.0)
+    offsets = (parts.middles - coarse.middles[groups]) / coarse.widths[groups]
+    shares = shares * np.exp((slope[groups] * offsets).sum(axis=1))
+    return truth[groups] * ratio(shares, np.bincount(groups, shares)[groups])
+
+
+def folded_finely(model: Model, spectrum: Float[Array, " fine"]) -> tuple[Float[Array, " true"], Float[Array, " reco"]]:
+    """A spectrum on the finest bins as events per true bin, and its mean counts."""
+    response = model.response
+    values = np.bincount(parents(response), spectrum, response.shape[1])
+    expected = model.fold(values)
+    if response.fine is None:
+        return values, expected
+    return values, np.maximum(expected + signal(response.fine, spectrum) - signal(response, values), 0)
+
+
+def signal(response: Response, values: Float[Array, " true"]) -> Float[Array, " reco"]:
+    """The counts that `values` give without background, those from outside the true range included."""
+    outside = response.outside
+    return response.matrix @ values + (0 if outside is None else outside.anchors @ values @ outside.columns)
+
+
+def reported(spectrum: Float[Array, " own"], own: Binning, bins: Binning) -> Float[Array, " bin"]:
+    """A spectrum in other bins; where an edge cuts one of its `own`, it is taken to be smooth."""
+    return spectrum if bins is own or bins.matches(own) else dense(own.shares_in(bins, spectrum)) @ spectrum
