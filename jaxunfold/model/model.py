@@ -182,8 +182,8 @@ class Model(Displayed, Pytree):
         measured = as_measured("counts", counts, self.response.reco_bins, nonnegative=not self.likelihood.signed)
         if self._unfed is not None and not is_traced(measured) and (stray := self._unfed & (measured.counts > 0)).any():
             raise InputError(
-                f"counts has {measured.counts[stray].sum():g} events in reco {name_bins(stray)}, which neither the "
-                "response nor a background can fill: merge or drop these bins, or give a background"
+                f"counts has {measured.counts[stray].sum():g} events in reco {name_bins(stray)}, which nothing can "
+                "fill, neither the response nor a background: merge or drop these bins, or give a background"
             )
         return measured
 

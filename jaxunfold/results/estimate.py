@@ -189,6 +189,11 @@ class Estimate(Displayed, Pytree):
         return self.refolding.goodness.ndof
 
     @property
+    def fitted_dof(self) -> Float[Array, ...]:
+        """The degrees of freedom that the method has taken from the counts."""
+        return self.refolding.goodness.fitted_dof
+
+    @property
     def p_value(self) -> Float[Array, ...]:
         """The goodness of fit: the chance of a larger deviance if the model is right."""
         return self.refolding.goodness.p_value
@@ -269,7 +274,7 @@ class Estimate(Displayed, Pytree):
         return {label.name: row for label, row in zip(self.labels.nuisances, self.shift_rows, strict=False)}
 
     def impacts(self, bin: int | None = None) -> dict[str, float]:
-        """Each nuisance's shift of one `bin` in that bin's errors, largest first; by default, of the bin it moves most."""
+        """Each nuisance's shift of a `bin`, in that bin's errors, largest first. By default: the bin it moves most."""
         errors = np.asarray(self.errors)
         if bin is not None and bin not in range(-len(errors), len(errors)):
             raise InputError(f"bin must be a number below {len(errors)}, not {bin!r}")

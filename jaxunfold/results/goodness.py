@@ -40,7 +40,11 @@ class Goodness(NamedTuple):
 
     @property
     def ndof(self) -> Float[Array, ...]:
-        return self.numbers[..., 3] - self.numbers[..., 4]
+        return self.numbers[..., 3] - self.fitted_dof
+
+    @property
+    def fitted_dof(self) -> Float[Array, ...]:
+        return self.numbers[..., 4][()]
 
     @property
     def p_value(self) -> Float[Array, ...]:

@@ -109,7 +109,7 @@ class CountIntervals(Intervals):
 
 
 class EmptyBinIntervals(Intervals):
-    """Normal, but for the bins `at_zero`: their error is the size of one event, and they get the limit for none seen."""
+    """Normal, but for the bins `at_zero`: their error is one event, and they get the limit for none seen."""
 
     at_zero: Bool[Array, "... bin"]
 

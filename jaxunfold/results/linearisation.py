@@ -20,7 +20,7 @@ AREA = "area"
 
 
 class Linearisation(NamedTuple):
-    """The values scatter around `smearing @ truth + offset` with the covariance `scatter`. A posterior has none of these.
+    """The values scatter around `smearing @ truth + offset` with the covariance `scatter`. Not for a posterior.
 
     Attributes:
         shifts: what one standard deviation of each nuisance does to the values.

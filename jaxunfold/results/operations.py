@@ -106,9 +106,7 @@ def rebin(result: Estimate, edges: tuple[BinsLike, ...]) -> Derivation:
         if not is_traced(shares):
             coarse.groups_of(bins)
     except InputError as error:
-        raise InputError(
-            f"rebin can only merge whole bins of the result, and what was given is no edge: {error}"
-        ) from None
+        raise InputError(f"rebin can only merge whole bins of the result: {error}") from None
     return _merge(result, coarse, shares)
 
 

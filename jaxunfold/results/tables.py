@@ -63,7 +63,7 @@ def table(result: Estimate) -> Rows:
     is_limit = np.asarray(result.is_limit)
     limits = np.asarray(result.interval(LIMIT_LEVEL)[1]) if is_limit.any() else high
     flags = [np.broadcast_to(flag, size) for flag in (failed, result.unmeasured, is_limit & result.at_zero, is_limit)]
-    texts = ["FAILED", "unmeasured: filled by the smoothing", "at zero: upper limit at 95%", "upper limit at 95%"]
+    texts = ["FAILED", "unmeasured: filled by the smoothing", "at zero: upper limit", "upper limit"]
     notes = np.select(flags, texts, "")
 
     def cells(i: int) -> list[str]:
@@ -71,7 +71,7 @@ def table(result: Estimate) -> Rows:
             return ["-", "-", "-", "unmeasured"]
         value, error, lower, upper, limit = (rounded(x[i], errors[i]) for x in (values, errors, low, high, limits))
         if is_limit[i]:
-            return [f"< {limit}", "-", "-", str(notes[i])]
+            return [f"< {limit}", "-", "95% CL", str(notes[i])]
         return [value, error, f"[{lower}, {upper}]", str(notes[i])]
 
     return per_bin_table([result.quantity, "error", "68% interval", ""], result.bins, size, cells)

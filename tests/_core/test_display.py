@@ -5,17 +5,15 @@ import pytest
 import jaxunfold as ju
 from jaxunfold._core import display
 from jaxunfold.detector.binning import Stacked
-
-
-class Flagged(ju.Estimate):
-    converged: np.ndarray
-    at_zero: np.ndarray
+from jaxunfold.results.intervals import EmptyBinIntervals
+from jaxunfold.results.record import Record
 
 
 def flagged(converged=True, bins=None):
     covariance, at_zero = np.diag([15.55**2, 1.0, np.inf]), np.array([False, True, False])
     bins = bins or ju.Grid([1, 10, 100, 1000])
-    return Flagged(np.array([100.0, 0, 0]), covariance, bins, "given", np.array(converged), at_zero)
+    record = Record(np.array(converged), at_zero=at_zero, intervals=EmptyBinIntervals(at_zero))
+    return ju.Estimate(np.array([100.0, 0, 0]), covariance, bins, "given", record=record)
 
 
 def test_the_table_shows_ranges_intervals_and_flags():
@@ -40,7 +38,7 @@ def test_traced_and_batched_results_print():
     printed = []
     batch = jax.vmap(lambda x: printed.append(repr(flagged().scale(x))) or flagged().scale(x))(np.ones(5))
     assert "traced" in printed[0] and "(5," in repr(batch)
-    assert "Flagged" in repr(jax.eval_shape(flagged))
+    assert "Estimate" in repr(jax.eval_shape(flagged))
 
 
 @pytest.mark.parametrize(

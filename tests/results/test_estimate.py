@@ -10,6 +10,8 @@ from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.detector.area import EffectiveArea
 from jaxunfold.detector.binning import Stacked
 from jaxunfold.results.covariances import ONE_SIGMA, sigmas
+from jaxunfold.results.intervals import DrawIntervals
+from jaxunfold.results.record import Record
 
 EDGES = np.array([0.0, 1, 3, 7, 8])
 VALUES = np.array([10.0, 20, 40, 30])
@@ -26,10 +28,6 @@ class Skewed(ju.Estimate):
     def interval(self, level=ONE_SIGMA):
         factor = np.exp(sigmas(level) * self.errors / self.values)
         return self.values / factor, self.values * factor
-
-
-class Sampled(ju.Estimate):
-    draws: np.ndarray
 
 
 class Large(ju.Estimate):
@@ -101,7 +99,7 @@ def test_asymmetric_intervals_survive_scaling_and_fade_in_sums():
 
 def test_draws_are_transformed():
     draws = np.random.default_rng(1).gamma(2.0, VALUES / 2, (2, 500, 4))
-    result = estimate(kind=Sampled, draws=draws)
+    result = estimate(record=Record(intervals=DrawIntervals(draws)))
     np.testing.assert_allclose(
         result.rebin([0, 3, 8]).interval(0.9), np.quantile(draws @ PAIRS.T, [0.05, 0.95], axis=(0, 1))
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
+from jaxunfold._core import progress
 from jaxunfold.solver import batching, checkpoints
 from jaxunfold.solver.batching import map_batched
 from tests.problems import COUNTS, MATRIX
@@ -25,10 +26,12 @@ def test_rows_come_back_whole_and_in_order(count):
     np.testing.assert_array_equal(found["sum"], rows["x"] @ [1, 10] + rows["y"])
 
 
-def test_a_long_run_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(batching, "SECONDS_BEFORE_PROGRESS", -1)
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_long_run_shows_progress_but_not_in_a_log(monkeypatch, capsys, terminal):
+    monkeypatch.setattr(progress, "SECONDS_BEFORE_PROGRESS", -1)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     map_batched(affine, np.ones(2), {"x": np.ones((101, 2)), "y": np.arange(101)}, lanes=4, rounds=2, progress="rows")
-    assert "rows" in capsys.readouterr().err
+    assert ("rows" in capsys.readouterr().err) == terminal
 
 
 def test_an_interrupted_scan_resumes_and_other_data_start_afresh(tmp_path, monkeypatch):

@@ -123,7 +123,7 @@ class Boxes(Binning):
             ends = np.stack(self.in_units_of(fine).ends)[:, shares.rows[cut][0]]
             low, high = (end[shares.columns[cut][0]] for end in fine.ends)
             depths = np.minimum(ends - low, high - ends) / (high - low)
-            raise InputError(f"{ends.flat[np.nanargmax(depths)]:g} is not one of its edges")
+            raise InputError(f"{ends.flat[np.nanargmax(depths)]:g} cuts a bin, so it is no edge that merging can give")
         groups = np.full(fine.size, -1)
         groups[shares.columns] = shares.rows
         return groups

@@ -42,6 +42,11 @@ class Posterior(Estimate):
     warmup: int = eqx.field(static=True)
 
     @property
+    def converged(self) -> bool:
+        """Whether the chains have mixed, and none has diverged."""
+        return not self.problems()
+
+    @property
     def median(self) -> Float[Array, " bin"]:
         return np.median(np.asarray(self.draws), axis=(0, 1))
 

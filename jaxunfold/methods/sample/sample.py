@@ -76,7 +76,7 @@ def sample(
     result = _posterior(mode, _with_unfitted(mode, stretch, running.random), names, r_hat, ess, method.lower(), warmup)
     for problem in result.problems():
         warn(problem)
-    return replace(result, record=result.record._replace(converged=not result.problems()))
+    return replace(result, record=result.record._replace(converged=result.converged))
 
 
 def _with_unfitted(mode: Fit, stretch: Stretch, random: np.random.Generator) -> Stretch:

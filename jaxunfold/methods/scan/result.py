@@ -265,7 +265,7 @@ class Scan(Displayed, Pytree):
             margin = KNEE_MARGIN if name == "knee" and is_strength else 1
             if np.ptp(values) > 0 and not margin * values[usable].min() < chosen < values[usable].max() / margin:
                 warn(
-                    f"the {name}'s best {field} = {chosen:.3g} lies at the scan's edge, and is no optimum: widen the scan"
+                    f"the {name}'s best {field} = {chosen:.3g} lies at the scan's edge: widen the scan"
                 )
 
     def summary(self) -> dict[str, str]:

@@ -52,7 +52,7 @@ class Gaussian(Likelihood):
 
     def check(self, reco: int) -> None:
         if len(self.covariance) != reco:
-            raise InputError(f"covariance is for {len(self.covariance)} bins, not the {reco} reco bins")
+            raise InputError(f"covariance has {len(self.covariance)} rows, but is for {reco} reco bins")
 
     def draw(
         self, random: np.random.Generator, expected: Float[Array, "... reco"], n: int
