@@ -6,12 +6,14 @@ python -m benchmarks.strict [--seed 11] [--toys 200] [--verbose] [group ...]
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy.optimize import brentq, nnls
 from scipy.special import ndtr
 
 from benchmarks import features
@@ -24,6 +26,7 @@ EDGES = np.linspace(0, 16, CELLS + 1)
 CENTRES = (EDGES[1:] + EDGES[:-1]) / 2
 # Sixteen bins, then both halves and the total, where the errors of many cells add up.
 REPORT = np.vstack([np.kron(np.eye(bins), np.ones(CELLS // bins)) for bins in (16, 2, 1)])
+LINEARISATIONS = 10  # Shifts are taken at the best fit, which depends on them.
 RETESTED = 3  # The least of many noisy coverages is too low, so this many of the worst cases get fresh toys.
 
 
@@ -86,8 +89,8 @@ def power_laws(seed: int) -> Iterator[Problem]:
 
 def noises(seed: int) -> Iterator[Problem]:
     """Other noise than that of plain counts, on a spectrum with an endpoint."""
-    shape = np.exp(-CENTRES / 8) * (CENTRES < np.random.default_rng(seed).integers(6, 12))
-    kinds = ("weighted", "off region", "gaussian", "rate", "scale")
+    shape = np.exp(-CENTRES / 8) * (np.random.default_rng(seed).integers(6, 12) > CENTRES)
+    kinds = ("weighted", "off region", "gaussian", "rate", "migration")
     for noise, resolution, events in itertools.product(kinds, (0, 0.4), (1e2, 1e4, 1e8)):
         label = f"{noise} resolution {resolution} events {events:.0e}"
         yield Problem(label, smearing(resolution), events * shape / shape.sum(), events / 100, noise=noise)
@@ -103,46 +106,78 @@ GROUPS: dict[str, Callable[[int], Iterator[Problem]]] = {
 
 
 def toy(problem: Problem, falling: bool, random: np.random.Generator) -> StrictBounds:
-    signal = problem.matrix @ problem.truth
-    background = np.full(len(signal), problem.background)
-    mean = signal + background
+    background = np.full(len(problem.matrix), problem.background)
+    mean = problem.matrix @ problem.truth + background
     counts = random.poisson(mean)
-    options = {"background": background, "runs": [np.arange(CELLS)] * falling, "widths": problem.widths}
+    runs = [np.arange(CELLS)] * falling
+    bounds = functools.partial(StrictBounds, report=REPORT, background=background, runs=runs, widths=problem.widths)
+    if problem.noise == "poisson":
+        return bounds(problem.matrix, counts)
     if problem.noise == "weighted":
         # Half of the events weigh 0.5, and half 1.5.
-        counts = 0.5 * random.poisson(mean / 2) + 1.5 * random.poisson(mean / 2)
-        options["dispersion"] = np.full(len(mean), 1.25)
-    elif problem.noise == "off region":
+        weighted = 0.5 * random.poisson(mean / 2) + 1.5 * random.poisson(mean / 2)
+        return bounds(problem.matrix, weighted, dispersion=np.full(len(mean), 1.25))
+    if problem.noise == "off region":
         off = random.poisson(background)
-        options |= {"background": off, "extra_variance": off + 1}
-    elif problem.noise == "gaussian":
+        return bounds(problem.matrix, counts, background=off, extra_variance=off + 1)
+    if problem.noise == "gaussian":
         covariance = np.sqrt(np.outer(mean, mean)) * (0.7 * np.eye(len(mean)) + 0.3)
-        counts = mean + np.linalg.cholesky(covariance) @ random.normal(size=len(mean))
-        options["covariance"] = covariance
-    elif problem.noise != "poisson":
-        # A 20% rate error, or one that moves 10% of each reco bin's signal to the next.
-        change = 0.2 * problem.matrix if problem.noise == "rate" else -0.1 * np.diff(problem.matrix, axis=0, prepend=0)
-        counts = random.poisson(np.maximum(mean + random.normal() * change @ problem.truth, 0))
-        options["shifts"] = [change @ StrictBounds(problem.matrix, counts, REPORT, **options).best()]
-    return StrictBounds(problem.matrix, counts, REPORT, **options)
+        return bounds(problem.matrix, random.multivariate_normal(mean, covariance), covariance=covariance)
+    # A 20% error on the rate, or on the share of a third that each reco bin passes to the next.
+    passed = -np.diff(problem.matrix, axis=0, prepend=0) / 3
+    matrix = problem.matrix + passed
+    change = 0.2 * (matrix if problem.noise == "rate" else passed)
+    counts = random.poisson((matrix + random.normal() * change) @ problem.truth + background)
+    result = bounds(matrix, counts)
+    for _ in range(LINEARISATIONS):
+        result = bounds(matrix, counts, shifts=[change @ result.best()])
+    return result
+
+
+def one_at_a_time(problem: Problem, bounds: StrictBounds) -> Float[np.ndarray, " bin"]:
+    """The widths of the sixteen intervals with chi2 <= its minimum + 1, given the true variances."""
+    shapes = np.triu(np.outer(problem.widths, np.ones(CELLS))) if bounds.runs else np.eye(CELLS)
+    errors = np.sqrt(problem.matrix @ problem.truth + problem.background + 1)
+    design = problem.matrix @ shapes / errors[:, None]
+    norms = np.linalg.norm(design, axis=0)
+    design /= norms
+    signal = (bounds.counts - bounds.background) / errors
+    best, residual = nnls(design, signal, maxiter=10_000)
+
+    def excess(value: float, row: np.ndarray) -> float:
+        # A heavy extra row holds the bin at the value.
+        held = nnls(np.vstack([design, 1e3 * row]), np.append(signal, 1e3 * value), maxiter=10_000)[1]
+        return held**2 - residual**2 - 1
+
+    widths = []
+    for row in REPORT[:16] @ shapes / norms:
+        unit = row / row.max()
+        low = brentq(excess, 0, unit @ best, (unit,), xtol=1e-3) if excess(0, unit) > 0 else 0
+        high = brentq(excess, unit @ best, 10 * (best.sum() + CELLS), (unit,), xtol=1e-3)
+        widths.append(row.max() * (high - low))
+    return np.array(widths)
 
 
 class Row(NamedTuple):
     worst: Float[np.ndarray, " level"]
     width: float  # Of the median bin at 68%, over 2 sqrt(its events + 1).
+    ratio: float  # Of the median bin's width at 68% to that of `one_at_a_time`, in one toy of plain counts.
     rejected: float  # The share of toys with a p-value below 0.05.
 
 
 def measure(problem: Problem, falling: bool, toys: int, random: np.random.Generator) -> Row:
     truth = REPORT @ problem.truth
-    ends, rejected = [], []
+    ends = []
+    rejected = []
     for _ in range(toys):
         bounds = toy(problem, falling, random)
         ends.append([bounds.interval(level) for level in LEVELS])
         rejected.append(bounds.goodness().p_value < 0.05)
-    low, high = np.moveaxis(ends, 2, 0)
+    low, high = np.moveaxis(np.array(ends), 2, 0)
     width = np.median((high - low)[:, 0], axis=0) / (2 * np.sqrt(truth + 1))
-    return Row(((low <= truth) & (truth <= high)).mean(axis=0).min(axis=1), np.median(width[:16]), np.mean(rejected))
+    ratio = (high - low)[-1, 0, :16] / one_at_a_time(problem, bounds) if problem.noise == "poisson" else np.nan
+    coverage = ((low <= truth) & (truth <= high)).mean(axis=0)
+    return Row(coverage.min(axis=1), np.median(width[:16]), np.median(ratio), sum(rejected) / toys)
 
 
 def main() -> None:
@@ -166,6 +201,7 @@ def main() -> None:
             f"{group}, {'falling' if falling else 'nothing'}: {len(rows)} cases, worst bin at 68% and 95% "
             f"{again.min(axis=0).round(3)} ({problems[suspects[again[:, 0].argmin()]].name}), "
             f"median width {np.median([row.width for row in rows]):.1f}, "
+            f"{np.median([row.ratio for row in rows]):.2f} times one at a time, "
             f"most rejected {max(row.rejected for row in rows):.3f}",
             flush=True,
         )
