@@ -1,90 +1,83 @@
-"""Coverage and sharpness of `unfold`, beside four iterations of iterative Bayes.
+"""Coverage and width of `unfold`, beside four iterations of iterative Bayes.
 
-python -m benchmarks.coverage [--toys 500] [--without-simulated] [scenario ...]
+python -m benchmarks.coverage [--toys 500] [--seeds 21 22 23] [--verbose] [table ...]
 """
 
 import argparse
-from typing import NamedTuple
+import itertools
 
 import numpy as np
 
-import jaxunfold as ju
-from benchmarks import scenarios
-from jaxunfold.methods.classic.iterative_bayes import iterative_bayes_each
-from jaxunfold.methods.unfold.unfold import unfold_each
-from jaxunfold.results.covariances import ONE_SIGMA
+from benchmarks import features, scenarios, trials
 
 
-class Row(NamedTuple):
-    coverage: float
-    worst_bin: float
-    coverage_95: float
-    score: float
-    bayes_coverage: float
-    bayes_worst_bin: float
-    failed: int
-
-    @property
-    def on_target(self) -> bool:
-        covers = 0.66 <= self.coverage <= 0.85 and self.worst_bin >= 0.5 and self.coverage_95 >= 0.93
-        return covers and self.score <= 1 and not self.failed
+def row(*cells) -> None:
+    texts = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print(f"| {' | '.join(texts)} |", flush=True)
 
 
-def coverage(interval: tuple[np.ndarray, np.ndarray], truth: np.ndarray) -> np.ndarray:
-    return ((interval[0] <= truth) & (truth <= interval[1])).mean(axis=0)
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
 
 
-def interval_score(interval: tuple[np.ndarray, np.ndarray], truth: np.ndarray) -> np.ndarray:
-    """Per bin: the mean width, plus a charge for each miss that an honest 68% interval minimises."""
-    low, high = interval
-    distance = np.maximum(low - truth, 0) + np.maximum(truth - high, 0)
-    return (high - low + 2 / (1 - ONE_SIGMA) * distance).mean(axis=0)
+def by_resolution(cases, options) -> None:
+    header("Resolution", "Cases", "Worst bin, 68%", "Worst bin, 95%", "Bayes, 68%", "Width: smooth", "median", "widest")
+    cases = [case for seed in options.seeds for case in cases(seed)]
+    for resolution in features.RESOLUTIONS:
+        own = [case for case in cases if case.resolution == resolution]
+        found = [trials.measure(trials.of_case(case), options.toys, number) for number, case in enumerate(own)]
+        columns = trials.Outcome(*np.array(found).T)
+        smooth = [outcome.width for case, outcome in zip(own, found, strict=True) if case.kind == "smooth"]
+        worst = (columns.worst_68.min(), columns.worst_95.min(), columns.bayes_worst_68.min())
+        row(str(resolution), len(own), *worst, max(smooth, default="-"), np.median(columns.width), columns.width.max())
+        for case, outcome in zip(own, found, strict=True) if options.verbose else ():
+            if outcome.worst_68 < 0.58 or outcome.worst_95 < 0.9 or outcome.width > 4 or outcome.failures:
+                print(f"    {trials.of_case(case).name}: {np.round(outcome, 2)}")
 
 
-def measure(scenario: scenarios.Scenario, toys: int, simulated: bool = True) -> Row:
-    counts, truth = scenario.toys[:toys], scenario.truth
-    parts = (scenario.matrix, scenario.true_edges, scenario.reco_edges)
-    response = ju.Response(*parts, scenario.simulated)
-    result = unfold_each(response if simulated else ju.Response(*parts), counts)
-    bayes = iterative_bayes_each(response, counts)
-    ours, theirs = result.interval(), (bayes.values - bayes.errors, bayes.values + bayes.errors)
-    ratios = interval_score(ours, truth) / interval_score(theirs, truth)
-    covered, bayes_covered = coverage(ours, truth), coverage(theirs, truth)
-    return Row(
-        covered.mean(),
-        covered.min(),
-        coverage(result.interval(0.95), truth).mean(),
-        np.exp(np.log(ratios).mean()),
-        bayes_covered.mean(),
-        bayes_covered.min(),
-        int(np.sum(~result.converged)),
-    )
+def one_by_one(listed, options, **settings) -> None:
+    header("Spectrum", "Worst bin, 68%", "Worst bin, 95%", "Mean, 68%", "Width", "Score", "Bayes, worst", "Failed")
+    for trial in listed:
+        row(trial.name, *trials.measure(trial, options.toys, **settings))
+
+
+def stored():
+    return [trials.of_scenario(name, scenarios.stored(name)) for name in scenarios.STORED]
+
+
+def held_out(simulated=True):
+    return [trials.of_scenario(*pair, simulated) for pair in scenarios.held_out().items()]
+
+
+def own(seed):
+    return itertools.chain(trials.power_laws(seed), trials.grids(seed))
+
+
+TABLES = {
+    "features": lambda options: by_resolution(features.cases, options),
+    "sharp": lambda options: by_resolution(features.sharp_cases, options),
+    "scenarios": lambda options: one_by_one(stored() + held_out(), options),
+    "bare": lambda options: one_by_one(held_out(simulated=False), options),
+    "others": lambda options: one_by_one(own(options.seeds[0]), options),
+    "slopes": lambda options: one_by_one(trials.other_slopes(options.seeds[0]), options),
+    "smooth": lambda options: one_by_one(stored(), options, assume="smooth"),
+}
 
 
 def main() -> None:
-    every = {name: scenarios.stored(name) for name in scenarios.STORED} | scenarios.held_out()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="scenario", help=", ".join(every))
-    parser.add_argument("--toys", type=int, default=500, help="at most 500")
-    parser.add_argument("--without-simulated", action="store_true", help="hide the simulated spectrum from unfold")
+    parser.add_argument("names", nargs="*", metavar="table", help=", ".join(TABLES))
+    parser.add_argument("--toys", type=int, default=500)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23], help="1 to 10 set the constants")
+    parser.add_argument("--verbose", action="store_true", help="list the weakest cases")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(every):
-        parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
-    print("| Scenario | Events | 68% | Worst bin | 95% | Score | Bayes: mean, worst | On target |")
-    print("|---" * 8 + "|")
-    scores = []
-    for name in options.names or every:
-        row = measure(every[name], options.toys, not options.without_simulated)
-        scores.append(row.score)
-        cells = [
-            name,
-            f"{every[name].expected.sum():,.0f}",
-            *(f"{number:.2f}" for number in row[:4]),
-            f"{row.bayes_coverage:.2f}, {row.bayes_worst_bin:.2f}",
-            "yes" if row.on_target else "no" + f", {row.failed} failed" * (row.failed > 0),
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
-    print(f"\nGeometric mean of the scores: {np.exp(np.log(scores).mean()):.2f}")
+    if unknown := set(options.names) - set(TABLES):
+        parser.error(f"no such table: {', '.join(sorted(unknown))}")
+    for name in options.names or TABLES:
+        print(f"\n{name}")
+        TABLES[name](options)
 
 
 if __name__ == "__main__":

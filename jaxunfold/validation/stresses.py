@@ -32,7 +32,7 @@ SIGNIFICANCES = (5.0, 10.0)
 # Enough for one in each bin of a usual spectrum.
 MOST_PLACES = 16
 # Where there are few counts a feature stays below its significance, and within these factors of the spectrum.
-FACTOR_RANGE = (0.0, 11.0)
+FACTOR_RANGE = (0.5, 10.0)
 
 
 class Feature(NamedTuple):

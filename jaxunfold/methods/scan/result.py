@@ -264,9 +264,7 @@ class Scan(Displayed, Pytree):
             chosen = values[place[axis]]
             margin = KNEE_MARGIN if name == "knee" and is_strength else 1
             if np.ptp(values) > 0 and not margin * values[usable].min() < chosen < values[usable].max() / margin:
-                warn(
-                    f"the {name}'s best {field} = {chosen:.3g} lies at the scan's edge: widen the scan"
-                )
+                warn(f"the {name}'s best {field} = {chosen:.3g} lies at the scan's edge: widen the scan")
 
     def summary(self) -> dict[str, str]:
         ranges = {name: f"{len(axis)} values, {axis.min():.3g} to {axis.max():.3g}" for name, axis in self.grid.items()}

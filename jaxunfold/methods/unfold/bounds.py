@@ -15,13 +15,12 @@ from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.design import cell_matrix
 from jaxunfold.methods.unfold.strict import StrictBounds
-from jaxunfold.model.likelihoods.base import Deviance
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.covariances import ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.fit import Fit
-from jaxunfold.results.goodness import POOR_FIT, Goodness
+from jaxunfold.results.goodness import POOR_FIT
 from jaxunfold.results.intervals import Ends, Intervals
 from jaxunfold.results.laplace import unfitted_counts
 from jaxunfold.results.record import Labels, Record
@@ -85,8 +84,7 @@ def strict_bounds(start: Fit, cells: Cells, inner: Binning) -> Estimate:
         **(_falling(inner, matrix.shape[1]) if start.assume == "falling" else {}),
     )
     best = bounds.best()
-    deviance, dof = bounds.goodness()
-    goodness = Goodness.of(Deviance(np.asarray(deviance), dof, 2 * dof, dof), 0.0)
+    goodness = bounds.goodness()
     described = bool(goodness.p_value >= POOR_FIT)
     if not described:
         warn(f"no spectrum that obeys the assumption describes the counts ({goodness}), so the bounds do not hold")

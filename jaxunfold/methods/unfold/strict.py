@@ -18,7 +18,9 @@ from jaxunfold._core.arrays import ArrayLike, as_floats, memoized
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.unfold.interior_point import minimize
-from jaxunfold.results.estimate import ONE_SIGMA, sigmas
+from jaxunfold.model.likelihoods.base import Deviance
+from jaxunfold.results.covariances import ONE_SIGMA, sigmas
+from jaxunfold.results.goodness import Goodness
 
 # Weights chosen for the best fit follow its noise, and undercover. These two move the pilot away from it, about as
 # little as gives nominal coverage on the "extreme" spectra of benchmarks/strict.py with seed 0.
@@ -32,13 +34,6 @@ WEIGHT_RANGE = 1 / BOUND_TOLERANCE  # Of a lower bound's weights: beyond it the 
 MOST_SIZE = 4000  # Of cells and of reco bins: the fits factorise dense matrices.
 MOST_WORK = 4e10  # Of bins * cells * min(cells, reco bins)^2, which is a few minutes on one core.
 BATCH_ENTRIES = 2**20  # Of the arrays of one batch of bounds: 8 MB each.
-
-
-class Goodness(NamedTuple):
-    """The best fit's deviance, and a p-value that errs on the high side."""
-
-    deviance: float
-    p_value: float
 
 
 class _Fit(NamedTuple):
@@ -151,7 +146,7 @@ class StrictBounds(Pytree):
             deviance = np.sum(linalg.solve_triangular(self._root, self.counts - fit.expected, lower=True) ** 2)
             dof = len(self.counts)
         deviance = max(deviance, 0) + fit.nuisances @ fit.nuisances
-        return Goodness(float(deviance), float(special.chdtrc(dof, deviance)))
+        return Goodness.of(Deviance(np.asarray(deviance), dof, 2 * dof, dof), 0.0)
 
     def _checked_report(self, report: Float[ArrayLike, "bin cell"]) -> Float[np.ndarray, "bin cell"]:
         reco, cells = self.matrix.shape
