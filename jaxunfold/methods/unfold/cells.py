@@ -47,6 +47,7 @@ class Cells(Pytree):
         detail: what that has beyond the model's own matrix times `to_true`.
         reference: the simulated spectrum, or a flat one.
         to_true, report: they sum cells into the response's true bins, and into the reported bins.
+        positions, species: from -1 to 1 along each axis of a cell's species, and a row of ones for each species.
         sides: for each side of the true range, the relative uncertainty of its cells.
         looseness: the relative variance that each cell has on its own.
         steps, borders: for each place where the spectrum may have a step, the cells beyond it and those at it.
@@ -61,6 +62,8 @@ class Cells(Pytree):
     reference: Float[Array, " cell"]
     to_true: Float[Array, "true cell"]
     report: Float[Array, "bin cell"]
+    positions: Float[Array, "cell axis"]
+    species: Float[Array, "species cell"]
     trends: Trends
     sides: Float[Array, "side cell"]
     looseness: Float[Array, " cell"]
@@ -149,6 +152,8 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         reference=weights,
         to_true=to_true,
         report=report,
+        positions=positions,
+        species=species,
         trends=trends,
         sides=xp.pad(outer.sides, ((0, 0), (len(inner.reference), 0))),
         looseness=looseness + (alike @ abs(report) > 0.5) + (matrix.sum(axis=0) == 0),

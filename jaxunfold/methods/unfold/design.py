@@ -17,7 +17,7 @@ from jaxunfold.detector.matrices import ratio
 from jaxunfold.methods.minimum import solved
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.pilot import Pilot, fit_pilot
-from jaxunfold.methods.unfold.prior import Resolved, Sight, Smooth, resolved_modes, smooth_modes
+from jaxunfold.methods.unfold.prior import Prior, Sight
 from jaxunfold.model.likelihoods.base import Misfit
 from jaxunfold.model.likelihoods.linearised import Linearised
 from jaxunfold.model.model import Model
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 
     model: Model
     cells: Cells
-    constants: Resolved | Smooth
+    prior: Prior
 
 
 class Design(NamedTuple):
@@ -111,10 +111,7 @@ def _design(plan: Plan, problem: Problem, held: Array, root: Array) -> tuple[Des
     )
     misfit = likelihood.about(problem.misfit)
     sight = Sight.of(matrix, misfit.counts - misfit.total(expected), _variance_bound(misfit, expected))
-    if isinstance(plan.constants, Smooth):
-        prior = Affine(pilot.spectrum, smooth_modes(cells, pilot.spectrum, sight, plan.constants))
-    else:
-        prior = Affine(pilot.spectrum, resolved_modes(cells, pilot.spectrum, sight, plan.constants))
+    prior = Affine(pilot.spectrum, plan.prior.modes(cells, pilot.spectrum, sight))
 
     in_counts = prior.through(cells.detail)
     shares = jnp.maximum(cells.report, 0.0) * (pilot.spectrum + 1e-100 * cells.reference / cells.reference.max())

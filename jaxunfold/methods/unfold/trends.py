@@ -13,10 +13,8 @@ from jaxunfold._core.arrays import Array, namespace
 # The standard deviations of the level, the tilt and the curvature. They are wide enough for any spectrum, and only
 # keep a fit to no counts finite.
 PILOT_SPREADS = np.array([10.0, 5.0, 1.5])
-# The lowest degree of each band of `Trends.waves`, and the end of the last: each is about 0.6 times as long a wave.
-BANDS = (3, 5, 8, 13, 21)
-# With several axes the bands end where there would be more polynomials than this.
-MOST_WAVES = 100
+# Waves are the polynomials from the pilot's degree up to below this one.
+END_OF_WAVES = 5
 
 
 class Trends(NamedTuple):
@@ -24,11 +22,11 @@ class Trends(NamedTuple):
 
     Attributes:
         pilot: those up to degree 2, times their standard deviations.
-        waves: those of higher degree, band by band.
+        waves: those of the next two degrees.
     """
 
     pilot: Float[Array, "cell mode"]
-    waves: tuple[Float[Array, "cell _"], ...]
+    waves: Float[Array, "cell wave"]
 
     @classmethod
     def of(
@@ -45,7 +43,7 @@ class Trends(NamedTuple):
             legendre = [xp.ones_like(x.T), x.T]
             for n in range(1, end - 1):
                 legendre.append(((2 * n + 1) * x.T * legendre[n] - n * legendre[n - 1]) / (n + 1))
-            degrees = [_degrees(count, lowest, end) for count in axes]
+            degrees = [degrees_between(count, lowest, end) for count in axes]
             table = xp.stack(legendre)
             modes = [
                 table[own, np.arange(own.shape[1])].prod(axis=1) * members
@@ -53,19 +51,14 @@ class Trends(NamedTuple):
             ]
             return xp.concatenate(modes).T, np.concatenate([own.sum(axis=1) for own in degrees])
 
-        modes, degrees = polynomials(positions, 0, BANDS[0])
+        modes, degrees = polynomials(positions, 0, len(PILOT_SPREADS))
         pilot = modes * PILOT_SPREADS[degrees]
         if others is not None:
             pilot = xp.concatenate([pilot, PILOT_SPREADS[2] * polynomials(others, 1, 2)[0]], axis=1)
-        bands = [
-            ends
-            for ends in itertools.pairwise(BANDS)
-            if ends[0] == BANDS[0] or len(_degrees(max(axes), 0, ends[1])) <= MOST_WAVES
-        ]
-        return cls(pilot, tuple(polynomials(xp.clip(positions, -1, 1), *ends)[0] for ends in bands))
+        return cls(pilot, polynomials(xp.clip(positions, -1, 1), len(PILOT_SPREADS), END_OF_WAVES)[0])
 
 
-def _degrees(axes: int, lowest: int, end: int) -> np.ndarray:
+def degrees_between(axes: int, lowest: int, end: int) -> np.ndarray:
     """The degrees along each axis, [product, axis], of the products whose total lies in a range."""
     totals = (itertools.combinations_with_replacement(range(axes), total) for total in range(lowest, end))
     return np.array([np.bincount(np.array(each, int), minlength=axes) for each in itertools.chain(*totals)])

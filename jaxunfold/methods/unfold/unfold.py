@@ -16,7 +16,8 @@ from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.fit import checked, finished
 from jaxunfold.methods.unfold.cells import Cells, cells_of
 from jaxunfold.methods.unfold.design import Design, Plan, unfolded
-from jaxunfold.methods.unfold.prior import Resolved, Smooth
+from jaxunfold.methods.unfold.resolved import Resolved
+from jaxunfold.methods.unfold.smooth import Smooth
 from jaxunfold.model.backgrounds import BackgroundLike
 from jaxunfold.model.likelihoods.base import Likelihood
 from jaxunfold.model.model import POISSON, Model
@@ -29,6 +30,8 @@ from jaxunfold.results.outcome import Outcome
 from jaxunfold.results.record import ASSUMPTIONS
 from jaxunfold.solver.threads import blas_threads_for
 
+RESOLVED = Resolved()
+SMOOTH = Smooth()
 STRICT = ("falling", "nothing")
 
 
@@ -81,7 +84,7 @@ class Unfolder:
         chosen = None if bins is None else as_binning("bins", bins).in_units_of(response.true_bins)
         self.bins = response.true_bins if chosen is None else _named_like(chosen, response.true_bins)
         cells, self.inner_bins = _cells(response, chosen)
-        self.plan = Plan(self.model.bare, cells, Smooth() if assume == "smooth" else Resolved())
+        self.plan = Plan(self.model.bare, cells, SMOOTH if assume == "smooth" else RESOLVED)
 
     def __call__(self, counts: CountsLike, off_counts: np.ndarray | None = None) -> Estimate:
         trial = Trial.single(self.model, counts)._replace(off_counts=off_counts)

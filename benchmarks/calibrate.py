@@ -1,0 +1,69 @@
+"""What each constant of a prior of `unfold` trades: the tables of `coverage`, with one constant changed at a time.
+
+python -m benchmarks.calibrate {resolved,smooth} [--toys 200] [--seeds 1 2 3] [constant=value ...]
+
+The constants were set so that no change by half gains width without losing a coverage target.
+"""
+
+import argparse
+import dataclasses
+import importlib
+from unittest import mock
+
+import numpy as np
+
+from benchmarks import features, trials
+from benchmarks.coverage import header, held_out, row
+
+FACTORS = (2 / 3, 1.5)
+
+
+def resolved(options):
+    """Worst bins and widths, for resolutions up to 0.8 bins."""
+    found = []
+    for make in (features.cases, features.sharp_cases):
+        cases = [case for seed in options.seeds for case in make(seed) if case.resolution < 1]
+        outcomes = [trials.measure(trials.of_case(case), options.toys, seed) for seed, case in enumerate(cases)]
+        found.append((trials.Outcome(*np.array(outcomes).T), np.array([case.kind == "smooth" for case in cases])))
+    (wide, is_smooth), (sharp, _) = found
+    return {
+        "Worst bin, 68%": wide.worst_68.min(),
+        "Worst bin, 95%": wide.worst_95.min(),
+        "Sharp, 95%": sharp.worst_95.min(),
+        "Width: smooth": wide.width[is_smooth].max(),
+        "widest": wide.width.max(),
+    }
+
+
+def smooth(options):
+    found = trials.Outcome(*np.array([trials.measure(each, options.toys, assume="smooth") for each in held_out()]).T)
+    return {
+        "Worst bin, 68%": found.worst_68.min(),
+        "Its median": np.median(found.worst_68),
+        "Mean, 68%": found.mean_68.mean(),
+        "Score": np.exp(np.log(found.score).mean()),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("prior", choices=["resolved", "smooth"])
+    parser.add_argument("changes", nargs="*", metavar="constant=value", help="by default, each by 2/3 and by 3/2")
+    parser.add_argument("--toys", type=int, default=200)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    options = parser.parse_intermixed_args()
+    module = importlib.import_module("jaxunfold.methods.unfold.unfold")
+    name = options.prior.upper()
+    prior = getattr(module, name)
+    changes = [{key: float(value) for key, value in [change.split("=")]} for change in options.changes]
+    changes = changes or [{key: value * factor} for key, value in vars(prior).items() for factor in FACTORS]
+    for change in [{}, *changes]:
+        with mock.patch.object(module, name, dataclasses.replace(prior, **change)):
+            figures = {"resolved": resolved, "smooth": smooth}[options.prior](options)
+        if not change:
+            header("Change", *figures)
+        row(", ".join(f"{key} = {value:.3g}" for key, value in change.items()) or "none", *figures.values())
+
+
+if __name__ == "__main__":
+    main()
