@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 
+import jaxunfold as ju
 from benchmarks import features, trials
 from benchmarks.coverage import header, held_out, row
 
@@ -19,19 +20,26 @@ FACTORS = (2 / 3, 1.5)
 
 
 def resolved(options):
-    """Worst bins and widths, for resolutions up to 0.8 bins."""
-    found = []
-    for make in (features.cases, features.sharp_cases):
-        cases = [case for seed in options.seeds for case in make(seed) if case.resolution < 1]
+    """Worst bins and widths. "Blurred" is a resolution of 1.5 bins, and "ends" are the stresses of `validate`."""
+
+    def measured(make):
+        cases = [case for seed in options.seeds for case in make(seed)]
         outcomes = [trials.measure(trials.of_case(case), options.toys, seed) for seed, case in enumerate(cases)]
-        found.append((trials.Outcome(*np.array(outcomes).T), np.array([case.kind == "smooth" for case in cases])))
-    (wide, is_smooth), (sharp, _) = found
+        is_smooth = np.array([case.kind == "smooth" for case in cases])
+        return trials.Outcome(*np.array(outcomes).T), is_smooth, np.array([case.resolution > 1 for case in cases])
+
+    wide, is_smooth, blurred = measured(features.cases)
+    sharp, _, sharp_blurred = measured(features.sharp_cases)
+    validations = [ju.validate(each.response, each.expected, n=options.toys) for each in held_out()[:3]]
     return {
         "Worst bin, 68%": wide.worst_68.min(),
+        "ends": min(study.coverage.min() for each in validations for study in each.studies.values()),
         "Worst bin, 95%": wide.worst_95.min(),
-        "Sharp, 95%": sharp.worst_95.min(),
+        "sharp": sharp.worst_95[~sharp_blurred].min(),
+        "sharp, blurred": sharp.worst_95[sharp_blurred].min(),
         "Width: smooth": wide.width[is_smooth].max(),
-        "widest": wide.width.max(),
+        "widest": wide.width[~blurred].max(),
+        "widest, blurred": wide.width[blurred].max(),
     }
 
 
@@ -55,7 +63,7 @@ def main() -> None:
     module = importlib.import_module("jaxunfold.methods.unfold.unfold")
     name = options.prior.upper()
     prior = getattr(module, name)
-    changes = [{key: float(value) for key, value in [change.split("=")]} for change in options.changes]
+    changes = [{key: float(value) for key, value in (part.split("=") for part in change.split(","))} for change in options.changes]
     changes = changes or [{key: value * factor} for key, value in vars(prior).items() for factor in FACTORS]
     for change in [{}, *changes]:
         with mock.patch.object(module, name, dataclasses.replace(prior, **change)):

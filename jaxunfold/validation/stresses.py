@@ -77,7 +77,7 @@ def narrow_features(
     count = min(MOST_PLACES, response.shape[1], len(seen))
     centres = seen[((np.arange(count) + 0.5) * len(seen) / count).astype(int)]
     place = _places(geometry)[0]
-    beyond = (place >= place[centres, None]) & (geometry.species == geometry.species[centres, None])
+    beyond = (place > place[centres, None]) & (geometry.species == geometry.species[centres, None])
     # The square of the overlap is as wide as the resolution itself.
     bumps = overlap[centres] ** 2
     steps = ratio(beyond @ overlap**2, (overlap**2).sum(axis=0))
