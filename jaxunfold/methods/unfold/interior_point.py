@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 # Maps points [problem, size] to the gradient, the Hessian and the barrier's weights [problem, constraint].
 Derivatives: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
-MOST_STEPS = 300  # Twenty to forty are usual.
+MOST_STEPS = 2000  # Twenty are usual. A few bounds on 1e8 events take hundreds, but only those go on.
 TO_BOUNDARY = 0.99  # The share of the way to the nearest constraint that one step may go.
 FASTEST_DECREASE = 0.1  # The barrier's factor after a full step.
 DAMPING = 1e-14  # Added to a unit diagonal: just above rounding, so that no system is singular.
