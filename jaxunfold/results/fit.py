@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,13 +11,22 @@ from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, assembled, is_traced, memoized, namespace, to_host
 from jaxunfold._core.compiling import compiled
+from jaxunfold._core.linalg import weigh
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.errors import InputError, warn
 from jaxunfold.model.model import Model
 from jaxunfold.model.spectra.base import Spectrum
 from jaxunfold.model.trial import Trial
 from jaxunfold.results import laplace
-from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA, add_variance, along_last_axis, sigmas, variances
+from jaxunfold.results.covariances import (
+    LIMIT_LEVEL,
+    ONE_SIGMA,
+    add_variance,
+    along_last_axis,
+    sigmas,
+    square_root,
+    variances,
+)
 from jaxunfold.results.estimate import TOO_LARGE, Estimate
 from jaxunfold.results.intervals import Ends
 from jaxunfold.results.limits import Minima, bounded_interval, limits
@@ -158,26 +169,40 @@ class Fit(Estimate):
         if nuisance is not None and nuisance not in names:
             raise InputError(f"the model has no nuisance {nuisance!r} that it profiles, only {tuple(names)}")
         which = np.arange(size) if nuisance is None else np.array([size + names.index(nuisance)])
+        low, high = self._profiled(which, z)
+        if nuisance is not None:
+            return low[0], high[0]
+        if (shifts := self.unfitted_shifts()) is None:
+            return low, high
+        low, high = _widened(self.values, (low, high), z * shifts)
+        return (namespace(low).maximum(low, 0.0) if self.model.spectrum.nonnegative_values else low), high
+
+    def _profiled(self, which: Int[np.ndarray, " quantity"], z: float) -> Ends:
         found = limits(self.model, self._minima, None, np.tile(which, 2), np.repeat([-1.0, 1.0], len(which)), z**2 / 2)
         if not is_traced(found) and np.isnan(found).any():
             warn(f"{np.isnan(found).sum()} of the profile's limits are NaN, since their fits failed")
-        if nuisance is not None:
-            return found[0], found[1]
-        low, high = found.reshape(2, -1)
-        if (shifts := self.unfitted_shifts()) is None:
-            return low, high
-        unfitted = (shifts**2).sum(axis=0)
-        xp = namespace(found)
-        low = self.values - xp.sqrt((self.values - low) ** 2 + z**2 * unfitted)
-        high = self.values + xp.sqrt((high - self.values) ** 2 + z**2 * unfitted)
-        return (xp.maximum(low, 0.0) if self.model.spectrum.nonnegative_values else low), high
+        return found[: len(which)], found[len(which) :]
 
-    def unfitted_shifts(self) -> Float[Array, "source bin"] | None:
-        """What one standard deviation of each source that is propagated, and not fitted, does to the values."""
+    @memoized
+    def _unfitted(self) -> _Shifts | None:
         model = self.model
         if not (len(model.sources.fixed) or model.likelihood.signed or self.assume):
             return None
-        return to_host(_unfitted_shifts(model.bare, self._single(), self.params))
+        if self.params.ndim == 1:
+            return to_host(_unfitted_shifts(model.bare, (self.trial, self.params)))
+        return map_batched(
+            _unfitted_shifts, model.bare, (self.trial, self.params), lanes=lanes_for(model.floats_per_fit)
+        )
+
+    def unfitted_shifts(self) -> Float[Array, "... source bin"] | None:
+        """What one standard deviation of each source that is propagated, and not fitted, does to the values."""
+        return None if self._unfitted is None else self._unfitted.values
+
+    @property
+    def _whole_parameter_covariance(self) -> Float[Array, "... parameter parameter"]:
+        """With the sources that are not fitted."""
+        shifts = self._unfitted
+        return self._parameter_covariance + (0.0 if shifts is None else shifts.params.mT @ shifts.params)
 
     @memoized
     def linearisation(self) -> Linearisation:
@@ -203,7 +228,37 @@ class Fit(Estimate):
 
     @property
     def shape_covariance(self) -> Float[Array, "... shape shape"]:
-        return self._shape[1] @ self._parameter_covariance @ self._shape[1].mT
+        """That of `shape_params`, with all systematics; zero for those that are frozen."""
+        return self._shape[1] @ self._whole_parameter_covariance @ self._shape[1].mT
+
+    def _by_shape_name(self, numbers: Float[Array, "... shape"]) -> dict[str, Array]:
+        return {name: numbers[..., k][()] for k, name in enumerate(self.model.spectrum.shape_names)}
+
+    @property
+    def shape_values(self) -> dict[str, Array]:
+        """`shape_params` by name. With several species, a name starts with that of its species."""
+        return self._by_shape_name(self.shape_params)
+
+    @property
+    def shape_errors(self) -> dict[str, Array]:
+        """The error of each of `shape_values`, from the curvature at the minimum."""
+        return self._by_shape_name(square_root(variances(self.shape_covariance)))
+
+    def shape_intervals(self, level: float = ONE_SIGMA) -> dict[str, Ends]:
+        """For each of `shape_values`, where the objective, minimised over all else, has risen by z^2 / 2.
+
+        An interval stops at a bound, and is endless on a side where the counts set no limit. Sources that are not
+        profiled are added in quadrature.
+        """
+        self._single()
+        values, slopes = self._shape
+        z = sigmas(level)
+        low, high = self._profiled(len(self.values) + len(self.model.sources.free) + np.arange(len(values)), z)
+        if (shifts := self._unfitted) is not None:
+            low, high = _widened(values, (low, high), z * shifts.params @ slopes.T)
+            least, most = self.model.spectrum.shape_bounds
+            low, high = low.clip(min=least), high.clip(max=most)
+        return {name: (low[k], high[k]) for k, name in enumerate(self.model.spectrum.shape_names)}
 
     @property
     def shape_is_degenerate(self) -> bool:
@@ -217,13 +272,14 @@ class Fit(Estimate):
         slopes = self._shape[1][:, own]
         precision = np.linalg.inv(self._parameter_covariance)
         alone = slopes @ np.linalg.solve(precision[own[:, None], own], slopes.T)
-        return bool((variances(self.shape_covariance) > DEGENERATE_INFLATION * variances(alone)).any())
+        together = self._shape[1] @ self._parameter_covariance @ self._shape[1].T
+        return bool((variances(together) > DEGENERATE_INFLATION * variances(alone)).any())
 
     def curve(self, x: ArrayLike) -> tuple[Float[Array, "... point"], Float[Array, "... point"]]:
         """The density of a spline or shaped spectrum at x, and its error; [species, x] for several."""
         self._single()
         points = as_floats("x", x, unit=self.model.response.true_bins.axis_units[0], per_bin=False)
-        found = to_host(_curve(self.model.spectrum, self.params, self._parameter_covariance, points.ravel()))
+        found = to_host(_curve(self.model.spectrum, self.params, self._whole_parameter_covariance, points.ravel()))
         density, error = (each.reshape((*each.shape[:-1], *points.shape)) for each in found)
         return density, error
 
@@ -240,11 +296,29 @@ class Fit(Estimate):
             facts["regularizer"] = self.model.summary()["regularizer"]
         if self.trial.measured.left_out:
             facts["left out"] = f"{self.trial.measured.left_out:.6g} measured events outside the reco bins"
-        if self.model.spectrum.shape_names:
-            pairs = zip(self.shape_params, variances(self.shape_covariance) ** 0.5, strict=True)
-            facts["shape"] = ", ".join(f"{value:.4g} +- {error:.2g}" for value, error in pairs)
-            facts["shape"] += " (nearly degenerate with the splines)" * self.shape_is_degenerate
+        return facts | self._shape_facts() if self.model.spectrum.shape_names else facts
+
+    def _shape_facts(self) -> dict[str, str]:
+        facts = {"shape": "nearly degenerate with the splines"} if self.shape_is_degenerate else {}
+        errors = self.shape_errors
+        bounds = self.model.spectrum.shape_bounds.T
+        for (name, value), slopes, ends in zip(self.shape_values.items(), self._shape[1], bounds, strict=True):
+            error = f" +- {errors[name]:.2g}" + " (at its bound)" * (value in ends)
+            facts[f"shape {name}"] = f"{value:.4g}" + (error if slopes.any() else " (frozen)")
         return facts
+
+
+class _Shifts(NamedTuple):
+    """What one standard deviation of each source that is not fitted does."""
+
+    values: Float[Array, "... source bin"]
+    params: Float[Array, "... source parameter"]
+
+
+def _widened(centre: Float[Array, " quantity"], ends: Ends, shifts: Float[Array, "source quantity"]) -> Ends:
+    """With the shifts added in quadrature on both sides."""
+    down, up = (((end - centre) ** 2 + (shifts**2).sum(axis=0)) ** 0.5 for end in ends)
+    return centre - down, centre + up
 
 
 @compiled
@@ -253,10 +327,15 @@ def _linearise(model: Model, trial: Trial, x: Array, values: Array) -> Linearisa
 
 
 @compiled
-def _unfitted_shifts(model: Model, trial: Trial, x: Array) -> Float[Array, "source bin"] | None:
+def _unfitted_shifts(model: Model, minimum: tuple[Trial, Array]) -> _Shifts | None:
+    trial, x = minimum
     problem = trial.problem(model)
-    _, gain, unfitted, _ = laplace.propagate(problem, x, laplace.laplace(problem, x))
-    return None if unfitted is None or gain is None else -unfitted @ gain.T
+    expected = problem.model.expected(x)
+    if (unfitted := laplace.unfitted_counts(problem, x, expected)) is None:
+        return None
+    pulls = problem.jacobian(x).T @ weigh(problem.misfit.information(expected), unfitted.T)
+    shifts = -laplace.laplace(problem, x).covariance @ pulls
+    return _Shifts(laplace.to_reported(problem, x, shifts).T, shifts.T)
 
 
 @compiled

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -65,7 +66,8 @@ def limits(
 ) -> Float[Array, " limit"]:
     """Where, below (side -1) or above (+1) its best value, the profiled objective has risen by `rise`.
 
-    `which` counts the bins, then the profiled nuisances. No limit at all is infinite, and a failed search NaN.
+    `which` counts the bins, the profiled nuisances, then a shape's parameters. No limit at all is infinite, and a
+    failed search NaN.
     """
     # A fixed number of lanes, so that another number of bins near zero compiles nothing new.
     lanes = lanes_for(model.floats_per_fit) if toys is not None else 1
@@ -82,13 +84,18 @@ def _limit(shared: tuple[Model, Minima, float], row: tuple[Array | None, Array, 
     size = model.spectrum.size
     binned = model.spectrum.is_binned
 
-    def quantity(x: Array) -> Array:
-        """Something that grows with the bin or nuisance, and is as linear in x as can be had."""
-        return (x if binned else jnp.append(model.reported(x), x[size:]))[which]
+    def shape(x: Array) -> Array:
+        return model.spectrum.shape_params(x[:size])
 
-    sigma = (parameter_errors if binned else jnp.append(errors, parameter_errors[size:]))[which]
+    def quantity(x: Array) -> Array:
+        """Something that grows with what is profiled, and is as linear in x as can be had."""
+        return (x if binned else jnp.concatenate([model.reported(x), x[size:], shape(x)]))[which]
+
+    shape_errors = jnp.abs(jax.jacfwd(shape)(best)) @ parameter_errors
+    sigma = (parameter_errors if binned else jnp.concatenate([errors, parameter_errors[size:], shape_errors]))[which]
     if model.spectrum.is_logarithmic(model.penalizer):
         sigma = jnp.minimum(sigma, 1.0)
     found = limit(problem, best, quantity, binned, jnp.where(sigma > 0, sigma, 1.0), side, rise)
-    value = jnp.append(model.reported(found.x), model.nuisances(found.x)[model.sources.free])[which]
+    nuisances = model.nuisances(found.x)[model.sources.free]
+    value = jnp.concatenate([model.reported(found.x), nuisances, shape(found.x)])[which]
     return jnp.where(found.failed, jnp.nan, jnp.where(found.endless, side * jnp.inf, value))

@@ -195,6 +195,11 @@ class Spectrum(Pytree):
         return ()
 
     @property
+    def shape_bounds(self) -> Float[np.ndarray, "2 shape"]:
+        """The least and the greatest value of each of `shape_names`."""
+        return np.outer([-np.inf, np.inf], np.ones(len(self.shape_names)))
+
+    @property
     def shape_indices(self) -> Int[np.ndarray, " free"]:
         """Which parameters belong to a parametric shape."""
         return np.arange(0)

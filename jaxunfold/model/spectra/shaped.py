@@ -1,12 +1,15 @@
 """A parametric shape, corrected by B-splines."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Self, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, replace, to_host
 from jaxunfold._core.objective import Walls
@@ -15,47 +18,65 @@ from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.regularizers.differences import relative_widths
+from jaxunfold.model.shapes import Shape
 from jaxunfold.model.spectra.basis import Basis, cells_of, edges_of
+from jaxunfold.model.spectra.parameters import BoundsLike, InitialLike, Parameters
 from jaxunfold.model.spectra.smooth import Quadrature, SmoothSpectrum
+
+ShapeLike: TypeAlias = Callable[[Array, Array], Array]
 
 
 class ShapedSplines(SmoothSpectrum):
-    """The density `shape(x, params) * (1 + phi(x))`, where phi is a sum of B-splines between `breaks`.
+    """The density `exposure * shape(x, params) * (1 + phi(x))`, where phi is a sum of B-splines between `breaks`.
 
-    The shape's parameters are fitted, starting from `initial`, and a penalty acts on 1 + phi alone.
+    The shape's parameters are fitted, and a penalty acts on 1 + phi alone (Gaponenko, arXiv:1906.07918).
     Where the true bins reach past an end of `breaks`, the shape continues as a tail, joined with two
     continuous derivatives for cubic splines. With no tail phi is zero at the upper end, which leaves the
     normalisation to the shape. Without `breaks` this is a forward-folding fit of the shape.
+
+    Args:
+        shape: one of `jaxunfold.shapes`, or a JAX function of the points and a vector of parameters.
+        initial: where the fit starts: a vector, or a dict by name. A function gets a dict's values in its order.
+        breaks, degree, log_x: as for `Splines`.
+        bounds: (low, high) by name, with None for an open end.
+        frozen: the names of the parameters that keep their initial values.
+        exposure: true events for each unit of the shape's integral, so that the shape can be a flux.
     """
 
-    shape: Any
-    initial: Array
+    shape: ShapeLike
+    parameters: Parameters
+    exposure: Float[Array, ""]
     basis: Basis | None
-    quadrature: Quadrature | None
-    at_nodes: Array | None
-    in_cells: Array | None
-    widths: Array | None
-    control: Array | None
-    mean: Array | None
-    norm: tuple[int, float] | None = eqx.field(static=True)
-    span: tuple[int, int] = eqx.field(static=True)
+    quadrature: Quadrature | None = None
+    at_nodes: Float[Array, "node spline"] | None = None
+    in_cells: Float[Array, "cell spline"] | None = None
+    widths: Float[Array, " cell"] | None = None
+    control: Float[Array, "wall spline"] | None = None
+    mean: Float[Array, " spline"] | None = None
+    norm: tuple[int, float] | None = eqx.field(static=True, default=None)
+    span: tuple[int, int] = eqx.field(static=True, default=(0, 0))
 
     def __init__(
         self,
-        shape: Callable,
-        initial: ArrayLike,
+        shape: ShapeLike,
+        initial: InitialLike,
         breaks: ArrayLike | None = None,
         degree: int = 3,
         *,
         log_x: bool = False,
+        bounds: BoundsLike | None = None,
+        frozen: str | Iterable[str] = (),
+        exposure: ArrayLike = 1.0,
     ):
         if not callable(shape) or isinstance(shape, type):
             raise InputError(f"shape must be a function shape(x, params), such as shapes.PowerLaw(), not {shape!r}")
         self.shape = shape if isinstance(shape, eqx.Module) else PlainShape(shape)
-        self.initial = as_floats("initial", initial).ravel()
-        self.basis = None if breaks is None or len(breaks) == 0 else Basis(breaks, degree, log_x)
-        self.quadrature = self.at_nodes = self.in_cells = self.widths = self.control = self.mean = self.norm = None
-        self.span = (0, 0)
+        names = shape.names if isinstance(shape, Shape) else None
+        self.parameters = Parameters.of(names, initial, {} if bounds is None else bounds, frozen)
+        self.exposure = as_floats("exposure", exposure, (), positive=True)
+        self.basis = None if breaks is None or np.size(breaks) == 0 else Basis(breaks, degree, log_x)
+        if not self.size:
+            raise InputError("all of the shape's parameters are frozen, which leaves nothing to fit")
 
     def bind(self, bins: Binning, signed: bool) -> Self:
         edges = edges_of(bins)
@@ -64,12 +85,15 @@ class ShapedSplines(SmoothSpectrum):
         if self.basis is None:
             return replace(self, quadrature=quadrature)
         first, last = span = self.basis.cells(edges)
-        slack, degree = 1e-6 * np.diff(edges).min(), max(self.basis.degree, 1)
-        below, above = edges[0] < self.basis.breaks[0] - slack, edges[-1] > self.basis.breaks[-1] + slack
+        slack = 1e-6 * np.diff(edges).min()
+        degree = max(self.basis.degree, 1)
+        below = edges[0] < self.basis.breaks[0] - slack
+        above = edges[-1] > self.basis.breaks[-1] + slack
         basis = replace(self.basis, dropped=(degree * int(below), degree if above else int(not below)))
         if basis.size < 1:
             raise InputError(f"breaks leave no free spline once the tails are joined: add {1 - basis.size} more")
-        at_nodes, control = basis(quadrature.nodes), basis.control_points()
+        at_nodes = basis(quadrature.nodes)
+        control = basis.control_points()
         widths = relative_widths(cells_of(bins, span)[0])
         means = np.einsum("nb,nbs->bs", quadrature.weights / quadrature.weights.sum(axis=0), at_nodes)
         return replace(
@@ -85,45 +109,66 @@ class ShapedSplines(SmoothSpectrum):
             span=span,
         )
 
-    def _check_shape(self, nodes: Array) -> None:
+    def _check_shape(self, nodes: Float[Array, "node bin"]) -> None:
+        initial = self.parameters.initial
         try:
-            density = _evaluate(self.shape, nodes.ravel(), self.initial)
+            density = _evaluate(self.shape, nodes.ravel(), initial)
         except (TypeError, ValueError, IndexError) as error:
-            raise InputError(f"shape(x, initial) fails, with {len(self.initial)} values in initial: {error}") from error
+            raise InputError(f"shape(x, initial) fails, with {len(initial)} values in initial: {error}") from error
         if np.shape(density) not in ((), (nodes.size,)):
             raise InputError(f"shape must give one value for each x, but gives shape {np.shape(density)}")
         if not is_traced(density):
             density = np.broadcast_to(density, nodes.size).reshape(nodes.shape)
-            if (bad := ~(np.isfinite(density) & (density > 0))).any():
+            # Far beyond a cutoff a shape rounds to zero.
+            if (bad := ~np.isfinite(density) | (density < 0) | ~density.any()).any():
                 raise InputError(
                     f"shape must be positive and finite at initial, but is {density[bad][0]:g} "
                     f"in true {name_bins(bad.any(axis=0))}"
                 )
 
     @property
-    def size(self) -> int:
-        return len(self.initial) + (0 if self.basis is None else self.basis.size)
+    def _fitted(self) -> int:
+        """How many of the shape's parameters are fitted. They come before the splines' weights."""
+        return len(self.parameters.free)
 
     @property
-    def shape_indices(self) -> np.ndarray:
-        return np.arange(len(self.initial))
+    def size(self) -> int:
+        return self._fitted + (0 if self.basis is None else self.basis.size)
+
+    @property
+    def shape_indices(self) -> Int[np.ndarray, " free"]:
+        return np.arange(self._fitted)
 
     @property
     def shape_names(self) -> tuple[str, ...]:
-        return tuple(f"p{k}" for k in range(len(self.initial)))
+        return self.parameters.names
+
+    @property
+    def shape_bounds(self) -> Float[np.ndarray, "2 shape"]:
+        return np.reshape(self.parameters.bounds, (-1, 2)).T
+
+    @property
+    def lower(self) -> Float[np.ndarray, " own"]:
+        return np.append(self.shape_bounds[0, self.parameters.free], np.full(self.size - self._fitted, -np.inf))
+
+    @property
+    def upper(self) -> Float[np.ndarray, " own"]:
+        return np.append(self.shape_bounds[1, self.parameters.free], np.full(self.size - self._fitted, np.inf))
 
     @property
     def walls(self) -> Walls | None:
         if self.control is None:
             return None
-        matrix = namespace(self.control).pad(self.control, ((0, 0), (len(self.initial), 0)))
+        matrix = namespace(self.control).pad(self.control, ((0, 0), (self._fitted, 0)))
         return Walls(matrix, np.ones(len(matrix)))
 
-    def penalised_cells(self, bins: Binning) -> tuple[Binning, np.ndarray]:
+    def penalised_cells(self, bins: Binning) -> tuple[Binning, Int[np.ndarray, " cell"]]:
         return cells_of(bins, self.span)
 
-    def penalised(self, x: Array) -> Array:
-        return x[:0] if self.basis is None else self.widths + self.in_cells @ x[len(self.initial) :]
+    def penalised(self, x: Float[Array, " own"]) -> Float[Array, " cell"]:
+        if self.widths is None or self.in_cells is None:
+            return x[:0]
+        return self.widths + self.in_cells @ x[self._fitted :]
 
     def normalised(self) -> Self:
         """With 1 + phi divided by its mean, where one of the shape's parameters can take up that factor.
@@ -134,8 +179,8 @@ class ShapedSplines(SmoothSpectrum):
         if self.in_cells is None or self.widths is None or self.at_nodes is None or self.control is None:
             return self
         assert self.quadrature is not None
-        norm = _find_norm(self.shape, self.quadrature.nodes.ravel(), self.initial)
-        if norm is None:
+        norm = _find_norm(self.shape, self.quadrature.nodes.ravel(), self.parameters.initial)
+        if norm is None or not self.parameters.is_unconstrained(norm[0]):
             return self
         mean = self.in_cells.sum(axis=0) / self.widths.sum()
         return replace(
@@ -147,23 +192,26 @@ class ShapedSplines(SmoothSpectrum):
             norm=norm,
         )
 
-    def shape_params(self, x: Array) -> Array:
-        params, weights = x[: len(self.initial)], x[len(self.initial) :]
-        if self.norm is None:
+    def shape_params(self, x: Float[Array, " own"]) -> Float[Array, " shape"]:
+        params = jnp.asarray(self.parameters.filled(x[: self._fitted]))
+        if self.norm is None or self.mean is None:
             return params
-        (index, log_slope), tail = self.norm, 1 - self.mean @ weights
+        index, log_slope = self.norm
+        tail = 1 - self.mean @ x[self._fitted :]
         return params.at[index].set(params[index] + jnp.log(tail) / log_slope if log_slope else params[index] * tail)
 
-    def _density(self, x: Array, points: Array, splines: Array | None) -> Array:
-        params, weights = x[: len(self.initial)], x[len(self.initial) :]
-        density = jnp.broadcast_to(self.shape(points, params), points.shape)
-        return density if splines is None else density * (1 + splines @ weights)
+    def _density(
+        self, x: Float[Array, " own"], points: Float[Array, " point"], splines: Float[Array, "point spline"] | None
+    ) -> Float[Array, " point"]:
+        shape = self.shape(points, self.parameters.filled(x[: self._fitted]))
+        density = self.exposure * jnp.broadcast_to(shape, points.shape)
+        return density if splines is None else density * (1 + splines @ x[self._fitted :])
 
-    def integrals(self, x: Array) -> Array:
+    def integrals(self, x: Float[Array, " own"]) -> Float[Array, " true"]:
         assert self.quadrature is not None
         return self.quadrature.integrate(self._density(x, self.quadrature.nodes.ravel(), self.at_nodes))
 
-    def density(self, x: Array, points: Array) -> Array:
+    def density(self, x: Float[Array, " own"], points: Float[Array, " point"]) -> Float[Array, " point"]:
         mean = 0.0 if self.mean is None else self.mean
         return self._density(x, points, None if self.basis is None else self.basis(points) - mean)
 
@@ -172,40 +220,46 @@ class ShapedSplines(SmoothSpectrum):
             return 0
         return max(self.basis.size - max(regularizer.unseen - sum(self.basis.dropped), 0), 0)
 
-    def start(self, estimate: Array, efficiency: Array, regularizer: Regularizer) -> Array:
-        return jnp.pad(self.initial, (0, self.size - len(self.initial)))
+    def start(
+        self, estimate: Float[Array, " true"], efficiency: Float[Array, " true"], regularizer: Regularizer
+    ) -> Float[Array, " own"]:
+        return jnp.pad(self.parameters.initial[self.parameters.free], (0, self.size - self._fitted))
 
 
 class PlainShape(Pytree):
     """Holds a user's function where JAX expects arrays."""
 
-    function: Callable = eqx.field(static=True)
+    function: ShapeLike = eqx.field(static=True)
 
-    def __call__(self, x: Array, params: Array) -> Array:
+    def __call__(self, x: Float[Array, " point"], params: Float[Array, " shape"]) -> Float[Array, " point"]:
         return self.function(x, params)
 
 
 _jitted_call = jax.jit(lambda shape, points, params: shape(points, params))
 
 
-def _evaluate(shape: Any, points: Array, params: Array) -> Array:
+def _evaluate(shape: ShapeLike, points: Float[Array, " point"], params: Float[Array, " shape"]) -> Array:
     """Concrete for concrete input, also inside a caller's `jit`."""
     with jax.ensure_compile_time_eval():
         return to_host(_jitted_call(shape, points, params))
 
 
-def _find_norm(shape: Any, points: Array, initial: Array) -> tuple[int, float] | None:
+def _find_norm(
+    shape: ShapeLike, points: Float[Array, " point"], initial: Float[Array, " shape"]
+) -> tuple[int, float] | None:
     """The parameter that only scales the shape, with d ln(shape) / d parameter; 0 if it is a plain factor."""
     if is_traced(start := _evaluate(shape, points, initial)):
         return None
+    positive = start > 0
 
     def ratio(index: int, value: float) -> Array:
-        return _evaluate(shape, points, np.where(np.arange(len(initial)) == index, value, initial)) / start
+        moved = _evaluate(shape, points, np.where(np.arange(len(initial)) == index, value, initial))
+        return moved[positive] / start[positive]
 
     for index, value in enumerate(initial):
         if all(np.allclose(ratio(index, factor * value), factor, rtol=1e-10) for factor in (2, 3)):
             return index, 0.0
-        growth = np.ravel(ratio(index, value + 1))[0]
+        growth = ratio(index, value + 1)[0]
         if (
             0 < growth < 1e9
             and growth != 1

@@ -110,6 +110,18 @@ class Species(SmoothSpectrum):
         )
 
     @property
+    def shape_bounds(self) -> Float[np.ndarray, "2 shape"]:
+        return np.hstack([part.shape_bounds for part in self.parts])
+
+    @property
+    def lower(self) -> Float[np.ndarray, " own"]:
+        return np.concatenate([np.broadcast_to(part.lower, part.size) for part in self.parts])
+
+    @property
+    def upper(self) -> Float[np.ndarray, " own"]:
+        return np.concatenate([np.broadcast_to(part.upper, part.size) for part in self.parts])
+
+    @property
     def profiles_limits(self) -> bool:
         return any(part.profiles_limits for part in self.parts)
 
