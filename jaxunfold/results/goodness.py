@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from jaxtyping import Float
@@ -67,4 +68,6 @@ class Goodness(NamedTuple):
             )
 
     def __str__(self) -> str:
+        if math.isnan(self.deviance):
+            return "not known"
         return f"deviance {self.deviance:.4g} for {self.ndof:.1f} dof, p = {self.p_value:.2g}"

@@ -135,6 +135,57 @@ class DrawIntervals(Intervals):
         return DrawIntervals(step(self.draws))
 
 
+class MixtureIntervals(Intervals):
+    """Central quantiles of a mixture. In each component ((f / mode)^power - 1) / power is normal about zero.
+
+    A power near 0 makes f log-normal, and 1 normal (Box and Cox, JRSS B 26 (1964) 211). What would lie below zero
+    lies at zero.
+
+    Attributes:
+        widths: the standard deviations of those normal distributions.
+        detection: the significance of the whole signal. At any higher level all intervals start at zero.
+        one_event: where no count was seen, what one would stand for: no upper end is below the limit for none.
+    """
+
+    weights: Float[Array, "... component"]
+    log_modes: Float[Array, "... component bin"]
+    widths: Float[Array, "... component bin"]
+    powers: Float[Array, "... component bin"]
+    detection: Float[Array, ...]
+    one_event: Float[Array, "... bin"]
+
+    @property
+    def _log_range(self) -> Ends:
+        # So many e-folds below the lowest mode are zero, and above the highest no float is left.
+        return self.log_modes.min(axis=-2) - 40, np.full_like(self.one_event, 700.0)
+
+    def _chance_below(self, logarithm: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
+        from scipy.special import ndtr
+
+        grown = np.expm1(np.minimum(self.powers * (logarithm[..., None, :] - self.log_modes), 50))
+        return (self.weights[..., None] * ndtr(grown / (self.powers * self.widths))).sum(axis=-2)
+
+    def _quantile(self, chance: float) -> Float[Array, "... bin"]:
+        zero, high = self._log_range
+        low = zero
+        for _ in range(np.finfo(float).nmant):
+            middle = (low + high) / 2
+            is_below = self._chance_below(middle) < chance
+            low = np.where(is_below, middle, low)
+            high = np.where(is_below, high, middle)
+        return np.where(low == zero, 0.0, np.exp(low))
+
+    def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
+        low = np.where((self.detection < sigmas(level))[..., None], 0.0, self._quantile(0.5 - level / 2))
+        return low, np.maximum(self._quantile(0.5 + level / 2), -np.log1p(-level) * self.one_event)
+
+    def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
+        """The z at which the lower end reaches zero."""
+        from scipy.special import ndtri
+
+        return np.clip(-ndtri(self._chance_below(self._log_range[0])), 0.0, self.detection[..., None])
+
+
 def carried(step: Step, values: Array, errors: Array | None, ends: Ends, new_errors: Array, z: float) -> Ends:
     """How far below and above `step(values)` its interval reaches, given the present one and the new errors."""
     xp = namespace(step, values, ends)

@@ -69,7 +69,7 @@ class Linearisation(NamedTuple):
         """Covariances that add up to `covariance`; the statistical one is what the others leave."""
         parts = dict(self.sources)
         members: dict[str, list[int]] = {}
-        for number, nuisance in enumerate(nuisances):
+        for number, nuisance in enumerate(nuisances[: len(self.shifts)]):
             name = nuisance.group if by_group else nuisance.source
             reserved = name in (STATISTICAL, SIMULATION, BIN_WIDTH, AREA)
             members.setdefault(f"{name} (nuisance)" if reserved else name, []).append(number)

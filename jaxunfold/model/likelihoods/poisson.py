@@ -177,7 +177,7 @@ class PoissonMisfit(Misfit):
         mean, counts = self._mean_and_counts(expected)
         effective = self.share * mean
         values = 2 * self.share * self._terms(expected)
-        means, variances = _deviance_moments(effective)
+        means, variances = deviance_moments(effective)
         if (subtracted := self.subtracted) is not None:
             # A difference of two Poisson counts has Pearson's statistic, with its fourth cumulant.
             safe = jnp.where(subtracted.sparse, mean, 1.0)
@@ -205,7 +205,7 @@ def _moment_table() -> Float[np.ndarray, "2 mean"]:
     return table
 
 
-def _deviance_moments(means: Float[Array, " reco"]) -> Float[Array, "2 reco"]:
+def deviance_moments(means: Float[Array, " reco"]) -> Float[Array, "2 reco"]:
     """The mean and variance of a Poisson bin's deviance, which with few counts is far from a chi2."""
     logs = jnp.log(jnp.maximum(jax.lax.stop_gradient(means), NEXT_TO_NOTHING))
     place = jnp.clip((logs - _LOG_MEANS[0]) / (_LOG_MEANS[1] - _LOG_MEANS[0]), 0, len(_LOG_MEANS) - 1)

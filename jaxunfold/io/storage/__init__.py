@@ -1,0 +1,89 @@
+"""jaxunfold's own files: an `.npz` of plain arrays, with a JSON description of how they nest.
+
+An object becomes a document by the table in `kinds`, which docs/format.md publishes. Nothing is pickled, and nothing
+that a file names is imported.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxunfold.errors import InputError
+from jaxunfold.io.files import FilePath, reading, replacing
+from jaxunfold.io.storage import documents, version1
+from jaxunfold.io.storage.reader import Reader
+from jaxunfold.io.storage.writer import checked_document
+
+VERSION = 2
+# More than any response that the library fits; it bounds what a small archive can unpack to.
+MAX_BYTES = 32 * 2**30
+
+_VERSION_KEY = "jaxunfold_version"
+_DESCRIPTION_KEY = "jaxunfold_description"
+
+
+def save(obj: object, path: FilePath) -> None:
+    """Write a response, binning, model, scan or result, or a list or dict of them, to exactly `path`.
+
+    The file replaces an earlier one only once it is complete. Your own functions and classes are stored by name,
+    with their numbers.
+    """
+    description, arrays = documents.split(checked_document(obj, _check_bytes))
+    members = {_VERSION_KEY: np.array(VERSION), _DESCRIPTION_KEY: np.array(json.dumps(description).encode()), **arrays}
+    _check_bytes(sum(array.nbytes for array in members.values()))
+    with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
+        for key, array in members.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+def load(path: FilePath, own: Mapping[str, object] | None = None) -> Any:
+    """Read what `save` wrote, in this or an earlier version.
+
+    Args:
+        own: your own functions and classes that the saved object used, by name. A subclass of one of jaxunfold's
+            classes is found without it, once it is defined. What is not found is missed only where it is needed.
+    """
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is truncated, or is not a file that jaxunfold saved")
+    with reading(path, "a jaxunfold file (it is damaged)"), zipfile.ZipFile(path) as archive:
+        if not is_saved(path):
+            raise InputError("jaxunfold did not save this file; io.read_matrix and io.read_vector read arrays")
+        _check_bytes(sum(member.file_size for member in archive.infolist()))
+
+        @functools.cache
+        def array(key: str) -> np.ndarray:
+            with archive.open(f"{key}.npy") as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+
+        if (version := int(array(_VERSION_KEY))) > VERSION:
+            raise InputError(
+                f"a newer jaxunfold wrote it, in format version {version}, "
+                f"and this one reads up to version {VERSION}: update jaxunfold"
+            )
+        document = documents.joined(json.loads(array(_DESCRIPTION_KEY).item()), array)
+        reader = Reader(own or {}, _check_bytes)
+        return reader.build(version1.migrated(document, reader) if version == 1 else document)
+
+
+def is_saved(path: FilePath) -> bool:
+    """Whether `save` wrote this file."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with reading(path, "a zip archive"), zipfile.ZipFile(path) as archive:
+        return f"{_VERSION_KEY}.npy" in archive.namelist()
+
+
+def _check_bytes(size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{size / 2**30:.0f} GiB is more than the {MAX_BYTES // 2**30} GiB that a file holds")

@@ -1,0 +1,94 @@
+"""How to make the objects whose constructors do not take a kind's entries as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxunfold._core.arrays import Array, assembled, replace
+from jaxunfold._core.sparse import Sparse
+from jaxunfold.detector.power_law import GeneratedPowerLaw
+from jaxunfold.detector.response import Response
+from jaxunfold.errors import InputError
+from jaxunfold.io.storage.missing import Answers, IncompleteModel, Missing, RecordedFit
+from jaxunfold.model.model import Model
+from jaxunfold.model.spectra.shaped import ShapedSplines, ShapeLike
+from jaxunfold.model.systematics.nuisances import Nuisance
+from jaxunfold.results.fit import Fit
+from jaxunfold.results.linearisation import Linearisation
+
+
+def sparse(
+    data: Float[Array, " entry"], rows: Int[Array, " entry"], columns: Int[Array, " entry"], shape: tuple[int, int]
+) -> Sparse:
+    # Compiled code trusts these numbers.
+    for index, size in zip((rows, columns), shape, strict=True):
+        if index.shape != data.shape or index.dtype.kind not in "iu" or ((index < 0) | (index >= size)).any():
+            raise InputError(f"a sparse matrix has entries outside its shape {shape}")
+    return Sparse(data, rows, columns, shape)
+
+
+def response(probabilities: bool, **arguments: Any) -> Response:
+    """Weighted events may have given it an efficiency above one, which a bare matrix must not have."""
+    return replace(Response(**arguments, probabilities=False), probabilities=probabilities)
+
+
+def power_law(unit: str | None, **arguments: Any) -> GeneratedPowerLaw:
+    return replace(GeneratedPowerLaw(**arguments), unit=unit)
+
+
+def shaped_splines(
+    shape: ShapeLike,
+    initial: Float[Array, " shape"],
+    names: Sequence[str] = (),
+    bounds: Sequence[tuple[float, float]] = (),
+    frozen: Sequence[bool] = (),
+    **arguments: Any,
+) -> ShapedSplines:
+    return ShapedSplines(
+        shape,
+        dict(zip(names, initial, strict=True)) if names else initial,
+        bounds=dict(zip(names, bounds, strict=True)),
+        frozen=[name for name, is_frozen in zip(names, frozen, strict=True) if is_frozen],
+        **arguments,
+    )
+
+
+def model(
+    response: Response,
+    labels: tuple[Nuisance, ...],
+    held: Float[Array, " nuisance"] | None = None,
+    held_root: Float[Array, "nuisance nuisance"] | None = None,
+    **arguments: Any,
+) -> Model:
+    given = response
+    names = tuple(label.name for label in labels)
+    if (outside := response.outside) is not None:
+        # A model that was built under a trace has a nuisance even for fakes without an uncertainty.
+        least = np.finfo(float).tiny * np.isin(outside.names, names)
+        given = replace(response, outside=replace(outside, uncertainty=np.maximum(outside.uncertainty, least)))
+    built = replace(Model(given, **arguments), response=response)
+    if built.nuisance_names != names:
+        raise InputError(f"a model has the nuisances {names}, but its parts make {built.nuisance_names}")
+    if held is None or held_root is None:
+        return built
+    return replace(built, sources=built.sources.holding(held, held_root))
+
+
+def incomplete_model(needed_name: str, arguments: Mapping[str, object]) -> IncompleteModel:
+    fields = dict(arguments)
+    sources = Missing(needed_name, {name: fields.pop(name, None) for name in ("labels", "held", "held_root")})
+    return assembled(IncompleteModel, **fields, sources=sources, backgrounds=Missing(needed_name, {}), dataset_sizes=())
+
+
+def fit(model: Model, linearisation: Linearisation | None = None, answers: Answers | None = None, **fields: Any) -> Fit:
+    if isinstance(model, IncompleteModel):
+        built: Fit = RecordedFit(model=model, answers=answers or Answers(), **fields)
+    else:
+        built = Fit(model=model, **fields)
+    if linearisation is not None:
+        Fit.linearisation.fset(built, linearisation)
+    return built
