@@ -115,11 +115,13 @@ class Kind:
         return arguments | {name: PARTS[name](**fields) for name, fields in parts.items()}
 
 
-def field_names(cls: Any) -> list[str] | None:
+def field_names(cls: object) -> list[str] | None:
     """Those of a dataclass or a named tuple."""
-    if isinstance(cls, type) and dataclasses.is_dataclass(cls):
+    if not isinstance(cls, type):
+        return None
+    if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
-    return list(cls._fields) if isinstance(cls, type) and hasattr(cls, "_field_defaults") else None
+    return list(cls._fields) if hasattr(cls, "_fields") else None
 
 
 def is_ours(cls: type) -> bool:

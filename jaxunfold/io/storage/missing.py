@@ -6,6 +6,7 @@ import contextlib
 from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -61,7 +62,9 @@ class Missing(Pytree):
     def describe(self) -> str:
         """As a regularizer is printed."""
         fields = self.stored_fields.items()
-        numbers = [f"{name} = {value:.4g}" for name, value in fields if eqx.is_array_like(value) and not np.ndim(value)]
+        numbers = [
+            f"{name} = {value:.4g}" for name, value in fields if jnp.isscalar(value) and eqx.is_array_like(value)
+        ]
         return f"{self.needed_name}({', '.join(numbers)})"
 
 

@@ -48,22 +48,23 @@ class Reader:
                 return dict(zip(map(self.build, keys), map(self.build, values), strict=True))
             case {"kind": "own", "name": str(name), "base": base, "fields": dict(fields)}:
                 return self._own(name, self.build(base), {field: self.build(each) for field, each in fields.items()})
-            case {"kind": str(name), **entries}:
+            case {"kind": str(name)}:
                 if name not in BY_NAME:
                     raise InputError(f"this jaxunfold has no {name!r}; if a newer one wrote the file, update jaxunfold")
-                return self._stack(node) if _stack_size(node) else self._of_kind(BY_NAME[name], entries)
+                return self._stack(node) if _stack_size(node) else self._of_kind(BY_NAME[name], node)
             case dict():
                 raise InputError("its description is damaged")
         return node
 
-    def _of_kind(self, kind: Kind, nodes: Mapping[str, Node]) -> object:
+    def _of_kind(self, kind: Kind, node: Node) -> object:
+        nodes = {name: each for name, each in node.items() if name != "kind"}
         if unknown := sorted(nodes.keys() - kind.paths.keys()):
             raise InputError(f"its {kind.name} differs from this version's in the fields {unknown}")
         lacked = len(self.lacking)
-        entries = {name: self.build(node) for name, node in nodes.items()}
+        entries = {name: self.build(each) for name, each in nodes.items()}
         key = (kind.name, _identity(entries))
         if key not in self.built:
-            self.bytes += sum(value.nbytes for value in _arrays(tuple(entries.values()))) * (kind.rank is not None)
+            self.bytes += sum(value.nbytes for value in _arrays(tuple(entries.values())))
             self.check_bytes(self.bytes)
             self.built[key] = _made(kind, entries, self.lacking[lacked:]), entries
         return self.built[key][0]
@@ -124,7 +125,7 @@ def _identity(value: object) -> Hashable:
         return dict, _identity(tuple(value.items()))
     if type(value) is tuple:
         return tuple(map(_identity, value))
-    return (type(value), value) if isinstance(value, str | int | float) else id(value)
+    return repr(value) if isinstance(value, str | int | float) else id(value)
 
 
 def _arrays(value: object) -> Iterator[np.ndarray]:
@@ -137,7 +138,7 @@ def _arrays(value: object) -> Iterator[np.ndarray]:
 
 def _defined(name: str, fields: Mapping[str, object]) -> type | None:
     """The user's class with this name and these fields, if there is exactly one."""
-    found = {cls for cls in _subclasses(Pytree) if cls.__name__ == name and not is_ours(cls)}
+    found = {cls for cls in subclasses(Pytree) if cls.__name__ == name and not is_ours(cls)}
     found = {cls for cls in found if set(field_names(cls) or ()) == set(fields)}
     if len(found) > 1:
         # A notebook's cell that is run again leaves its earlier class behind.
@@ -145,7 +146,8 @@ def _defined(name: str, fields: Mapping[str, object]) -> type | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(cls):
+def subclasses(cls: type[object]) -> Iterator[type]:
+    """At any depth."""
+    for subclass in cls.__subclasses__():
         yield subclass
-        yield from _subclasses(subclass)
+        yield from subclasses(subclass)

@@ -24,7 +24,7 @@ from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results import laplace
 from jaxunfold.results.covariances import add_variance, variances
-from jaxunfold.results.linearisation import Linearisation, shared_out
+from jaxunfold.results.linearisation import shared_out
 from jaxunfold.results.operations import Derivation, mapped_record
 from jaxunfold.results.record import Labels, Record
 
@@ -190,12 +190,12 @@ class _Migration:
         if covariance is None or old.params.ndim > 1:
             return node
         share = np.divide(old.effective_counts, old.expected, out=np.ones(len(old.expected)), where=old.expected > 0)
-        found = to_host(_linearise(fit.model.bare, fit.trial, old.params, covariance, share))
+        smearing, offset, scatter, shifts, sources = to_host(
+            _linearise(fit.model.bare, fit.trial, old.params, covariance, share)
+        )
         own = variances(old.covariance)
-        scatter = add_variance(found.scatter, np.where(at_zero | np.isinf(own), own, 0.0))
-        return node | {
-            "linearisation": _linearisation(found.smearing, found.offset, scatter, found.shifts, found.sources)
-        }
+        scatter = add_variance(scatter, np.where(at_zero | np.isinf(own), own, 0.0))
+        return node | {"linearisation": _linearisation(smearing, offset, scatter, shifts, sources)}
 
     def _posterior(self, old: Fields) -> Node:
         draws = old.other_draws[..., : len(old.model["nuisances"])]
@@ -349,7 +349,8 @@ def _priors(model: Node) -> Float[np.ndarray, "3 ... nuisance"]:
         for prior in systematic["priors"]
     ]
     rows += [(0.0, 1.0, 1.0)] * (len(model["nuisances"]) - len(rows))
-    return np.array([np.stack(np.broadcast_arrays(*column), axis=-1) for column in zip(*rows, strict=True)] or [[]] * 3)
+    columns = [np.stack(np.broadcast_arrays(*column), axis=-1) for column in zip(*rows, strict=True)]
+    return np.stack(columns) if rows else np.zeros((3, 0))
 
 
 def _variance(model: Node, poisson: Array) -> Array:
@@ -390,7 +391,7 @@ def _linearisation(
 
 
 @compiled
-def _linearise(model: Model, trial: Trial, x: Array, covariance: Array, share: Array) -> Linearisation:
+def _linearise(model: Model, trial: Trial, x: Array, covariance: Array, share: Array) -> tuple[Node, ...]:
     """The derivatives of a fit, which its file does not hold, with the weights and the covariance that it had.
 
     It was fitted with all of a Gaussian covariance and with a `share` of each Poisson term, and has no turns.
@@ -400,15 +401,16 @@ def _linearise(model: Model, trial: Trial, x: Array, covariance: Array, share: A
     if isinstance(misfit, PoissonMisfit):
         misfit = replace(misfit, share=share)
     elif isinstance(misfit, GaussianMisfit) and misfit.normalisation is not None:
-        common = misfit.normalisation**2 * jnp.outer(misfit.counts, misfit.counts)
+        common = misfit.normalisation**2 * misfit.counts * misfit.counts[:, None]
         precision = inverse_and_logdet(inverse_and_logdet(misfit.precision)[0] + common)[0]
         misfit = replace(misfit, spread=misfit.spread + common, precision=precision, normalisation=None)
     problem = replace(problem, misfit=misfit, information=None)
     found = laplace.linearise(problem, x, model.values(x))
     size = model.spectrum.size
     shifts = laplace.to_reported(problem, x, shared_out(covariance[:, size:], covariance[size:, size:])).T
-    turned = 0.0 if found.turns is None else found.turns.T @ found.turns
-    return found._replace(shifts=shifts, scatter=found.scatter - turned)
+    assert found.scatter is not None
+    scatter = found.scatter if found.turns is None else found.scatter - found.turns.T @ found.turns
+    return found.smearing, found.offset, scatter, shifts, found.sources
 
 
 def _recorded(old: Fields) -> dict[str, Node]:

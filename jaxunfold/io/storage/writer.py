@@ -30,7 +30,7 @@ def checked_document(obj: object, check_bytes: Callable[[int], None]) -> Node:
     except InputError as error:
         raise InputError(f"cannot save this {type(obj).__name__}, since it could not be loaded: {error}") from None
     for model, node in writer.models:
-        if jax.tree.structure(reader.build(node).spectrum) != jax.tree.structure(model.spectrum):
+        if len({jax.tree.structure(each.spectrum) for each in (model, reader.build(node))}) > 1:
             raise InputError("cannot save a model whose spectrum was made of traced numbers: build it outside jit")
     return document
 
