@@ -11,6 +11,7 @@ import pytest
 from scipy import optimize, stats
 
 import jaxunfold as ju
+from jaxunfold.io.storage import reader
 from tests.problems import COUNTS, EDGES, MATRIX, TRUTH
 
 RESPONSE = ju.Response(MATRIX, EDGES)
@@ -119,6 +120,18 @@ def test_they_are_saved_and_found_again(tmp_path, make):
     loaded = ju.load(tmp_path / "saved.npz")
     assert eqx.tree_equal(loaded, make(), typematch=False)
     np.testing.assert_allclose(ju.fit(loaded.model, COUNTS).values, fit().values, rtol=1e-6)
+
+
+@pytest.mark.parametrize("make", [fit, scan, posterior])
+def test_without_them_the_numbers_are_still_there(tmp_path, monkeypatch, make):
+    make().save(tmp_path / "saved.npz")
+    monkeypatch.setattr(reader, "subclasses", lambda cls: [])  # as in a program that does not define them
+    loaded = ju.load(tmp_path / "saved.npz")
+    np.testing.assert_equal(loaded.values, make().values)
+    assert str(loaded) == str(make())
+    assert (loaded.model.regularizer.alpha, loaded.model.likelihood.size) == (ALPHA, SIZE)
+    with pytest.raises(ju.InputError, match="your own"):
+        ju.fit(loaded.model, COUNTS)
 
 
 def test_a_new_spectrum_and_a_new_effect_fit_and_are_saved(tmp_path):

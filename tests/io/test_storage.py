@@ -82,7 +82,8 @@ def test_a_model_from_a_trace_keeps_its_nuisances(tmp_path):
     with_fakes = ju.Response.from_events(np.where(true > 4.5, np.nan, true), reco, TRUE_EDGES, RECO_EDGES)
     traced = jax.jit(ju.Model)(with_fakes)
     assert round_trip(traced, tmp_path).nuisance_names == traced.nuisance_names
-    assert round_trip(ju.Model(with_fakes), tmp_path).nuisance_names == ju.Model(with_fakes).nuisance_names
+    concrete = ju.Model(with_fakes, systematics=[ju.Systematic.rate("fakes", 0.1, ju.Uniform(0, 1))])
+    assert_same(round_trip(concrete, tmp_path), concrete)
 
 
 def test_fits_of_one_model_share_it_again(tmp_path):

@@ -15,8 +15,8 @@ from tests.io.saved import make
 
 SAVED = Path(make.__file__).parent
 FILES = sorted(f"{path.parent.name}/{path.stem}" for path in SAVED.glob("version*/*.npz") if path.stem != "readings")
-# Version 1 found its quantiles only to this, and its p-values from a table with other ends.
-TOLERANCES = {"interval": 1e-5, "p_value": 1e-3, "refit": 1e-5}
+# Version 1 found its quantiles only to 1e-4 of their chance, and its p-values from a table with other ends.
+TOLERANCES = {"interval": 2e-4, "p_value": 1e-3, "refit": 1e-5}
 
 
 @functools.cache
@@ -92,5 +92,5 @@ def test_an_old_unfolding_has_the_newer_attributes_too():
 
 def test_an_old_response_unfolds_as_a_new_one_does():
     old = ju.unfold(ju.load(SAVED / "version1" / "response.npz"), make.counts())
-    new = make.unfolded()
-    assert (abs(old.values - new.values) < 0.5 * new.errors).all()
+    new = expected_of(f"version{storage.VERSION}/unfold")
+    assert (abs(old.values - new["values"]) < 0.5 * new["errors"]).all()

@@ -68,7 +68,8 @@ def model(
     names = tuple(label.name for label in labels)
     if (outside := response.outside) is not None:
         # A model that was built under a trace has a nuisance even for fakes without an uncertainty.
-        least = np.finfo(float).tiny * np.isin(outside.names, names)
+        systematic_names = {name for systematic in arguments["systematics"] for name in systematic.names}
+        least = np.finfo(float).tiny * np.isin(outside.names, list(set(names) - systematic_names))
         given = replace(response, outside=replace(outside, uncertainty=np.maximum(outside.uncertainty, least)))
     built = replace(Model(given, **arguments), response=response)
     if built.nuisance_names != names:

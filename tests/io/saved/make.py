@@ -241,7 +241,7 @@ ATTRIBUTES = """
     per_bin names truth weights failures left_out
 """
 # Released results have none of these, or none that mean the same.
-NEWER_ATTRIBUTES = "significance is_limit shifts unit assume"
+NEWER_ATTRIBUTES = "significance is_limit shifts unit assume nominal energy_range"
 
 
 def readings(obj: object) -> dict[str, np.ndarray]:
@@ -285,6 +285,8 @@ def refitted(obj: object) -> np.ndarray:
 
 REFITTED = ("varied_model", "species_model", "splines_model", "signed_model", "fit", "fit_shaped", "unfold")
 REFITTED += ("own_function", "own_shape", "own_regularizer")
+if storage.VERSION > 1:
+    REFITTED = ("fit", "unfold")  # Each other model takes seconds to compile, and test_storage.py compares them whole.
 
 
 def main() -> None:
