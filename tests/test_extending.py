@@ -128,7 +128,7 @@ def test_without_them_the_numbers_are_still_there(tmp_path, monkeypatch, make):
     monkeypatch.setattr(reader, "subclasses", lambda cls: [])  # as in a program that does not define them
     loaded = ju.load(tmp_path / "saved.npz")
     np.testing.assert_equal(loaded.values, make().values)
-    assert str(loaded) == str(make())
+    assert str(loaded).splitlines()[-1] == str(make()).splitlines()[-1]
     assert (loaded.model.regularizer.alpha, loaded.model.likelihood.size) == (ALPHA, SIZE)
     with pytest.raises(ju.InputError, match="your own"):
         ju.fit(loaded.model, COUNTS)

@@ -269,7 +269,7 @@ class Scan(Displayed, Pytree):
     def summary(self) -> dict[str, str]:
         ranges = {name: f"{len(axis)} values, {axis.min():.3g} to {axis.max():.3g}" for name, axis in self.grid.items()}
         fits = f"{self.status.size:,}, of which {np.sum(~self.converged):,} failed"
-        return {"regularizer": self.model.penalizer.describe().partition("(")[0], **ranges, "fits": fits}
+        return {"regularizer": type(self.model.regularizer).__name__, **ranges, "fits": fits}
 
     def plot(self, criterion: str | None = None, **options: Any) -> Axes:
         """Draw a criterion as a line or a heat map; see `jaxunfold.plot.scan`."""
