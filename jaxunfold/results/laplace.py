@@ -99,8 +99,11 @@ def propagate(problem: Problem, x: Float[Array, " parameter"], normal: Laplace) 
     reweighted = model.response.generated_variance is not None or misfit.has_other_weights
     gain = turns = None
     if reweighted or unfitted is not None or model.sources.can_turn:
-        spread = problem.jacobian(x) @ cross.T
-        gain = weigh(misfit.information(expected), spread).T
+        jacobian = problem.jacobian(x)
+        spread = jacobian @ cross.T
+        # Counts that only a bin at zero could fill would have an endless weight, so it is raised by its error.
+        raised = square_root(hessian_diagonal(normal.covariance) * ~normal.free) * model.spectrum.is_binned
+        gain = weigh(misfit.information(expected + jnp.abs(jacobian) @ raised), spread).T
         if reweighted:
             # The fit's weights are not the whole truth about the noise, which this puts in their place.
             noise = gain @ weigh(misfit.covariance(expected), gain.T)
