@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -20,7 +20,19 @@ from jaxunfold.model.pooling import Windows
 
 # With so many off counts in a channel, a free background there biases the signal by under 1% of its error.
 PLENTY = 10.0
+# A channel's background is taken from as many neighbours as hold so many background events, on and off together.
+# With fewer the weights of a fit are noisy, and with more they miss the peaks of a sparse background.
+POOLED_EVENTS = 20.0
+# Each round divides what is left of the bias by three or more.
+POOLING_ROUNDS = 2
 UNNAMED = "background"
+
+
+class Pooled(NamedTuple):
+    """Which channels are `sparse`, and an estimate of each channel's mean off `counts`."""
+
+    sparse: Bool[Array, " reco"]
+    counts: Float[Array, " reco"]
 
 
 class OffRegion(Pytree):
@@ -28,7 +40,7 @@ class OffRegion(Pytree):
 
     Where the off counts are plenty, each channel's mean is profiled in closed form: the W statistic of XSPEC. Where
     they are sparse that would bias the signal low, so they are subtracted, and a channel's variance is taken
-    from its neighbours' off counts.
+    from the background in its neighbours.
 
     Args:
         counts: the off counts per reco bin.
@@ -73,15 +85,33 @@ class OffRegion(Pytree):
         )
         return jnp.where(self.alpha > 0, mean, 0.0)
 
-    def pooled(self, sizes: tuple[int, ...]) -> tuple[Bool[Array, " reco"], Float[Array, " reco"]]:
-        """Which channels are sparse, and the mean off counts of each channel's neighbours in its data set."""
+    def _from_neighbours(self, counts: Float[Array, " reco"], sizes: tuple[int, ...]) -> Pooled:
+        """Of these estimates of the off counts. No channel looks beyond its data set, whose `sizes` are given."""
         used = 1.0 * (self.alpha > 0)
-        windows = Windows.holding(self.counts, PLENTY + self.counts, sizes)
+        windows = Windows.holding(counts, POOLED_EVENTS / (1 + self.alpha) + counts, sizes)
         neighbours = windows.sum(used) - used
         # Half a count keeps a region without any from claiming that there is no background.
-        mean = (windows.sum(self.counts) - self.counts + 0.5) / jnp.maximum(neighbours, 1.0)
-        is_line = self.counts > mean + 5 * jnp.sqrt(mean) + 5
-        return (mean < PLENTY) & (neighbours * used > 0) & ~is_line, mean
+        mean = (windows.sum(counts) - counts + 0.5) / jnp.maximum(neighbours, 1.0)
+        is_line = counts > mean + 5 * jnp.sqrt(mean) + 5
+        sparse = (mean < PLENTY) & (neighbours * used > 0) & ~is_line
+        return Pooled(sparse, jnp.where(sparse, mean, counts))
+
+    def smoothed_mean(self, sizes: tuple[int, ...]) -> Float[Array, " reco"]:
+        """`mean`, with that of their neighbours in the sparse channels if these are grouped."""
+        return self.alpha * self._from_neighbours(self.counts, sizes).counts if self.grouped else self.mean
+
+    def pooled(self, signal: Float[Array, " reco"], on: Float[Array, " reco"], sizes: tuple[int, ...]) -> Pooled:
+        """The mean off counts, from each sparse channel's neighbours, given roughly all else that is expected.
+
+        Weights from the off counts alone would correlate with the excess, and lose alpha events for each parameter
+        that is fitted. With the background's share of the on counts added, that correlation is zero.
+        """
+        pooled = self._from_neighbours(self.counts, sizes)
+        for _ in range(POOLING_ROUNDS):
+            background = self.alpha * pooled.counts
+            share = background / jnp.where(background > 0, background + jnp.maximum(signal, 0.0), 1.0)
+            pooled = self._from_neighbours((self.counts + share * on) / (1 + self.alpha), sizes)
+        return pooled
 
 
 Background: TypeAlias = Counts | OffRegion

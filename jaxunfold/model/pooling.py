@@ -18,15 +18,17 @@ class Windows(NamedTuple):
     stop: Array
 
     @classmethod
+    def whole(cls, sizes: tuple[int, ...]) -> Windows:
+        """Each bin's whole data set; these have the numbers of bins in `sizes`."""
+        stops = np.repeat(np.cumsum(sizes), sizes)
+        return cls(stops - np.repeat(sizes, sizes), stops)
+
+    @classmethod
     def holding(
         cls, amounts: Float[Array, " reco"], enough: Float[Array, " reco"] | float, sizes: tuple[int, ...]
     ) -> Windows:
-        """The narrowest of 1, 3, 5, 9, 17, ... bins whose `amounts` add up to `enough`, or else the widest.
-
-        No window leaves its data set; these have the numbers of bins in `sizes`.
-        """
-        stops = np.repeat(np.cumsum(sizes), sizes)
-        starts = stops - np.repeat(sizes, sizes)
+        """The narrowest of 1, 3, 5, 9, 17, ... bins whose `amounts` add up to `enough`, or else the `whole` one."""
+        starts, stops = cls.whole(sizes)
         reach = np.append(0, 2 ** np.arange(max(sizes).bit_length() + 1))[:, None]
         bins = np.arange(len(stops))
         ladder = cls(np.maximum(bins - reach, starts), np.minimum(bins + reach + 1, stops))
@@ -36,3 +38,15 @@ class Windows(NamedTuple):
     def sum(self, values: Float[Array, " reco"]) -> Float[Array, "... reco"]:
         running = jnp.append(0.0, jnp.cumsum(values))
         return running[self.stop] - running[self.start]
+
+    def line(self, values: Float[Array, " reco"], weights: Float[Array, " reco"]) -> Float[Array, " reco"]:
+        """At each bin, the straight line that fits the `values` in its window, kept within the range of all."""
+        place = np.arange(len(values)) - len(values) / 2
+        total = jnp.maximum(self.sum(weights), 1.0)
+        centre, square, mean, product = (
+            self.sum(weights * each) / total for each in (place, place**2, values, place * values)
+        )
+        # One more in the denominator keeps a few bins from setting a steep slope.
+        slope = (product - centre * mean) / (square - centre**2 + 1 / total)
+        given = jnp.where(weights > 0, values, jnp.sum(weights * values) / jnp.maximum(weights.sum(), 1.0))
+        return jnp.clip(mean + slope * (place - centre), given.min(), given.max())

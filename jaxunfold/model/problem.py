@@ -285,11 +285,13 @@ def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array,
     shape = jnp.ones_like(efficiency)
     if response.simulated is not None:
         shape = jnp.where(response.simulated.any(), response.simulated + 1e-12 * response.simulated.max(), shape)
-    measured = 0.0 if model.off is None else model.off.mean
+    measured = 0.0 if model.off is None else model.off.smoothed_mean(model.dataset_sizes)
+    # Where the background dominates, a few steps hardly move the total.
+    signal = jnp.maximum(jnp.sum(counts - measured), jnp.sqrt(counts.sum() + NEXT_TO_NOTHING))
 
     def step(_: int, f: Array) -> Array:
         expected = jnp.maximum(model.smear(f, model.sources.centres) + measured, 0.0)
         pull = response.matrix.T @ (counts / (expected + NEXT_TO_NOTHING))
         return f * pull / jnp.where(efficiency > 0, efficiency, 1.0)
 
-    return lax.fori_loop(0, FIRST_STEPS, step, shape * counts.sum() / (efficiency @ shape))
+    return lax.fori_loop(0, FIRST_STEPS, step, shape * signal / (efficiency @ shape))

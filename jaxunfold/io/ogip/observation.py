@@ -70,6 +70,7 @@ def read_ogip(
     background: Link | Sequence[Link] = None,
     energy_range: Range | Sequence[Range] = None,
     unit: str = "keV",
+    grouped: bool = True,
 ) -> Observation:
     """One spectrum, or several of one source as a joint problem (OGIP/92-007, CAL/GEN/92-002).
 
@@ -83,6 +84,7 @@ def read_ogip(
             the PHA's header names. False goes without the ARF, or without the background.
         energy_range: (low, high) for all runs, or a list with a pair for each; in `unit`, or astropy quantities.
         unit: of the range and the bins.
+        grouped: as for `OffRegion`; False gives the W statistic of published fits.
     """
     check_unit(unit)
     is_single = isinstance(pha, str | os.PathLike)
@@ -107,7 +109,7 @@ def read_ogip(
     return Observation(
         response=responses[names[0]] if is_single else Response.join_datasets(responses),
         counts=counts,
-        background=OffRegion(np.concatenate([run.off for run in runs]), alpha) if alpha.any() else None,
+        background=OffRegion(np.concatenate([run.off for run in runs]), alpha, grouped) if alpha.any() else None,
         exposure=exposure,
         unit=unit,
         files=tuple(dict.fromkeys(path for run in runs for path in run.files)),

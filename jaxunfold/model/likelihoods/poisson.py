@@ -19,6 +19,9 @@ from jaxunfold.model.pooling import Windows
 
 # A mean weight that is taken from so many effective events biases a fit by under 1%, for log-normal weights.
 ENOUGH_EVENTS = 100.0
+# A bin's true mean weight is taken to exceed its own by no more than this over its effective number of events.
+# Log-normal weights with a sigma of 1.5 then lose about 1% of their total.
+HIDDEN_EVENTS = 400.0
 # The most that NumPy's Poisson sampler takes.
 LARGEST_MEAN = 1e18
 
@@ -64,7 +67,7 @@ class Poisson(Likelihood):
         if off is not None:
             variance = variance + (1 + off.alpha) * off.mean
         if off is not None and off.grouped:
-            sparse, mean = off.pooled(observed.sizes)
+            sparse, mean = off.pooled(observed.expected, observed.counts.counts, observed.sizes)
             alpha = jnp.where(sparse, off.alpha, 0.0)
             subtracted = Subtracted(sparse, alpha * off.counts, alpha * (1 + alpha) * mean, alpha)
             variance = jnp.where(sparse, observed.expected + subtracted.variance, variance)
@@ -73,7 +76,8 @@ class Poisson(Likelihood):
         if observed.prediction_variance is not None:
             widening = _ratio(observed.prediction_variance, variance, 0.0)
         weighted = observed.counts.variance is not None
-        return PoissonMisfit(observed.counts.counts, weight, 1 / (pooled_weight + widening), off, subtracted, weighted)
+        share = 1 / (pooled_weight + widening)
+        return PoissonMisfit(observed.counts.counts, weight, pooled_weight, share, off, subtracted, weighted)
 
 
 def _mean_weights(observed: Observed) -> tuple[Array, Array]:
@@ -87,9 +91,17 @@ def _mean_weights(observed: Observed) -> tuple[Array, Array]:
         return jnp.ones(()), jnp.ones(())
     own = _ratio(squares, sums, 1.0)
     known = 1.0 * ((sums > 0) & (squares > 0))
-    windows = Windows.holding(known * sums / own, ENOUGH_EVENTS, observed.sizes)
-    # The geometric mean follows weights that fall over decades.
-    pooled = jnp.exp(windows.sum(jnp.log(own)) / jnp.maximum(windows.sum(known), 1.0))
+    effective = known * sums / own
+    windows = Windows.holding(effective, ENOUGH_EVENTS, observed.sizes)
+    # A straight line in the logarithm follows weights that fall over decades.
+    typical = jnp.exp(windows.line(jnp.log(own), known))
+    # A typical bin lacks the rare heavy events that make most of the variance, but the whole data set has them.
+    whole = Windows.whole(observed.sizes)
+    events = known * (effective < ENOUGH_EVENTS) * sums / typical
+    pooled = typical * _ratio(whole.sum(events * own / typical), whole.sum(events), 1.0)
+    # Where the weights jump from bin to bin, a bin's own events show that it is lighter than its neighbours.
+    pooled = jnp.minimum(pooled, own * HIDDEN_EVENTS / jnp.maximum(effective, 1e-10))
+    pooled = jnp.where(effective < ENOUGH_EVENTS, pooled, own)
     return jnp.where(known > 0, own, pooled), pooled
 
 
@@ -111,9 +123,13 @@ class Subtracted(NamedTuple):
 
 
 class PoissonMisfit(Misfit):
-    """Poisson counts of events with a mean `weight`. Each bin informs as a `share` of its counts would."""
+    """Poisson counts of events with a mean `weight`, or `pooled_weight` with the neighbours'.
+
+    Each bin informs as a `share` of its counts would.
+    """
 
     weight: Array
+    pooled_weight: Array
     share: Array
     profiled: OffRegion | None
     subtracted: Subtracted | None
@@ -163,7 +179,12 @@ class PoissonMisfit(Misfit):
         return self.share / self._variance(expected)
 
     def covariance(self, expected: Float[Array, " reco"]) -> Array:
-        return self.weight * self._variance(expected)
+        variance = self.weight * self._variance(expected)
+        if not self.weighted:
+            return variance
+        # What a bin has too many or too few are events of the pooled weight, so a heavy one counts in full.
+        missing = self.total(expected) - self.counts
+        return variance + jnp.maximum((self.pooled_weight - self.weight) * missing, 0.0)
 
     @property
     def has_other_weights(self) -> bool:
@@ -171,7 +192,7 @@ class PoissonMisfit(Misfit):
 
     @property
     def dispersion(self) -> Scalar:
-        return self.weight
+        return self.pooled_weight
 
     def deviance(self, expected: Float[Array, " reco"]) -> Deviance:
         mean, counts = self._mean_and_counts(expected)
