@@ -192,7 +192,7 @@ def test_a_warning_is_one_line(run, tmp_path):
 
 
 def test_the_example_runs_as_a_program_without_the_extras(tmp_path):
-    for extra in ("pandas", "uproot", "h5py", "astropy", "hist", "uhi", "hepdata_lib", "arviz"):
+    for extra in ("pandas", "uproot", "h5py", "astropy", "hist", "uhi", "yaml", "arviz"):
         (tmp_path / f"{extra}.py").write_text("raise ImportError")
     environment = {"PYTHONPATH": os.path.dirname(ju.__path__[0]), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     done = subprocess.run(

@@ -49,7 +49,7 @@ class Outputs:
                 import hist  # noqa: F401
                 import uproot  # noqa: F401
             if hepdata:
-                import hepdata_lib  # noqa: F401
+                import yaml  # noqa: F401
 
     def protect(self, inputs: Iterable[Path]) -> None:
         """Refuse to write over any of these."""

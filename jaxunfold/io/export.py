@@ -1,61 +1,125 @@
 """Results as histograms, data frames, CSV and ROOT files."""
 
+from __future__ import annotations
+
 import csv
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Shaped
 
-from jaxunfold._core.display import bin_labels
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced
+from jaxunfold._core.display import bin_label
+from jaxunfold.detector.binning import finite_edges
 from jaxunfold.errors import InputError, warn
 from jaxunfold.io.files import FilePath, io_extra, replacing
+from jaxunfold.results.comparison import Recipe
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.operations import lacks_density
+from jaxunfold.results.record import ASSUMPTIONS
+
+if TYPE_CHECKING:
+    import hist
+    import pandas
+
+# Past so many parts of a covariance, the nuisances that are in no group share one. Their shifts still tell them apart.
+MOST_PARTS = 20
+UNGROUPED = "ungrouped nuisances"
+
+
+class Axis(NamedTuple):
+    """The ends of each bin along one axis, infinite where it is open."""
+
+    name: str
+    unit: str | None
+    low: Float[np.ndarray, " bin"]
+    high: Float[np.ndarray, " bin"]
+
+    def titled(self, suffix: str = "") -> str:
+        return self.name + suffix + (f" ({self.unit})" if self.unit else "")
 
 
 def check_single(result: Estimate) -> None:
     """Other formats have no place for a status, so a failed fit must not leave unnoticed."""
+    if is_traced(result):
+        raise InputError("a traced result holds no numbers: export it outside jit, vmap and grad")
     if np.ndim(result.values) != 1:
         raise InputError("this holds many results: export one of them, or keep them all with save")
     if result.covariance is None:
         raise InputError("this result is too large to hold a covariance: rebin or project it first")
-    if not np.all(getattr(result, "converged", True)):
+    if not result.converged:
         warn("exporting a result that did not converge; its numbers are not to be trusted")
 
 
-def axes(result: Estimate) -> dict[str, np.ndarray]:
-    """The edges of each axis by label, or nothing where the bins are no grid."""
-    edges = getattr(result.bins, "axes", ())
-    labels = list(getattr(result.bins, "labels", None) or ())
-    if len(set(filter(None, labels))) != len(edges):
-        labels = ["true"] if len(edges) == 1 else [f"true{i}" for i in range(len(edges))]
-    return dict(zip(labels, map(np.asarray, edges), strict=True))
+def axes(result: Estimate) -> list[Axis]:
+    """Empty where the bins have no edges."""
+    bins = result.bins
+    if bins is None or bins.ends is None:
+        return []
+    names: Sequence[str] = bins.axis_labels
+    if len(set(filter(None, names))) != bins.ndim:
+        names = ["true"] if bins.ndim == 1 else [f"true{i}" for i in range(bins.ndim)]
+    return list(map(Axis, names, bins.axis_units, *(np.asarray(ends).T for ends in bins.ends)))
 
 
-def bin_ends(result: Estimate) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The lower and upper edge of every bin, on each axis."""
-    grid = axes(result)
-    cells = np.indices([len(edges) - 1 for edges in grid.values()]).reshape(-1, len(result.values))
-    return {label: (e[i], e[i + 1]) for (label, e), i in zip(grid.items(), cells, strict=True)}
+def bin_names(result: Estimate) -> list[str]:
+    """Each bin's label, where edges alone do not tell the bins apart; else nothing."""
+    bins = result.bins
+    has_edges = bins is not None and bins.ends is not None and len(bins.species) == 1
+    return [] if has_edges else [bin_label(bins, index) for index in range(len(result.values))]
 
 
-def matrices(result: Estimate) -> dict[str, np.ndarray]:
-    """The covariance and, where the result has one, the smearing matrix [unfolded, true]."""
-    found = {"covariance": result.covariance, "smearing": getattr(result, "smearing", None)}
-    return {name: np.asarray(matrix) for name, matrix in found.items() if matrix is not None}
+def assumption(result: Estimate) -> str:
+    return result.assume and f'assume="{result.assume}": {ASSUMPTIONS[result.assume]}'
 
 
-def _columns(result: Estimate) -> dict[str, Any]:
+def covariance_by_group(result: Estimate) -> dict[str, Float[Array, "bin bin"]]:
+    """Parts that add up to the covariance; nothing if it has only one."""
+    parts = result.breakdown("group")
+    if len(parts) > MOST_PARTS:
+        alone = [parts.pop(each.name) for each in result.labels.nuisances if each.group == each.name in parts]
+        parts |= {UNGROUPED: sum(alone, parts.get(UNGROUPED, 0 * alone[0]))} if alone else {}
+    return parts if len(parts) > 1 else {}
+
+
+def chi2_formula(result: Estimate) -> str:
+    """How an outsider repeats `Estimate.compare`."""
+    normalise = "" if result.normalisation is None else ", normalised as they are over the bins of finite variance"
+    return (
+        f"To test a theory t, given in the bins and units of the values{normalise}: r = values - S t - offset, and "
+        "chi2 = r' V^-1 r with V = C + diag(poisson |t|) + S T S'. S is the smearing matrix [unfolded, true], or the "
+        "identity if there is none. C is the comparison covariance, T the theory's own, and poisson is zero except in "
+        "bins that are held at zero. Leave out bins whose variance is not finite and positive. V may be singular: "
+        "invert its correlation matrix without the eigenvalues below 1e-9 of the largest. Its rank is the number of "
+        "degrees of freedom."
+    )
+
+
+def _values(result: Estimate) -> Float[np.ndarray, " bin"]:
+    return np.where(lacks_density(result), np.nan, result.values)
+
+
+def _columns(result: Estimate) -> dict[str, Sequence[str] | Shaped[np.ndarray, " bin"]]:
     check_single(result)
-    columns: dict[str, Any] = {}
-    for label, (low, high) in bin_ends(result).items():
-        columns |= {f"{label} low": low, f"{label} high": high}
-    columns = columns or {"bin": bin_labels(result.bins)}
+    columns: dict[str, Sequence[str] | np.ndarray] = {"bin": names} if (names := bin_names(result)) else {}
+    for axis in axes(result):
+        columns |= {axis.titled(" low"): axis.low, axis.titled(" high"): axis.high}
     low, high = result.interval()
-    numbers = {"value": result.values, "error": result.errors, "interval low": low, "interval high": high}
-    return columns | {name: np.asarray(column) for name, column in numbers.items()}
+    columns |= {
+        "value": _values(result),
+        "error": np.asarray(result.errors),
+        "interval low": np.asarray(low),
+        "interval high": np.asarray(high),
+        "is limit": np.asarray(result.is_limit),
+        "95% upper limit": np.asarray(result.upper_limits),
+    }
+    words = {"unit": result.unit, "assume": result.assume}
+    return columns | {name: [word] * len(low) for name, word in words.items() if word}
 
 
-def to_pandas(result: Estimate) -> Any:
-    """A `DataFrame` with a row for each bin: its edges, value, error and 68% interval."""
+def to_pandas(result: Estimate) -> pandas.DataFrame:
+    """A row for each bin: its edges, value, error, 68% interval and any upper limit, with the unit and `assume`."""
     with io_extra():
         import pandas
 
@@ -70,51 +134,123 @@ def to_csv(result: Estimate, path: FilePath) -> None:
         csv.writer(file).writerows([_inert(cell) for cell in row] for row in rows)
 
 
-def _inert(cell: Any) -> Any:
+def _inert(cell: object) -> object:
     """Text that a spreadsheet would take for a formula gets the apostrophe that marks it as text."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell
 
 
-def to_hist(result: Estimate) -> Any:
-    """A `hist.Hist` of the values and variances; bins that are no grid lie on an axis of bin numbers."""
+def to_hist(result: Estimate) -> hist.Hist:
+    """A `hist.Hist` of the values and variances; bins that are no grid lie on an axis of bin numbers.
+
+    Its `metadata` holds `assume` and the `upper_limits`.
+    """
     check_single(result)
-    return _histogram(_edges(result).items(), result.values, result.errors**2, result.quantity)
+    histogram = _histogram(_grid(result), _values(result), result.errors**2, _title(result))
+    histogram.metadata = {"assume": result.assume, "upper_limits": np.asarray(result.upper_limits)}
+    return histogram
 
 
 def to_root(result: Estimate, path: FilePath) -> None:
-    """Write `values`, `interval_low`, `interval_high`, `covariance` and `smearing` (truth on y)."""
+    """Write the spectrum, its shifts and covariances, and all that `compare` uses. The text `readme` lists them."""
     with io_extra():
         import uproot
 
     check_single(result)
-    grid = list(_edges(result).items())
-    flat = grid if len(grid) == 1 else [("bin", _bin_numbers(result))]
-    grid = grid if len(grid) <= 3 else flat  # ROOT's histograms end at three axes
-    histograms = {"values": _histogram(grid, result.values, result.errors**2, result.quantity)}
-    for name, end in zip(("interval_low", "interval_high"), result.interval(), strict=True):
-        histograms[name] = _histogram(grid, end, 0.0, f"{name} (68%)")
-    for name, matrix in matrices(result).items():
-        histograms[name] = _histogram(flat * 2, matrix, 0.0, name)
+    grid = [_drawable(*axis) for axis in _grid(result)]
+    flat = grid if len(grid) == 1 else [_numbers(result)]
+    # ROOT's histograms end at three axes.
+    grid = grid if len(grid) <= 3 else flat
+    values = _values(result)
+    variances = result.errors**2
+    objects: dict[str, hist.Hist | str] = {"values": _histogram(grid, values, variances, _title(result))}
+
+    def add(key: str, numbers: ArrayLike, title: str) -> None:
+        objects[key] = _histogram(grid if np.ndim(numbers) == 1 else flat * 2, numbers, 0.0, title)
+
+    for side, end in zip(("low", "high"), result.interval(), strict=True):
+        add(f"interval_{side}", end, f"68% interval, {side} end")
+    add("upper_limit", np.nan_to_num(result.upper_limits), "95% upper limit, or 0 in a bin that is no limit")
+    for number, axis in enumerate(found := axes(result)):
+        add(f"edges/low{number}", axis.low, axis.titled(" low"))
+        add(f"edges/high{number}", axis.high, axis.titled(" high"))
+    if len(found) > len(grid) and not bin_names(result):
+        for number, (bins, title, edges) in enumerate(_slices(found)):
+            objects[f"slices/{number}"] = _histogram([edges], values[bins], variances[bins], title)
+    notes = [assumption(result), *map("bin {}: {}".format, range(len(values)), bin_names(result))]
+    if not result.is_strict:
+        recipe = Recipe.of(result)
+        add("covariance", result.full_covariance, f"covariance ({result.covariance_kind})")
+        for folder, named in (("shifts", result.shifts), ("covariances", covariance_by_group(result))):
+            for key, (name, numbers) in zip(_keys(list(named)), named.items(), strict=True):
+                add(f"{folder}/{key}", numbers, name)
+        if recipe.smeared:
+            add("smearing", recipe.smearing, "smearing: unfolded on x, true on y")
+        add("smearing_offset", recipe.offset, "offset")
+        add("comparison_covariance", recipe.covariance, "comparison covariance")
+        add("poisson", recipe.poisson, "poisson")
+        notes.insert(1, chi2_formula(result))
+    objects["readme"] = "\n".join(filter(None, [*notes, f"Histograms: {', '.join(objects)}"]))
     with replacing(path) as draft, open(draft, "w+b") as file, uproot.recreate(file) as root:
-        root.update(histograms)
+        root.update(objects)
 
 
-def _bin_numbers(result: Estimate) -> np.ndarray:
-    return np.arange(len(result.values) + 1.0)
+_Edges = tuple[str, Float[np.ndarray, " edge"]]
 
 
-def _edges(result: Estimate) -> dict[str, np.ndarray]:
-    return axes(result) or {"bin": _bin_numbers(result)}
+def _title(result: Estimate) -> str:
+    title = f"{result.quantity} ({result.unit})" if result.unit else result.quantity
+    return f"{title}, assumes {ASSUMPTIONS[result.assume]}" if result.assume else title
 
 
-def _histogram(grid: Any, values: Any, variances: Any, label: str) -> Any:
+def _numbers(result: Estimate) -> _Edges:
+    return "bin", np.arange(len(result.values) + 1.0)
+
+
+def _grid(result: Estimate) -> list[_Edges]:
+    """The title and edges of each axis; bin numbers for bins that are no grid."""
+    found = axes(result)
+    if result.bins is None or bin_names(result) or len(result.bins.shape) != len(found):
+        return [_numbers(result)]
+    return [(axis.titled(), np.union1d(axis.low, axis.high)) for axis in found]
+
+
+def _drawable(title: str, edges: Float[np.ndarray, " edge"]) -> _Edges:
+    """ROOT cannot draw an infinite edge."""
+    open_bins = [name for name, end in (("first", edges[0]), ("last", edges[-1])) if np.isinf(end)]
+    return ", ".join([title, *(f"{name} bin open" for name in open_bins)]), np.asarray(finite_edges(edges))
+
+
+def _slices(found: Sequence[Axis]) -> list[tuple[np.ndarray, str, _Edges]]:
+    """For each slice of the first of two axes: its bins, its title and its inner edges."""
+    outer, inner = found
+    members = [outer.low == low for low in np.unique(outer.low)]
+    return [
+        (
+            bins,
+            f"{outer.titled()} from {outer.low[bins][0]:g} to {outer.high[bins][0]:g}",
+            _drawable(inner.titled(), np.union1d(inner.low[bins], inner.high[bins])),
+        )
+        for bins in members
+    ]
+
+
+def _keys(names: Sequence[str]) -> list[str]:
+    """Different keys without the signs that ROOT reads as folders, cycles or files. The titles keep the names."""
+    keys: dict[str, None] = {}
+    for name in names:
+        key = name.translate(str.maketrans("/;:", "___")).strip() or "_"
+        while key in keys:
+            key += "_"
+        keys[key] = None
+    return list(keys)
+
+
+def _histogram(grid: Sequence[_Edges], values: ArrayLike, variances: ArrayLike, label: str) -> hist.Hist:
     with io_extra():
         import hist
 
-    histogram_axes = [hist.axis.Variable(edges, label=name) for name, edges in grid]
+    histogram_axes = [hist.axis.Variable(edges, label=title) for title, edges in grid]
     histogram = hist.Hist(*histogram_axes, storage=hist.storage.Weight(), label=label)
-    view = histogram.view()
-    view["value"] = np.reshape(values, view.shape)
-    view["variance"] = np.broadcast_to(variances, np.shape(values)).reshape(view.shape)
+    histogram[...] = np.stack(np.broadcast_arrays(values, variances), axis=-1).reshape(*histogram.shape, 2)
     return histogram

@@ -1,27 +1,47 @@
-"""Results as HEPData submissions."""
+"""Results as HEPData submissions, in the format of hepdata-submission.readthedocs.io."""
+
+from __future__ import annotations
 
 import os
+import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from jaxunfold._core.display import bin_labels
+from jaxunfold._core.arrays import Array
 from jaxunfold.errors import InputError
 from jaxunfold.io import export
 from jaxunfold.io.files import FilePath, io_extra
-from jaxunfold.results.estimate import Estimate, variances
+from jaxunfold.results.comparison import Recipe
+from jaxunfold.results.covariances import variances
+from jaxunfold.results.estimate import Estimate
 
-MAX_MATRIX_BINS = 250  # beyond it a matrix passes HEPData's limit of 10 MB a file
+Word: TypeAlias = str | float
+Entry: TypeAlias = dict[str, object]
 
-# Strongly correlated bins need far more than hepdata_lib's five digits to keep the covariance positive.
-_DIGITS = 12
-_DESCRIPTIONS = {
-    "covariance": "Covariance of the unfolded values ({kind}).",
-    "smearing": "Smearing matrix: the derivative of each unfolded value with respect to each true value.",
-}
+# HEPData's limits: on a file, which a matrix of more bins passes, on the names of keywords, and on texts.
+MAX_BYTES = 10 * 2**20
+MAX_MATRIX_BINS = 250
+KEYWORDS = ("cmenergies", "observables", "phrases", "reactions")
+LONGEST_KEYWORD = 128
+LONGEST_LOCATION = 256
+
+OWN_FILES = re.compile(r"(shifts|smearing|comparison|(comparison_)?covariance|covariance_part_\d+)\.yaml")
+
+
+class Table(NamedTuple):
+    name: str
+    description: str
+    independent: list[Entry]
+    dependent: list[Entry]
+
+    @property
+    def file(self) -> str:
+        return f"{self.name.lower().replace(' ', '_')}.yaml"
 
 
 def to_hepdata(
@@ -33,94 +53,196 @@ def to_hepdata(
     description: str = "Unfolded spectrum.",
     location: str = "",
     comment: str = "Unfolded with jaxunfold.",
-    keywords: Mapping[str, Sequence[Any]] | None = None,
+    keywords: Mapping[str, Word | Iterable[Word]] | None = None,
+    qualifiers: Mapping[str, Word | tuple[Word, str]] | None = None,
     matrices: bool = True,
 ) -> Path:
-    """Write a submission into `folder`: the values with errors by source, the covariance and the smearing.
+    """Write a submission into `folder`: the values with signed errors by source, and all that `compare` uses.
 
-    `name` and `units` are those of the values. Every source is stretched alike on each side of a value, so
-    that in quadrature they give its 68% interval. A bin with an infinite error is written as "-".
+    Every source is stretched alike on each side of a value, so that in quadrature they give its 68% interval.
+    What is not finite, such as a bin with an infinite error, is written as "-".
+
+    Args:
+        name, units: of the values; by default the result's own.
+        keywords: one or several for any of "cmenergies", "observables", "phrases" and "reactions".
+        qualifiers: of the values, by name: a word, a number, or a pair of that and its unit.
+        matrices: False writes only the spectrum and the shifts.
     """
-    with io_extra():
-        import hepdata_lib
-        import yaml
-
     export.check_single(result)
     if matrices and len(result.values) > MAX_MATRIX_BINS:
         raise InputError(f"HEPData holds matrices of up to {MAX_MATRIX_BINS} bins: rebin, or say matrices=False")
-    values = _variable(name or result.quantity, _cells(result.values, np.isfinite(result.errors)), units)
-    for source, ends in _errors_by_source(result).items():
-        uncertainty = hepdata_lib.Uncertainty(source, is_symmetric=False)
-        uncertainty.values = ends
-        values.add_uncertainty(uncertainty)
-    tables = {"spectrum": (description, [*_bins(result, np.arange(len(result.values))), values])}
-    for title, matrix in (export.matrices(result) if matrices else {}).items():
-        entries = _variable(title, _cells(matrix.ravel(), np.isfinite(matrix.ravel())))
-        text = _DESCRIPTIONS[title].format(kind=result.covariance_kind)
-        tables[title] = text, [*_matrix_bins(result, title), entries]
-
+    if len(location) > LONGEST_LOCATION:
+        raise InputError(f"location has {len(location)} characters, past HEPData's limit of {LONGEST_LOCATION}")
+    shared = {"location": str(location), "keywords": _keywords(keywords or {})}
+    units = units or result.unit
+    spectrum = _spectrum(result, name or result.quantity, units, description, qualifiers or {})
     folder = Path(folder).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"cannot write a submission into {folder}: it is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    # Submission.create_files is avoided, since it overwrites submission.tar.gz in the working folder.
+
     with tempfile.TemporaryDirectory(dir=folder) as draft:
-        preamble = yaml.safe_dump({"comment": comment}, explicit_start=True)
-        Path(draft, "submission.yaml").write_text(preamble, encoding="utf-8")
-        for title, (text, variables) in tables.items():
-            table = hepdata_lib.Table(title.capitalize())
-            table.description, table.location, table.variables = text, location, variables
-            table.keywords = {keyword: list(words) for keyword, words in (keywords or {}).items()}
-            table.write_yaml(draft)
-        for file in os.listdir(draft):
+        index: list[Entry] = [{"comment": str(comment)}]
+        for table in _tables(result, spectrum, units, matrices):
+            variables = {"independent_variables": table.independent, "dependent_variables": table.dependent}
+            _write(Path(draft, table.file), [variables])
+            text = f"{table.description} Unfolded with {export.assumption(result)}." if result.assume else None
+            index.append({"name": table.name, "description": text or table.description, "data_file": table.file})
+        _write(Path(draft, "submission.yaml"), [index[0], *(entry | shared for entry in index[1:])])
+        written = os.listdir(draft)
+        for file in written:
             os.replace(Path(draft, file), folder / file)
-    for title in set(_DESCRIPTIONS) - set(tables):  # an earlier result's matrices would not belong
-        (folder / f"{title}.yaml").unlink(missing_ok=True)
+    # An earlier result's tables would not belong.
+    for file in filter(OWN_FILES.fullmatch, set(os.listdir(folder)) - set(written)):
+        (folder / file).unlink()
     return folder
 
 
-def _cells(numbers: Any, known: Any) -> list[Any]:
-    return [float(number) if is_known else "-" for number, is_known in zip(numbers, known, strict=True)]
+def _write(path: Path, documents: Sequence[Mapping[str, object]]) -> None:
+    with io_extra():
+        import yaml
+
+    with open(path, "w", encoding="utf-8") as file:
+        yaml.dump_all(documents, file, yaml.CSafeDumper, default_flow_style=None, sort_keys=False, explicit_start=True)
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path.name} would pass HEPData's limit of 10 MB a file: rebin, or use fewer sources")
 
 
-def _variable(name: str, values: list[Any], units: str = "", independent: bool = False) -> Any:
-    import hepdata_lib
-
-    variable = hepdata_lib.Variable(
-        name,
-        is_independent=independent,
-        is_binned=isinstance(values[0], tuple),
-        units=units,
-        values=values,
-        zero_uncertainties_warning=False,
-    )
-    variable.digits = _DIGITS
-    return variable
-
-
-def _bins(result: Estimate, index: np.ndarray, suffix: str = "") -> list[Any]:
-    cells: dict[str, list[Any]] = {
-        label: list(zip(low.tolist(), high.tolist(), strict=True))
-        for label, (low, high) in export.bin_ends(result).items()
-    }
-    if not cells:
-        cells = {"bin": [int(label) if label.isdecimal() else label for label in bin_labels(result.bins)]}
-    return [_variable(label + suffix, [c[i] for i in index], independent=True) for label, c in cells.items()]
-
-
-def _matrix_bins(result: Estimate, title: str) -> list[Any]:
-    size = len(result.values)
-    suffixes = (" (unfolded)", " (true)") if title == "smearing" else (" (row)", " (column)")
-    sides = zip(np.indices((size, size)).reshape(2, -1), suffixes, strict=True)
-    if len(export.axes(result)) > 1:
-        return [_variable(f"bin{suffix}", index.tolist(), independent=True) for index, suffix in sides]
-    return [variable for index, suffix in sides for variable in _bins(result, index, suffix)]
+def _tables(result: Estimate, spectrum: Table, units: str, matrices: bool) -> Iterator[Table]:
+    """One at a time, since a matrix takes far more memory as a table."""
+    yield spectrum
+    if result.is_strict:
+        return
+    if shifts := result.shifts:
+        columns = [
+            _column(each.name, shifts[each.name], units, {"source": each.source, "group": each.group})
+            for each in result.labels.nuisances
+        ]
+        text = "How the values move if a nuisance parameter is one standard deviation higher."
+        yield Table("Shifts", text, spectrum.independent, columns)
+    if not matrices:
+        return
+    text = f"Covariance of the unfolded values ({result.covariance_kind})."
+    yield _matrix(result, "Covariance", text, result.full_covariance)
+    for number, (group, part) in enumerate(export.covariance_by_group(result).items(), 1):
+        text = f"The part of the covariance that comes from: {group}."
+        yield _matrix(result, f"Covariance part {number}", text, part, qualifiers={"group": group})
+    recipe = Recipe.of(result)
+    if recipe.smeared:
+        text = "Smearing matrix: the derivative of each unfolded value with respect to each true value."
+        yield _matrix(result, "Smearing", text, recipe.smearing, ("unfolded", "true"))
+    text = "The covariance of the values less a smeared theory; see the table Comparison."
+    yield _matrix(result, "Comparison covariance", text, recipe.covariance)
+    columns = [_column("offset", recipe.offset, units), _column("poisson", recipe.poisson, units)]
+    yield Table("Comparison", export.chi2_formula(result), spectrum.independent, columns)
 
 
-def _errors_by_source(result: Estimate) -> dict[str, list[tuple[float, float]]]:
+def _spectrum(
+    result: Estimate, name: str, units: str, description: str, given: Mapping[str, Word | tuple[Word, str]]
+) -> Table:
+    qualifiers = {**given, **({"assume": result.assume} if result.assume else {})}
+    values = np.where(np.isfinite(result.errors), result.values, np.nan)
+    columns = [_column(name, values, units, qualifiers, _errors(result))]
+    if np.any(result.is_limit):
+        columns.append(_column(f"{name}, upper limit", result.upper_limits, units, {**qualifiers, "CL": "95%"}))
+        description += " Where an upper limit is given, quote it in place of the value."
+    return Table("Spectrum", str(description), _bins(result, np.arange(len(values))), columns)
+
+
+def _errors(result: Estimate) -> list[list[Entry]]:
+    """Each bin's errors by source. "plus" is the shift for a higher nuisance, and so may be negative."""
     measured = np.isfinite(result.errors)
-    parts = {name: np.where(measured, variances(c), 0).clip(0) for name, c in result.breakdown().items()}
+    parts = {name: np.where(measured, variances(part), 0).clip(0) for name, part in result.breakdown().items()}
     total = sum(parts.values())
     reach = np.where(measured, np.array(result.interval()) - result.values, 0)
-    shares = {name: np.sqrt(part / np.where(total > 0, total, 1)) for name, part in parts.items()}
-    return {name: list(zip(*(share * reach).tolist(), strict=True)) for name, share in shares.items()}
+    shifts = result.shifts
+    errors: list[list[Entry]] = [[] for _ in measured]
+    for source, part in parts.items():
+        ends = np.where(shifts.get(source, part) < 0, reach[::-1], reach) * np.sqrt(part / np.where(total, total, 1))
+        for i in np.flatnonzero(reach.any(axis=0) & (total > 0)):
+            minus, plus = ends[:, i].tolist()
+            is_symmetric = abs(minus + plus) <= 1e-9 * abs(plus)
+            error: Entry = {"symerror": plus} if is_symmetric else {"asymerror": {"minus": minus, "plus": plus}}
+            errors[i].append(error | {"label": str(source)})
+    return errors
+
+
+def _matrix(
+    result: Estimate,
+    name: str,
+    description: str,
+    matrix: Float[Array, "bin bin"],
+    sides: tuple[str, str] = ("row", "column"),
+    qualifiers: Mapping[str, Word] | None = None,
+) -> Table:
+    independent = []
+    by_edges = len(export.axes(result)) == 1 and not export.bin_names(result)
+    for index, side in zip(np.indices(matrix.shape).reshape(2, -1), sides, strict=True):
+        numbers = [_variable(f"bin ({side})", "", [{"value": i} for i in index.tolist()])]
+        independent += _bins(result, index, f" ({side})") if by_edges else numbers
+    text = description if by_edges else f"{description} Bins are counted from 0, in the order of the table Spectrum."
+    return Table(name, text, independent, [_column(name.lower(), matrix.ravel(), "", qualifiers)])
+
+
+def _bins(result: Estimate, index: Int[np.ndarray, " row"], suffix: str = "") -> list[Entry]:
+    variables = []
+    if names := export.bin_names(result):
+        cells: list[Entry] = [{"value": int(name) if name.isdecimal() else name} for name in names]
+        variables.append(_variable(f"bin{suffix}", "", [dict(cells[i]) for i in index]))
+    for name, unit, low, high in export.axes(result):
+        ends = list(zip(low.tolist(), high.tolist(), strict=True))
+        cells = [{"low": start, "high": stop} for start, stop in ends]
+        # HEPData takes only one underflow and one overflow bin on an axis.
+        if len(set(low[np.isinf(high)])) > 1 or len(set(high[np.isinf(low)])) > 1:
+            cells = [
+                {"value": f"[{a}, {b})"} if np.isinf(b - a) else cell for (a, b), cell in zip(ends, cells, strict=True)
+            ]
+        variables.append(_variable(name + suffix, unit, [dict(cells[i]) for i in index]))
+    return variables
+
+
+def _variable(name: str, units: str | None, cells: list[Entry]) -> Entry:
+    return {"header": {"name": str(name)} | ({"units": str(units)} if units else {}), "values": cells}
+
+
+def _column(
+    name: str,
+    numbers: Float[Array, " row"],
+    units: str,
+    qualifiers: Mapping[str, Word | tuple[Word, str]] | None = None,
+    errors: Sequence[list[Entry]] = (),
+) -> Entry:
+    cells: list[Entry] = [{"value": x if abs(x) < np.inf else "-"} for x in np.asarray(numbers, float).tolist()]
+    for cell, own in zip(cells, errors, strict=False):
+        cell |= {"errors": own} if own else {}
+    listed = [_qualifier(*pair) for pair in (qualifiers or {}).items()]
+    return _variable(name, units, cells) | ({"qualifiers": listed} if listed else {})
+
+
+def _qualifier(name: str, given: Word | tuple[Word, str]) -> Entry:
+    value, unit = given if isinstance(given, tuple) and len(given) == 2 else (given, "")
+    return {"name": str(name), "value": _word(f"qualifier {name!r}", value)} | ({"units": str(unit)} if unit else {})
+
+
+def _keywords(keywords: Mapping[str, Word | Iterable[Word]]) -> list[Entry]:
+    listed: list[Entry] = []
+    for name, given in keywords.items():
+        if name not in KEYWORDS:
+            raise InputError(f"HEPData has no keyword {name!r}, only {', '.join(KEYWORDS)}")
+        words = [_word(f"keyword {name!r}", each) for each in (given if _is_many(given) else [given])]
+        if any(len(str(word)) > LONGEST_KEYWORD for word in words):
+            raise InputError(f"keyword {name!r} is past HEPData's limit of {LONGEST_KEYWORD} characters")
+        listed.append({"name": str(name), "values": words})
+    return listed
+
+
+def _is_many(given: object) -> TypeGuard[Iterable[object]]:
+    return np.iterable(given) and not isinstance(given, str)
+
+
+def _word(name: str, given: object) -> Word:
+    """As one of Python's own types, which alone make portable YAML."""
+    value = np.asarray(given).tolist()
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise InputError(f"{name} must be a text or a number, not {given!r}")
+    return value

@@ -37,6 +37,7 @@ def read_response(
     generated: ArrayLike | Histogram | None = None,
     true_bins: Binning | ArrayLike | None = None,
     reco_bins: Binning | ArrayLike | None = None,
+    measured: ArrayLike | Histogram | None = None,
     **layout: Unpack[Layout],
 ) -> Response:
     """A response from a matrix or a ROOT histogram.
@@ -48,6 +49,7 @@ def read_response(
             for a histogram), or "units" (such as areas).
         generated: the simulated events per true bin, detected or not, as numbers or a histogram.
         true_bins, reco_bins: for a matrix; a histogram has its own.
+        measured: for a histogram of events, all of the simulation's events per reco bin. Those that it lacks are fakes.
         layout: for text: `decimal`, `header` and `index`.
     """
     address = locate(source)
@@ -57,6 +59,8 @@ def read_response(
         raise InputError(f"{address}: say true_axis='{allowed[0]}' or true_axis='{allowed[1]}', where truth lies")
     if entries not in (None, *_ENTRIES):
         raise InputError(f"entries must be one of {_ENTRIES}, but is {entries!r}")
+    if measured is not None and not (is_root and entries in (None, "events")):
+        raise InputError("measured needs a histogram of simulated events: for a matrix, give the fakes as a background")
     axis = _TRUE_AXES[true_axis]
     matrix = read_matrix(source, **layout)
     matrix = matrix if axis else matrix.T
@@ -68,7 +72,7 @@ def read_response(
             if entries is None and generated is None and not above_one(matrix).any():
                 raise InputError("no true bin sums above 1: say entries='probabilities' or entries='events'")
             if entries in (None, "events"):
-                return Response.from_histogram(histogram, true_axis=axis, generated=generated)
+                return Response.from_histogram(histogram, true_axis=axis, generated=generated, measured=measured)
             true_bins, reco_bins = (histogram.axes[k].edges() for k in (axis, 1 - axis))
         if entries == "events":
             return Response.from_migrations(matrix, generated, true_bins, reco_bins)
@@ -90,6 +94,7 @@ def response_from_events(
     true_bins: Binning | ArrayLike,
     reco_bins: Binning | ArrayLike,
     weights: Column | None = None,
+    reco_weights: Column | None = None,
     detected: Column | None = None,
     generated: ArrayLike | Histogram | None = None,
     rows: int = CHUNK_ROWS,
@@ -102,19 +107,21 @@ def response_from_events(
         true, reco: the column, or the columns, of each side.
         true_bins, reco_bins: edges, a list with the edges of each axis, or a binning.
         weights: the column of the events' weights.
+        reco_weights: the column of their whole weights at the reco level, where those differ.
         detected: the column that is true, or 1, for the events that were detected.
         generated: the simulated events per true bin, where the table holds only selected ones.
         layout: for text: `decimal`, `header` and `index`.
     """
     builder = ResponseBuilder(true_bins, reco_bins)
-    for events in _chunks(source, rows, layout, true=true, reco=reco, weights=weights, detected=detected):
+    roles = {"true": true, "reco": reco, "weights": weights, "reco_weights": reco_weights, "detected": detected}
+    for events in _chunks(source, rows, layout, **roles):
         with reading(source, "events"):
             mask = events.get("detected")
             if mask is not None and not np.isin(mask, (0, 1)).all():
                 raise InputError(f"column {detected!r} must hold only true and false, or 1 and 0")
-            builder.add(
-                events["true"], events["reco"], events.get("weights"), None if mask is None else mask.astype(bool)
-            )
+            seen = None if mask is None else mask.astype(bool)
+            at_reco = events.get("reco_weights")
+            builder.add(events["true"], events["reco"], events.get("weights"), seen, reco_weights=at_reco)
     return builder.response(generated)
 
 

@@ -4,10 +4,12 @@ Names and labels are shown as plain text; for mathematics, set a label on the re
 """
 
 from jaxunfold.plot.chains import corner, trace
-from jaxunfold.plot.detector import binning, response, tree_estimate
-from jaxunfold.plot.diagnostics import bias, breakdown, correlations, coverage, pulls, purity, residuals
+from jaxunfold.plot.detector import binning, effective_area, response, tree_estimate
+from jaxunfold.plot.diagnostics import correlations, residuals
 from jaxunfold.plot.scans import l_curve, scan
-from jaxunfold.plot.spectra import curve, spectrum
+from jaxunfold.plot.spectra import curve, slices, spectrum
+from jaxunfold.plot.studies import bias, coverage, purity
+from jaxunfold.plot.systematics import breakdown, impacts, pulls, systematic_weights
 
 __all__ = [
     "bias",
@@ -17,13 +19,17 @@ __all__ = [
     "correlations",
     "coverage",
     "curve",
+    "effective_area",
+    "impacts",
     "l_curve",
     "pulls",
     "purity",
     "residuals",
     "response",
     "scan",
+    "slices",
     "spectrum",
+    "systematic_weights",
     "trace",
     "tree_estimate",
 ]

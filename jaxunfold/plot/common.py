@@ -1,32 +1,69 @@
-"""Figures, labels and bin axes, as all plots use them."""
+"""Figures and labels, as all plots use them."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 import numpy as np
+from jaxtyping import Float, Shaped
 
-from jaxunfold._core.arrays import is_traced
-from jaxunfold.detector.binning import Grid, Stacked, is_logarithmic
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced
 from jaxunfold.errors import InputError
+from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.record import ASSUMPTIONS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-else:
-    Axes: TypeAlias = Any
+    from matplotlib.colors import Normalize
 
-GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 0.8, "zorder": 1}
+# Inches: a column of a page.
+SIZE = (6.4, 4.4)
+# A longer name would leave a figure no room for its data.
+LONGEST_NAME = 36
 
 
-def new_axes(rows: int = 1, columns: int = 1, size: tuple[float, float] = (6.4, 4.4), **options: Any) -> Any:
+class Style(TypedDict, total=False):
+    """Of a line or its markers."""
+
+    color: str
+    linewidth: float
+    linestyle: str
+    marker: str
+    markersize: float
+    markeredgecolor: str
+    zorder: float
+    clip_on: bool
+
+
+GUIDE = Style(color="0.45", linewidth=0.8, zorder=1)
+
+
+def new_axes(
+    rows: int,
+    columns: int,
+    size: tuple[float, float],
+    *,
+    sharex: bool = False,
+    height_ratios: tuple[float, ...] | None = None,
+) -> Shaped[np.ndarray, "row column"]:
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
-    for each in figure.axes:
+    figure = plt.figure(figsize=size, layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, sharex=sharex, height_ratios=height_ratios)
+    for each in axes.flat:
         each.tick_params(which="both", direction="in", top=True, right=True)
     return axes
 
 
-def given_or_new(ax: Axes | None, size: tuple[float, float] = (6.4, 4.4)) -> Axes:
-    return new_axes(size=size) if ax is None else ax
+def given_or_new(ax: Axes | None, size: tuple[float, float] = SIZE) -> Axes:
+    return new_axes(1, 1, size).item() if ax is None else ax
+
+
+def panels(ax: ArrayLike, shape: tuple[int, ...]) -> Shaped[np.ndarray, "*panel"]:
+    """The caller's axes, as an array of this shape."""
+    if np.size(ax) != np.prod(shape):
+        raise InputError(f"ax must be an array of axes of shape {shape}, but holds {np.size(ax)}")
+    return np.reshape(ax, shape)
 
 
 def literal(text: object) -> str:
@@ -35,73 +72,75 @@ def literal(text: object) -> str:
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
-def legend(ax: Axes, **options: Any) -> None:
+def short(name: str) -> str:
+    """`literal`, on one line. A long name loses its middle, since names often differ only at their end."""
+    line = " ".join(name.splitlines())
+    half = LONGEST_NAME // 2
+    return literal(line if len(line) <= LONGEST_NAME else f"{line[: half - 1]}…{line[-half:]}")
+
+
+def with_unit(name: str, unit: str | None) -> str:
+    return literal(f"{name} ({unit})" if unit else name)
+
+
+def legend(
+    ax: Axes,
+    loc: Literal["best", "upper left", "lower left"] = "best",
+    anchor: tuple[float, float] | None = None,
+    columns: int = 1,
+) -> None:
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(**{"frameon": False, "fontsize": "small"} | options)
+        ax.legend(frameon=False, fontsize="small", loc=loc, bbox_to_anchor=anchor, ncols=columns)
 
 
-def colour_map(ax: Axes, x: Any, y: Any, cells: Any, label: str, **options: Any) -> None:
-    """Draw `cells[y, x]` between the edges `x` and `y`, with a colour bar."""
-    mesh = ax.pcolormesh(x, y, np.ma.masked_invalid(cells), rasterized=True, **options)
+def colour_map(
+    ax: Axes,
+    x: Float[Array, " x_edge"],
+    y: Float[Array, " y_edge"],
+    cells: Float[Array, "y x"],
+    label: str,
+    *,
+    norm: Normalize | str | None = None,
+    cmap: str | None = None,
+    limits: tuple[float | None, float | None] = (None, None),
+) -> None:
+    """Draw the cells between the edges `x` and `y`, with a colour bar."""
+    shown = np.ma.masked_invalid(cells)
+    mesh = ax.pcolormesh(x, y, shown, rasterized=True, norm=norm, cmap=cmap, vmin=limits[0], vmax=limits[1])
     ax.figure.colorbar(mesh, ax=ax, label=label, pad=0.02)
 
 
-def scale_for(values: Any, decades: float = 2.0) -> str:
+def scale_for(values: ArrayLike, decades: float = 2.0) -> Literal["log", "linear"]:
     """'log' for values that are never negative and span more than `decades`, else 'linear'."""
-    values = np.asarray(values)[np.isfinite(values)]
-    positive = values[values > 0]
-    wide = len(positive) > 0 and values.min() >= 0 and positive.max() > 10**decades * positive.min()
+    finite = np.asarray(values)[np.isfinite(values)]
+    positive = finite[finite > 0]
+    wide = len(positive) > 0 and finite.min() >= 0 and positive.max() > 10**decades * positive.min()
     return "log" if wide else "linear"
 
 
-def require_single(result: Any) -> None:
+def sigma_bands(ax: Axes, side: Literal["x", "y"]) -> None:
+    """Shade one and two standard deviations around zero."""
+    span, line = (ax.axvspan, ax.axvline) if side == "x" else (ax.axhspan, ax.axhline)
+    for width, shade in ((2, "0.94"), (1, "0.86")):
+        span(-width, width, color=shade, linewidth=0, zorder=0)
+    line(0, **GUIDE)
+
+
+def require_single(result: Estimate) -> None:
     if is_traced(result) or np.ndim(result.values) != 1:
         raise InputError("only a single, concrete result can be plotted, not a batch or a traced one")
 
 
-class BinAxis(NamedTuple):
-    """Bins laid out along one axis of a figure: by their edges if they have one axis, else by number."""
-
-    edges: np.ndarray
-    scale: str
-    label: str
-    numbered: bool = False
-    parts: tuple[tuple[str, slice], ...] = ()
-
-    @classmethod
-    def of(cls, bins: Any, size: int, kind: str = "true") -> "BinAxis":
-        if isinstance(bins, Grid) and bins.ndim == 1:
-            return cls.along(bins, 0, kind)
-        parts = tuple(bins.slices.items()) if isinstance(bins, Stacked) else ()
-        return cls(np.arange(size + 1) - 0.5, "linear", f"{kind} bin", True, parts)
-
-    @classmethod
-    def along(cls, grid: Any, axis: int, kind: str = "true") -> "BinAxis":
-        edges = np.asarray(grid.axes[axis])
-        scale = "log" if is_logarithmic(edges) and edges[-1] > 5 * edges[0] else "linear"
-        unnamed = f"{kind} value" if grid.ndim == 1 else f"{kind} axis {axis}"
-        return cls(edges, scale, literal(grid.labels[axis]) if grid.labels else unnamed)
-
-    @property
-    def centers(self) -> np.ndarray:
-        low, high = self.edges[:-1], self.edges[1:]
-        return np.sqrt(low) * np.sqrt(high) if self.scale == "log" else (low + high) / 2
-
-    def apply(self, ax: Axes, side: str = "x") -> None:
-        from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
-
-        limits = (self.edges[0], self.edges[-1])
-        ax.set(**{f"{side}scale": self.scale, f"{side}lim": limits, f"{side}label": self.label})
-        axis, divide = (ax.xaxis, ax.axvline) if side == "x" else (ax.yaxis, ax.axhline)
-        if self.scale == "log" and limits[1] < 40 * limits[0]:
-            # Within about a decade matplotlib labels the minor ticks too, and they collide.
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-            axis.set_major_formatter("{x:g}")
-            axis.set_minor_formatter(NullFormatter())
-        if self.numbered:
-            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if self.parts:
-            middles = [(span.start + span.stop - 1) / 2 for _, span in self.parts]
-            axis.set_ticks(middles, [literal(name) for name, _ in self.parts])
-            for _, span in self.parts[1:]:
-                divide(span.start - 0.5, **GUIDE)
+def caveats(ax: Axes, result: Estimate, label: str = "") -> None:
+    """Say above the axes what the result assumes, and whether it failed. `label` names it among several."""
+    if not result.converged:
+        ax.set_title("NOT CONVERGED: do not use these values", color="tab:red")
+    if not result.assume:
+        return
+    # As the label of an axis without ticks, it stays when the caller sets a title, which moves up for it.
+    known = [child for child in ax.child_axes if child.get_gid() == "assumptions"]
+    top = known[0] if known else ax.secondary_xaxis("top", gid="assumptions")
+    top.tick_params(which="both", top=False, labeltop=False)
+    line = literal(f"{label} assumes {ASSUMPTIONS[result.assume]}".strip())
+    text = "\n".join(dict.fromkeys([*top.get_xlabel().splitlines(), line]))
+    top.set_xlabel(text, loc="right", fontsize="small", color="tab:red" if ASSUMPTIONS["smooth"] in text else "0.35")

@@ -1,42 +1,76 @@
-"""Responses and binnings."""
+"""Responses, effective areas and binnings."""
 
-from typing import Any
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxunfold._core.arrays import ArrayLike, as_floats
-from jaxunfold.detector.binning import Grid
-from jaxunfold.detector.matrices import entries
+from jaxunfold._core.indexes import aligned
+from jaxunfold.detector.area import EffectiveArea
+from jaxunfold.detector.binning import Binning
+from jaxunfold.detector.binning.merged import MergedGrid
+from jaxunfold.detector.binning.tree import TreeBinning
+from jaxunfold.detector.columns import Events
+from jaxunfold.detector.matrices import entries, ratio
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.plot.common import GUIDE, Axes, BinAxis, colour_map, given_or_new, literal, scale_for
+from jaxunfold.plot.bins import BinAxis, Series, index_image, plane, series
+from jaxunfold.plot.common import GUIDE, colour_map, given_or_new, legend, literal, scale_for, with_unit
+from jaxunfold.plot.points import draw_points, trim_log_axis
 
-_PIXELS = 500
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Along one side of an image: about as many as a figure shows.
+PIXELS = 500
+SQUARE = (6.0, 4.8)
+NO_PLANE = "only a binning of exactly two features can be drawn"
 
 
 def response(response: Response, *, ax: Axes | None = None, scale: str = "log") -> Axes:
     """The matrix, with the truth along x. Of a very large one each pixel shows its largest entry."""
-    ax, cells = given_or_new(ax, (6.0, 4.8)), entries(response.matrix)
+    cells = entries(response.matrix)
     y = BinAxis.of(response.reco_bins, response.shape[0], "reco")
     x = BinAxis.of(response.true_bins, response.shape[1])
-    rows, columns = (-(-size // _PIXELS) for size in response.shape)
+    rows, columns = (-(-size // PIXELS) for size in response.shape)
     y_edges, x_edges = (np.append(a.edges[:-1:step], a.edges[-1]) for a, step in ((y, rows), (x, columns)))
     image = np.zeros((len(y_edges) - 1, len(x_edges) - 1))
     np.maximum.at(image, (cells.rows // rows, cells.columns // columns), cells.data)
+    # Five decades are as many as colours can tell apart.
     least = max(image.max() * 1e-5, image[image > 0].min(initial=image.max())) if scale == "log" else 0.0
     label = "P(reco bin | true bin)" if response.probabilities else "response"
     shown = np.where((image > 0) & (image >= least), image, np.nan)
-    colour_map(ax, x_edges, y_edges, shown, label, norm=scale if image.any() else "linear", vmin=least)
+    ax = given_or_new(ax, SQUARE)
+    colour_map(ax, x_edges, y_edges, shown, label, norm=scale if image.any() else "linear", limits=(least, None))
     x.apply(ax)
     y.apply(ax, "y")
     return ax
 
 
-def binning(bins: Any, events: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
-    """The bins of a tree, grid or merged grid over two features, coloured by their count of `events`."""
-    x, y = _plane(bins)
-    index = _index_image(bins, x, y)
-    ax = given_or_new(ax, (6.0, 4.8))
+def effective_area(area: EffectiveArea, *, ax: Axes | None = None, label: str = "") -> Axes:
+    """What `jaxunfold.effective_area` returns, with its errors. Slices of two dimensions are drawn as series."""
+    runs = series(area.bins) or [Series("", BinAxis.of(area.bins, len(area)), slice(None))]
+    points = np.asarray(area.values + area.errors * np.array([[-1], [0], [1]]))
+    ax = given_or_new(ax)
+    ax.set(yscale=scale_for(area.values, 1.0), ylabel=with_unit("effective area", area.unit))
+    for each in runs:
+        own = points[:, each.bins]
+        draw_points(ax, each.axis, own, np.zeros(own.shape[1], bool), f"{literal(label)} {each.name}".rstrip())
+    BinAxis.joint([each.axis for each in runs]).apply(ax)
+    if ax.get_yscale() == "log":
+        trim_log_axis(ax, points)
+    legend(ax)
+    return ax
+
+
+def binning(bins: Binning, events: Events | None = None, *, ax: Axes | None = None) -> Axes:
+    """The bins of a tree, grid, merged grid or slices over two features, coloured by their count of `events`."""
+    x, y = _cells(bins)
+    index = index_image(bins, x, y)
+    ax = given_or_new(ax, SQUARE)
     if events is None:
         # Shuffled shades, so that neighbouring bins differ.
         shades = np.random.default_rng(0).random(bins.size)
@@ -56,50 +90,56 @@ def binning(bins: Any, events: ArrayLike | None = None, *, ax: Axes | None = Non
 
 
 def tree_estimate(
-    tree: Any,
-    features: ArrayLike,
+    tree: TreeBinning,
+    features: Events,
     target: ArrayLike,
     weights: ArrayLike | None = None,
     *,
     ax: Axes | None = None,
 ) -> Axes:
     """The tree's estimate for each event against its true `target`, each true column summing to one."""
+    features, target, weights = aligned(features=features, target=target, weights=weights)
     estimate = np.asarray(tree.predict(features), float)
-    target = as_floats("target", target, estimate.shape)
-    weights = None if weights is None else as_floats("weights", weights, estimate.shape)
-    edges = _spanning(min(target.min(), estimate.min()), max(target.max(), estimate.max()), 40)
-    cells = np.histogram2d(estimate, target, [edges.edges] * 2, weights=weights)[0]
-    shares = np.where(cells > 0, cells, np.nan) / np.where(cells.sum(axis=0) > 0, cells.sum(axis=0), np.nan)
-    ax = given_or_new(ax, (5.8, 4.8))
-    colour_map(ax, edges.edges, edges.edges, shares, "share of the true column", vmin=0)
-    ax.plot(edges.edges, edges.edges, **GUIDE)
-    edges._replace(label="true value").apply(ax)
-    edges._replace(label="the tree's estimate").apply(ax, "y")
+    true = as_floats("target", target, estimate.shape, unit=tree.target_unit, per_bin=False)
+    factors = None if weights is None else as_floats("weights", weights, estimate.shape, per_bin=False)
+    axis = _spanning(np.minimum(true, estimate).min(), np.maximum(true, estimate).max(), 40)
+    cells = np.histogram2d(estimate, true, [axis.edges] * 2, weights=factors)[0]
+    shares = np.where(cells > 0, ratio(cells, cells.sum(axis=0)), np.nan)
+    ax = given_or_new(ax, SQUARE)
+    colour_map(ax, axis.edges, axis.edges, shares, "share of the true column", limits=(0, None))
+    ax.plot(axis.edges, axis.edges, **GUIDE)
+    axis._replace(label=with_unit("true value", tree.target_unit)).apply(ax)
+    axis._replace(label=with_unit("the tree's estimate", tree.target_unit)).apply(ax, "y")
     return ax
 
 
-def _plane(bins: Any) -> list[BinAxis]:
-    """Two axes of cells that each lie in one bin: a grid's own, or fine ones over a tree's range."""
-    grid = getattr(bins, "grid", bins)
-    if isinstance(grid, Grid) and grid.ndim == 2:
-        return [BinAxis.along(grid, axis, "reco") for axis in (0, 1)]
-    if len(getattr(bins, "bounds", ())) != 2:
-        raise InputError("only a binning of exactly two features can be drawn")
-    axes = [_spanning(low, high, _PIXELS) for low, high in bins.bounds]
-    index = _index_image(bins, axes[0], axes[1])
-    for k, label in enumerate(bins.labels or ("feature 0", "feature 1")):
-        low, high = bins.bounds[k]
+@functools.singledispatch
+def _cells(bins: Binning) -> list[BinAxis]:
+    """Two axes of cells that each lie in one bin."""
+    if bins.ndim != 2 or bins.ends is None or len(bins.species) > 1:
+        raise InputError(NO_PLANE)
+    return plane(bins, "reco")
+
+
+@_cells.register
+def _merged_cells(bins: MergedGrid) -> list[BinAxis]:
+    return _cells(bins.grid)
+
+
+@_cells.register
+def _tree_cells(bins: TreeBinning) -> list[BinAxis]:
+    """Pixels over the range of the events that the tree grew on."""
+    if len(bins.bounds) != 2:
+        raise InputError(NO_PLANE)
+    axes = [_spanning(low, high, PIXELS) for low, high in bins.bounds]
+    index = index_image(bins, axes[0], axes[1])
+    for k, (low, high) in enumerate(bins.bounds):
         borders = axes[k].edges[1:-1][np.diff(index, axis=1 - k).any(axis=k)]
         if len(borders) and axes[k].scale == "log" and np.median(borders) > low + (high - low) / 5:
             # A feature such as an angle spans decades only because it comes close to zero.
-            axes[k] = BinAxis(np.linspace(low, high, _PIXELS + 1), "linear", "")
-        axes[k] = axes[k]._replace(label=literal(label))
+            axes[k] = BinAxis(np.linspace(low, high, PIXELS + 1), "linear", "")
+        axes[k] = axes[k]._replace(label=with_unit(bins.axis_labels[k] or f"feature {k}", bins.axis_units[k]))
     return axes
-
-
-def _index_image(bins: Any, x: BinAxis, y: BinAxis) -> np.ndarray:
-    points = np.stack(np.meshgrid(x.centers, y.centers), axis=-1)
-    return np.asarray(bins.index(points.reshape(-1, 2))).reshape(points.shape[:2])
 
 
 def _spanning(low: float, high: float, cells: int) -> BinAxis:

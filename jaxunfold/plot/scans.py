@@ -1,18 +1,28 @@
 """Scans of the regularisation strength."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxunfold.errors import InputError
-from jaxunfold.model.regularizers.maxent import MaxEnt
-from jaxunfold.plot.common import Axes, colour_map, given_or_new, legend, literal, scale_for
+from jaxunfold.plot.common import Style, colour_map, given_or_new, legend, literal, scale_for
 
-_BEST: dict[str, Any] = {"marker": "*", "markersize": 14, "color": "tab:red", "markeredgecolor": "white"}
-_FAILED: dict[str, Any] = {"marker": "x", "markersize": 5, "color": "0.1", "clip_on": False}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from jaxunfold.methods.scan.result import Scan
+
+BEST = Style(marker="*", markersize=14, color="tab:red", markeredgecolor="white", linestyle="", clip_on=False)
+FAILED = Style(marker="x", markersize=5, color="0.1", linestyle="", clip_on=False)
+# Scores that rise by more than this would hide the minimum on a linear axis.
+STEEP = 100
 
 
-def scan(scan: Any, criterion: str | None = None, *, ax: Axes | None = None, **options: Any) -> Axes:
+def scan(scan: Scan, criterion: str | None = None, *, ax: Axes | None = None, **options: object) -> Axes:
     """A criterion over the grid: a line for one field, a heat map for two, with the best and failed points.
 
     `options`, such as `truth`, go to `scan.criterion`.
@@ -26,42 +36,44 @@ def scan(scan: Any, criterion: str | None = None, *, ax: Axes | None = None, **o
     orders = [np.argsort(scan.grid[field]) for field in fields]
     points = [np.asarray(scan.grid[field])[order] for field, order in zip(fields, orders, strict=True)]
     failed = ~np.asarray(scan.converged)[np.ix_(*orders)]
-    scores = np.where(failed, np.nan, np.asarray(scan.criterion(criterion, **options))[np.ix_(*orders)])
-    scores[np.isinf(scores)] = np.nan
+    choices = np.asarray(scan.choices(criterion, **options))[np.ix_(*orders)]
+    eligible = np.isfinite(choices) & ~failed
+    # Scores can take toys, so they are computed again only if `choices` has passed some over.
+    scores = choices if (eligible | failed).all() else np.asarray(scan.criterion(criterion, **options))[np.ix_(*orders)]
+    scores = np.where(np.isfinite(scores) & ~failed, scores, np.nan)
     scales = [scale_for(each, 1.0) if each.min() > 0 else "linear" for each in points]
-    ax, name = given_or_new(ax), literal(f"{criterion.replace('_', ' ')} score")
-    best = None if np.isnan(scores).all() else np.unravel_index(np.nanargmin(scores), scores.shape)
-    scale = "linear"
-    if best is not None and np.nanmax(scores) - scores[best] > 100:
-        # A steep wall would hide the minimum.
-        scores, name, scale = scores - scores[best], f"{name}, above its least", "symlog"
+    name = literal(f"{criterion.replace('_', ' ')} score")
+    steep = not np.isnan(scores).all() and np.nanmax(scores) - np.nanmin(scores) > STEEP
+    if steep:
+        scores = scores - np.nanmin(scores)
+        name = f"{name}, above its least"
 
+    ax = given_or_new(ax)
     if len(fields) == 1:
         ax.plot(points[0], scores, ".-", markersize=4, linewidth=1)
-        ax.set(xscale=scales[0], yscale=scale, xlabel=literal(fields[0]), ylabel=name)
-        where, heights, place = points[0][failed], np.zeros(failed.sum()), ax.get_xaxis_transform()
+        ax.set(xscale=scales[0], yscale="symlog" if steep else "linear", xlabel=literal(fields[0]), ylabel=name)
+        failures = [points[0][failed], np.zeros(failed.sum())]
+        transform = ax.get_xaxis_transform()
     else:
         from matplotlib.colors import SymLogNorm
 
-        edges = [_edges(each, kind) for each, kind in zip(points, scales, strict=True)]
-        norm = SymLogNorm(1.0, linscale=0.5) if scale == "symlog" else None
-        colour_map(ax, edges[0], edges[1], scores.T, name, cmap="viridis_r", norm=norm)
+        x, y = map(_edges, points, scales)
+        colour_map(ax, x, y, scores.T, name, cmap="viridis_r", norm=SymLogNorm(1.0, linscale=0.5) if steep else None)
         ax.set(xscale=scales[0], yscale=scales[1], xlabel=literal(fields[0]), ylabel=literal(fields[1]))
-        where, heights = (each[index] for each, index in zip(points, np.nonzero(failed), strict=True))
-        place = ax.transData
+        failures = [each[index] for each, index in zip(points, np.nonzero(failed), strict=True)]
+        transform = ax.transData
     if failed.any():
-        ax.plot(where, heights, linestyle="", transform=place, label=f"{failed.sum()} failed", **_FAILED)
-    if best is not None:
-        at = [each[i] for each, i in zip(points, best, strict=True)]
-        on_edge = any(n > 1 and i in (0, n - 1) for i, n in zip(best, scores.shape, strict=True))
-        values = ", ".join(f"{field} = {value:.3g}" for field, value in zip(fields, at, strict=True))
-        label = f"least, but on the edge: {values}" if on_edge else f"best: {values}"
-        ax.plot(*[*at, scores[best]][:2], linestyle="", label=literal(label), clip_on=False, **_BEST)
-    legend(ax, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.3)
+        ax.plot(*failures, transform=transform, label=f"{failed.sum()} failed", **FAILED)
+    if eligible.any():
+        best = np.unravel_index(np.where(eligible, choices, np.inf).argmin(), choices.shape)
+        _mark_best(ax, fields, points, best, scores[best])
+    else:
+        ax.set_title("no best point inside the scan", fontsize="medium", loc="right")
+    legend(ax, "lower left", (0, 1), columns=2)
     return ax
 
 
-def l_curve(scan: Any, *, ax: Axes | None = None) -> Axes:
+def l_curve(scan: Scan, *, ax: Axes | None = None) -> Axes:
     """The L-curve of a scan, with its corner and some strengths marked."""
     curve = scan.l_curve()
     x, y, strengths = (np.asarray(each) for each in (curve.x, curve.y, curve.strengths))
@@ -76,17 +88,26 @@ def l_curve(scan: Any, *, ax: Axes | None = None) -> Axes:
             ax.annotate(f"{strengths[i]:.2g}", (x[i], y[i]), (5, 4), textcoords="offset points", size="x-small")
     if np.isfinite(curve.corner):
         i = np.argmin(abs(np.log(strengths / curve.corner)))
-        ax.plot(x[i], y[i], linestyle="", label=f"corner: {float(curve.corner):.3g}", **_BEST)
+        ax.plot(x[i], y[i], label=f"corner: {float(curve.corner):.3g}", **BEST)
     else:
         ax.set_title("no corner inside the scan", fontsize="medium")
     ax.margins(0.1)
-    entropy = isinstance(scan.model.regularizer, MaxEnt)
-    ax.set(xlabel="ln(misfit)", ylabel="-ln(entropy)" if entropy else "ln(roughness)")
+    ax.set(xlabel="ln(misfit)", ylabel=literal(scan.model.penalizer.l_curve_label))
     legend(ax)
     return ax
 
 
-def _edges(points: np.ndarray, scale: str) -> np.ndarray:
+def _mark_best(
+    ax: Axes, fields: Sequence[str], points: Sequence[np.ndarray], best: Sequence[np.intp], score: float
+) -> None:
+    at = [each[i] for each, i in zip(points, best, strict=True)]
+    on_edge = any(len(each) > 1 and i in (0, len(each) - 1) for each, i in zip(points, best, strict=True))
+    values = ", ".join(f"{field} = {value:.3g}" for field, value in zip(fields, at, strict=True))
+    label = f"least, but on the edge: {values}" if on_edge else f"best: {values}"
+    ax.plot(at[0], at[1] if len(at) > 1 else score, label=literal(label), **BEST)
+
+
+def _edges(points: Float[np.ndarray, " point"], scale: str) -> Float[np.ndarray, " edge"]:
     """Cell edges halfway between the points, as the axis draws them."""
     drawn = np.log(points) if scale == "log" else points
     gaps = np.diff(drawn) if len(drawn) > 1 else np.array([abs(drawn[0]) or 1.0])

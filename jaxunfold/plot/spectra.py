@@ -1,41 +1,85 @@
 """Unfolded spectra, in bins and as curves."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Shaped
 
-from jaxunfold._core.arrays import ArrayLike, as_floats
-from jaxunfold._core.display import bin_label
-from jaxunfold.detector.binning import Grid, Stacked
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats
+from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError
+from jaxunfold.plot.bins import BinAxis, Series, index_image, plane, series
 from jaxunfold.plot.common import (
     GUIDE,
-    Axes,
-    BinAxis,
+    caveats,
     colour_map,
     given_or_new,
     legend,
     literal,
     new_axes,
+    panels,
     require_single,
     scale_for,
+    with_unit,
 )
-from jaxunfold.results.estimate import ONE_SIGMA, Estimate, sigmas
+from jaxunfold.plot.points import draw_points, trim_log_axis
+from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA, sigmas
+from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.fit import Fit
 from jaxunfold.results.operations import per_bin, widths
 
-_MOST_SERIES = 6
-_MOST_MARKERS = 80
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# More slices on one pair of axes cannot be told apart, and more panels do not fit on a page.
+MOST_SERIES = 6
+MOST_PANELS = 30
+LIMIT = f"{LIMIT_LEVEL:.0%} upper limit"
 
 
-class _Series(NamedTuple):
-    name: str
-    axis: BinAxis
-    bins: slice
+class _Marks(NamedTuple):
+    """What is drawn in each bin. The upper end of one of the `limits` is that limit."""
+
+    points: Float[np.ndarray, "3 bin"]
+    limits: Bool[np.ndarray, " bin"]
+    unmeasured: Bool[np.ndarray, " bin"]
+    truth: Float[np.ndarray, " bin"] | None
+    quantity: str
+
+    @classmethod
+    def of(
+        cls,
+        result: Estimate,
+        truth: CountsLike | None,
+        runs: Sequence[Series],
+        power: float,
+        density: bool | None,
+        level: float,
+    ) -> _Marks:
+        values = np.asarray(result.values)
+        low = high = values
+        limits = np.zeros(len(values), bool)
+        if result.covariance is not None:
+            low, high = map(np.asarray, result.interval(level))
+            limits = np.asarray(result.is_limit)
+            high = np.where(limits, result.upper_limits, high)
+        factors, quantity = _weighting(result, runs, power, density)
+        points = np.array([np.where(limits, 0.0, low), values, high]) * factors
+        expected = None if truth is None else np.asarray(per_bin("truth", truth, result)) * factors
+        return cls(points, limits, ~np.isfinite(points[2]) | np.asarray(result.unmeasured), expected, quantity)
+
+    def shown(self, bins: slice = slice(None)) -> Float[np.ndarray, " shown"]:
+        """The heights of the marks."""
+        return np.where(self.limits, self.points[2], self.points[1])[bins][np.isfinite(self.points[2, bins])]
 
 
 def spectrum(
     result: Estimate,
-    truth: ArrayLike | None = None,
+    truth: CountsLike | None = None,
     *,
     ax: Axes | None = None,
     ratio_ax: Axes | None = None,
@@ -48,74 +92,90 @@ def spectrum(
     ylabel: str | None = None,
     yscale: str | None = None,
 ) -> Axes:
-    """The values with their intervals; arrows for upper limits; hatching over unmeasured bins.
+    """The values with their intervals, arrows for 95% upper limits, and hatching over bins without a value.
 
-    `truth` is in the units of the values. A new figure then gets a ratio panel; on your own axes, pass
-    `ratio_ax` for one. `density` divides by the bin widths: by default where the bins are unequal on the
-    axis as drawn, or where `power` weights the spectrum by x**power. Species, and up to six slices of a
-    two-dimensional result, are drawn as series; more slices as a colour map.
+    Species, and up to six slices of two dimensions, are series. More slices make a colour map; see also `slices`.
+
+    Args:
+        truth: an array or a histogram, in the units of the values. A new figure then gets a ratio panel.
+        ratio_ax: for that panel, beside your own `ax`.
+        power: weights the spectrum by x**power.
+        density: divides by the bin widths. By default it does with a `power`, and where the bins look unequal and
+            none is open. An open bin has no density.
     """
     require_single(result)
-    truth = None if truth is None else per_bin("truth", truth, result)
-    grid = result.bins if isinstance(result.bins, Grid) else None
-    if grid is not None and grid.ndim == 2 and grid.shape[0] > _MOST_SERIES and truth is None and not power:
-        return _map(result, given_or_new(ax), density)
-    series = _series(result)
-    factors, quantity = _weighting(result, series, power, density)
+    runs = series(result.bins)
+    if result.bins is not None and len(runs) > max(MOST_SERIES, len(result.bins.species)):
+        if truth is None and not power and len(result.bins.species) == 1:
+            return _map(result, given_or_new(ax), runs, density)
+        runs = []
+    runs = runs or [Series("", BinAxis.of(result.bins, len(result.values)), slice(None))]
+    marks = _Marks.of(result, truth, runs, power, density, level)
     if ax is None and truth is not None:
-        ax, ratio_ax = new_axes(2, size=(6.4, 5.4), sharex=True, height_ratios=(3, 1))
+        ax, ratio_ax = new_axes(2, 1, (6.4, 5.4), sharex=True, height_ratios=(3, 1)).flat
     ax = given_or_new(ax)
+    own_label = "" if label == "unfolded" else label
+    names = [" ".join(filter(None, [literal(own_label), each.name])) or label for each in runs]
+    _draw(ax, ratio_ax, marks, runs, names, truth_label, yscale)
 
-    values = np.asarray(result.values)
-    low, high = (values, values) if result.covariance is None else result.interval(level)
-    points = np.array([low, values, high]) * factors
-    limits = np.broadcast_to(getattr(result, "at_zero", False), values.shape)
-    unmeasured = np.isinf(points[2]) | getattr(result, "unmeasured", False)
-    shown = np.where(limits, points[2], points[1])[np.isfinite(points[2])]
-    yscale = yscale or scale_for(shown if (points[2] <= 0).any() else shown[shown > 0])
-    ax.set_yscale(yscale)
-    for each in series:
-        name = " ".join(filter(None, [label if len(series) == 1 or label != "unfolded" else "", each.name]))
-        arrows = limits | (points[1] <= 0) if yscale == "log" else limits
-        colour = _points(ax, each.axis, points[:, each.bins], arrows[each.bins], label=literal(name))
-        for i in np.flatnonzero(unmeasured[each.bins]):
-            ax.axvspan(*each.axis.edges[i : i + 2], facecolor="none", edgecolor="0.8", hatch="//", linewidth=0)
-        if truth is None:
-            continue
-        expected = (truth * factors)[each.bins]
-        style = {"color": colour, "alpha": 0.6} if len(series) > 1 else {"color": "0.15"}
-        known = literal(truth_label) in ax.get_legend_handles_labels()[1]
-        name = "" if known else literal(truth_label)
-        ax.stairs(expected, each.axis.edges, baseline=None, linewidth=1.1, label=name, **style)
-        if ratio_ax is not None:
-            ratios = points[:, each.bins] / np.where(expected == 0, np.nan, expected)
-            _points(ratio_ax, each.axis, ratios, limits[each.bins], color=colour)
-
-    axis = _joint_axis(series)
+    axis = BinAxis.joint([each.axis for each in runs])
     axis = axis if xlabel is None else axis._replace(label=literal(xlabel))
     axis.apply(ax)
-    ax.set_ylabel(quantity if ylabel is None else literal(ylabel))
-    if yscale == "log":
-        _trim_log_axis(ax, points, None if truth is None else truth * factors)
-    elif limits.any():
-        ax.set_ylim(bottom=min(ax.get_ylim()[0], 0))
+    ax.set_ylabel(marks.quantity if ylabel is None else literal(ylabel))
     if truth is not None and ratio_ax is not None:
         axis.apply(ratio_ax)
         ax.set_xlabel("")
         _finish_ratio(ratio_ax, truth_label)
-    if not np.all(getattr(result, "converged", True)):
-        ax.set_title("NOT CONVERGED: do not use these values", color="tab:red")
-    if len(ax.get_legend_handles_labels()[0]) > 1 or label != "unfolded":
+    caveats(ax, result, own_label)
+    if len(ax.get_legend_handles_labels()[0]) > 1 or own_label:
         # matplotlib's own choice does not see error bars.
-        rising = len(series) == 1 and len(shown) > 0 and shown.argmax() > len(shown) / 2
-        legend(ax, loc="upper left" if rising else "best")
+        shown = marks.shown()
+        rising = len(runs) == 1 and len(shown) > 0 and shown.argmax() > len(shown) / 2
+        legend(ax, "upper left" if rising else "best")
     return ax
 
 
+def slices(
+    result: Estimate,
+    truth: CountsLike | None = None,
+    *,
+    ax: ArrayLike | None = None,
+    power: float = 0,
+    density: bool | None = None,
+    level: float = ONE_SIGMA,
+    label: str = "unfolded",
+    truth_label: str = "truth",
+    yscale: str | None = None,
+) -> Shaped[np.ndarray, " panel"]:
+    """`spectrum`, with a panel for each slice of two dimensions, or for each species. `ax` holds an axes for each."""
+    require_single(result)
+    runs = series(result.bins)
+    if not 0 < len(runs) <= MOST_PANELS:
+        raise InputError(f"slices draws 1 to {MOST_PANELS} runs of bins with edges, but this result has {len(runs)}")
+    marks = _Marks.of(result, truth, runs, power, density, level)
+    columns = len(runs) if len(runs) < 4 else math.ceil(math.sqrt(len(runs)))
+    if ax is None:
+        rows = math.ceil(len(runs) / columns)
+        grid = new_axes(rows, columns, (0.6 + 3.4 * columns, 0.6 + 2.6 * rows)).ravel()
+        for unused in grid[len(runs) :]:
+            unused.remove()
+        ax = grid[: len(runs)]
+    axes = panels(ax, (len(runs),))
+    for number, (panel, each) in enumerate(zip(axes, runs, strict=True)):
+        _draw(panel, None, marks, [each], [literal(label)], truth_label, yscale)
+        each.axis.apply(panel)
+        panel.set_title(each.name, fontsize="medium")
+        panel.set_ylabel("" if number % columns else marks.quantity)
+        if number == 0 or marks.limits[each.bins].any():
+            legend(panel)
+    caveats(axes[columns - 1], result, "" if label == "unfolded" else label)
+    return axes
+
+
 def curve(
-    fit: Any,
+    fit: Fit,
     x: ArrayLike | None = None,
-    truth: Any = None,
+    truth: Callable[[Array], ArrayLike] | ArrayLike | None = None,
     *,
     ax: Axes | None = None,
     power: float = 0,
@@ -127,111 +187,109 @@ def curve(
     `truth` is a density too: a function of x, or its values at `x` ([species, x] for several).
     """
     require_single(fit)
-    series = _series(fit)
-    if not hasattr(fit, "curve") or series[0].axis.numbered:
+    runs = series(fit.bins)
+    if not isinstance(fit, Fit) or fit.bins is None or fit.bins.ndim > 1 or not runs:
         raise InputError("a curve needs a fit with splines, on true bins with edges along one axis")
-    axis = _joint_axis(series)
-    space: Any = np.geomspace if axis.scale == "log" else np.linspace
-    x = space(axis.edges[0], axis.edges[-1], 300) if x is None else as_floats("x", x, (None,))
-    values, errors = (np.reshape(each, (-1, len(x))) * x**power for each in fit.curve(x))
-    ax, bands = given_or_new(ax), []
-    for each, density, error in zip(series, values, errors, strict=True):
-        inside = np.where((x >= each.axis.edges[0]) & (x <= each.axis.edges[-1]), 1.0, np.nan)
+    axis = BinAxis.joint([each.axis for each in runs])
+    if x is None:
+        x = (np.geomspace if axis.scale == "log" else np.linspace)(axis.edges[0], axis.edges[-1], 300)
+    at = np.asarray(as_floats("x", x, (None,), unit=fit.bins.axis_units[0], per_bin=False))
+    values, errors = (np.reshape(each, (-1, len(at))) * at**power for each in fit.curve(at))
+    ax = given_or_new(ax)
+    bands = []
+    for each, density, error in zip(runs, values, errors, strict=True):
+        inside = np.where((at >= each.axis.edges[0]) & (at <= each.axis.edges[-1]), 1.0, np.nan)
         bands.append(inside * (density + sigmas(level) * error * np.array([[-1], [0], [1]])))
-        (line,) = ax.plot(x, bands[-1][1], label=literal(each.name or label))
-        ax.fill_between(x, bands[-1][0], bands[-1][2], color=line.get_color(), alpha=0.25, linewidth=0)
+        (line,) = ax.plot(at, bands[-1][1], label=each.name or literal(label))
+        ax.fill_between(at, bands[-1][0], bands[-1][2], color=line.get_color(), alpha=0.25, linewidth=0)
+    expected = None
     if truth is not None:
-        shape = x.shape if len(series) == 1 else values.shape
-        truth = as_floats("truth", truth(x) if callable(truth) else truth, shape) * x**power
-        ax.plot(x, truth.T, "--", color="0.15", linewidth=1.1)[0].set_label("truth")
+        shape = at.shape if len(runs) == 1 else values.shape
+        expected = np.asarray(as_floats("truth", truth(at) if callable(truth) else truth, shape, per_bin=False))
+        expected = expected * at**power
+        ax.plot(at, expected.T, "--", color="0.15", linewidth=1.1)[0].set_label("truth")
     points = np.hstack(bands)
-    axis._replace(edges=np.sort(x)).apply(ax)
+    axis._replace(edges=np.sort(at), open_ends=(False, False)).apply(ax)
     ax.set(yscale=scale_for(points[1]), ylabel=_weighted("events per unit of x", power))
     if ax.get_yscale() == "log":
-        _trim_log_axis(ax, points, truth)
+        trim_log_axis(ax, points, expected)
+    caveats(ax, fit)
     legend(ax)
     return ax
 
 
-def _joint_axis(series: list[_Series]) -> BinAxis:
-    return series[0].axis._replace(edges=np.sort(np.concatenate([each.axis.edges for each in series])))
+def _draw(
+    ax: Axes,
+    ratio_ax: Axes | None,
+    marks: _Marks,
+    runs: Sequence[Series],
+    names: Sequence[str],
+    truth_label: str,
+    yscale: str | None,
+) -> None:
+    """Consecutive `runs` of the marks, on one pair of axes."""
+    bins = slice(runs[0].bins.start, runs[-1].bins.stop)
+    shown = marks.shown(bins)
+    yscale = yscale or scale_for(shown if (marks.points[2, bins] <= 0).any() else shown[shown > 0])
+    ax.set_yscale(yscale)
+
+    def once(label: str) -> str:
+        return "" if label in ax.get_legend_handles_labels()[1] else label
+
+    for each, name in zip(runs, names, strict=True):
+        points = marks.points[:, each.bins]
+        limits = marks.limits[each.bins]
+        colour = draw_points(ax, each.axis, points, limits, name)
+        for i in np.flatnonzero(marks.unmeasured[each.bins]):
+            ax.axvspan(*each.axis.edges[i : i + 2], facecolor="none", edgecolor="0.8", hatch="//", linewidth=0)
+        if marks.truth is None:
+            continue
+        expected = marks.truth[each.bins]
+        ax.stairs(
+            expected,
+            each.axis.edges,
+            baseline=None,
+            linewidth=1.1,
+            label=once(literal(truth_label)) if each is runs[-1] else "",
+            color=colour if len(runs) > 1 else "0.15",
+            alpha=0.6 if len(runs) > 1 else 1.0,
+        )
+        if ratio_ax is not None:
+            draw_points(ratio_ax, each.axis, points / np.where(expected == 0, np.nan, expected), limits, "", colour)
+    if marks.limits[bins].any():
+        ax.scatter([], [], marker="v", s=16, color="0.35", label=once(LIMIT))
+    if yscale == "log":
+        trim_log_axis(ax, marks.points[:, bins], None if marks.truth is None else marks.truth[bins])
+    elif marks.limits[bins].any():
+        ax.update_datalim([(runs[0].axis.edges[0], 0.0)])
+        ax.autoscale_view()
 
 
-def _series(result: Estimate) -> list[_Series]:
-    bins, size = result.bins, len(result.values)
-    if isinstance(bins, Stacked) and all(isinstance(b, Grid) and b.ndim == 1 for b in bins.binnings):
-        return [_Series(name, BinAxis.along(bins.parts[name], 0), span) for name, span in bins.slices.items()]
-    if isinstance(bins, Grid) and bins.ndim == 2 and bins.shape[0] <= _MOST_SERIES:
-        first, n = Grid(bins.axes[0]), bins.shape[1]
-        name = bins.labels[0] if bins.labels else "axis 0"
-        return [
-            _Series(f"{name} in {bin_label(first, i)}", BinAxis.along(bins, 1), slice(i * n, (i + 1) * n))
-            for i in range(first.size)
-        ]
-    return [_Series("", BinAxis.of(bins, size), slice(None))]
-
-
-def _weighting(result: Estimate, series: list[_Series], power: float, density: bool | None) -> tuple[np.ndarray, str]:
-    """The factor by which each bin is drawn, and the name of what that gives."""
-    numbered, factors, quantity = (
-        series[0].axis.numbered,
-        np.ones(len(result.values)),
-        literal(result.quantity),
-    )
-    if (power and numbered) or (density and widths(result.bins) is None):
+def _weighting(
+    result: Estimate, runs: Sequence[Series], power: float, density: bool | None
+) -> tuple[Float[np.ndarray, " bin"], str]:
+    """The factor by which each bin is drawn, which is NaN for the density of an open bin, and the outcome's name."""
+    numbered = runs[0].axis.numbered
+    sizes = widths(result.bins)
+    if (power and numbered) or (density and sizes is None):
         raise InputError("power and density need bins with edges, power along one axis or two")
+    factors = np.ones(len(result.values))
+    quantity = with_unit(result.quantity, result.unit)
+    if sizes is None:
+        return factors, quantity
+    is_open = np.isinf(sizes)
     if density is None:
-        density = not numbered and (power != 0 or any(_unequal(each.axis) for each in series))
+        density = power != 0 or (not is_open.any() and any(each.axis.is_uneven for each in runs))
     if density and not result.per_width:
-        factors, quantity = factors / widths(result.bins), f"{quantity} / bin width"
+        factors = np.where(is_open, np.nan, 1 / sizes)
+        quantity = f"{quantity} / bin width"
     if power:
-        factors = factors * np.concatenate([each.axis.centers for each in series]) ** power
+        factors = factors * np.concatenate([each.axis.centers for each in runs]) ** power
     return factors, _weighted(quantity, power)
 
 
 def _weighted(quantity: str, power: float) -> str:
     return rf"$x^{{{power:g}}}\,\times$ {quantity}" if power else quantity
-
-
-def _unequal(axis: BinAxis) -> bool:
-    drawn = np.diff(np.log(axis.edges) if axis.scale == "log" else axis.edges)
-    return bool(drawn.max() > 1.05 * drawn.min())
-
-
-def _points(ax: Axes, axis: BinAxis, points: np.ndarray, arrows: np.ndarray, **style: Any) -> Any:
-    """Draw (low, value, high) per bin, and return the colour."""
-    from matplotlib.transforms import offset_copy
-
-    unmeasured, x = np.isinf(points[2]), axis.centers
-    arrows = arrows & ~unmeasured
-    low, values, high = np.where(unmeasured | arrows, np.nan, points)
-    many = len(x) > _MOST_MARKERS
-    marker: dict[str, Any] = {"drawstyle": "steps-mid"} if many else {"marker": "o", "linestyle": ""}
-    colour = ax.plot(x, values, markersize=3.5, linewidth=1, zorder=3, **marker, **style)[0].get_color()
-    if many:
-        ax.stairs(high, axis.edges, baseline=low, fill=True, color=colour, alpha=0.3, linewidth=0)
-    else:
-        ax.vlines(x, low, high, color=colour, linewidth=1.2, zorder=3)
-    tops = np.where(arrows, points[2], np.nan if many else values)
-    ax.hlines(tops, axis.edges[:-1], axis.edges[1:], color=colour, linewidth=1.2, zorder=3)
-    if arrows.any() and not many:
-        below = offset_copy(ax.transData, ax.figure, y=-12, units="points")  # type: ignore[arg-type]
-        ax.plot(x[arrows], tops[arrows], linestyle="", marker=[(0, 0), (0, -1)], markersize=22, color=colour)
-        ax.plot(x[arrows], tops[arrows], "v", markersize=4, color=colour, transform=below)
-    return colour
-
-
-def _trim_log_axis(ax: Axes, points: np.ndarray, truth: np.ndarray | None) -> None:
-    """Keep lower ends near zero, and values far below their upper ends, from stretching the axis."""
-    usable = np.isfinite(points[2]) & (points[2] > 0)
-    if usable.any():
-        low, values, high = points[:, usable]
-        bottom = np.maximum(np.maximum(low, values / 5), high / 20).min()
-        if truth is not None and (truth > 0).any():
-            bottom = np.clip(truth[truth > 0].min(), bottom / 100, bottom)
-        earlier = getattr(ax, "_lowest_drawn", np.inf)
-        ax._lowest_drawn = min(bottom, earlier)  # type: ignore[attr-defined]
-        ax.set_ylim(min(bottom, earlier) / 2, ax.dataLim.ymax * 2.5)
 
 
 def _finish_ratio(ax: Axes, truth_label: str) -> None:
@@ -240,13 +298,20 @@ def _finish_ratio(ax: Axes, truth_label: str) -> None:
     ax.set(ylim=(1 - reach, 1 + reach), ylabel=f"ratio to {literal(truth_label)}")
 
 
-def _map(result: Estimate, ax: Axes, density: bool | None) -> Axes:
-    x, y = (BinAxis.along(result.bins, axis) for axis in (0, 1))
-    if not result.per_width and (_unequal(x) or _unequal(y) if density is None else density):
-        result = result.density()
-    unmeasured = False if result.covariance is None else np.isinf(result.errors)
-    cells = np.where(unmeasured, np.nan, result.values).reshape(result.bins.shape).T
-    colour_map(ax, x.edges, y.edges, cells, literal(result.quantity), norm=scale_for(cells))
+def _map(result: Estimate, ax: Axes, runs: Sequence[Series], density: bool | None) -> Axes:
+    assert result.bins is not None
+    x, y = plane(result.bins)
+    marks = _Marks.of(result, None, [*runs, Series("", x, slice(0))], 0, density, ONE_SIGMA)
+    heights = np.where(marks.limits, marks.points[2], np.where(np.isfinite(marks.points[2]), marks.points[1], np.nan))
+    index = index_image(result.bins, x, y)
+    cells = np.where(index < 0, np.nan, heights[index])
+    colour_map(ax, x.edges, y.edges, cells, marks.quantity, norm=scale_for(cells))
+    if marks.limits.any():
+        places = np.repeat(x.centers, [len(each.axis.centers) for each in runs])[marks.limits]
+        inner = np.concatenate([each.axis.centers for each in runs])[marks.limits]
+        ax.scatter(places, inner, marker="v", s=16, color="white", edgecolor="0.1", linewidth=0.5, label=LIMIT)
+        legend(ax, "upper left", (0, -0.1))
     x.apply(ax)
     y.apply(ax, "y")
+    caveats(ax, result)
     return ax

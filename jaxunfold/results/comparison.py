@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
 from jaxunfold._core.display import Displayed
@@ -42,43 +42,64 @@ class Comparison(Displayed, Pytree):
         }
 
 
+class Recipe(NamedTuple):
+    """All that the chi2 of a theory t with the covariance T needs, besides the values:
+
+    r = values - `smearing` t - `offset`, with the covariance `covariance` + diag(`poisson` |t|) + S T S'.
+
+    A bin held at zero responds to nothing, so it meets the theory as it is, and gets Pearson's chi2: `poisson` is the
+    size of one event there, and zero elsewhere. An unmeasured bin has an infinite variance.
+    """
+
+    smearing: Float[Array, "... bin bin"]
+    offset: Float[Array, "... bin"]
+    covariance: Float[Array, "... bin bin"]
+    poisson: Float[Array, "... bin"]
+    smeared: bool
+
+    @classmethod
+    def of(cls, result: Estimate, smear: bool = True) -> Recipe:
+        if result.is_strict:
+            raise InputError("strict bounds have no covariance, so no chi2: see whether the theory lies in interval()")
+        xp = namespace(result)
+        identity = np.eye(result.values.shape[-1])
+        held = result.at_zero & (result.values == 0)
+        one_event = finite_part(result.errors)
+        smearing = result.smearing if smear else None
+        if smearing is None or (offset := result.smearing_offset) is None:
+            return cls(identity, 0 * one_event, result.full_covariance, held * one_event, False)
+        held = held & (variances(smearing) == 0)
+        # The smeared theory has the bias of the result, so only the scatter of repeated experiments is left.
+        covariance = add_variance(result.comparison_covariance(), xp.where(result.errors == np.inf, np.inf, 0.0))
+        smearing = xp.where(held[..., None], identity, smearing)
+        return cls(smearing, xp.where(held, 0.0, offset), covariance, held * one_event, True)
+
+
 def compare(
     result: Estimate, theory: CountsLike, covariance: ArrayLike | None, smear: bool, fitted_parameters: int
 ) -> Comparison:
     """See `Estimate.compare`."""
-    if result.record.intervals is not None and result.record.intervals.covariance() is not None:
-        raise InputError("strict bounds have no covariance, so no chi2: see whether the theory lies inside interval()")
+    recipe = Recipe.of(result, smear)
     size = result.values.shape[-1]
-    measured = variances(result.full_covariance) != np.inf
     given = as_measured("theory", theory, result.bins or Numbered(size)).counts
     own = None if covariance is None else _theory_covariance(covariance, size)
     if (step := result.normalisation) is not None:
         own = None if own is None else step.transform(given, own)
         given = step(given)
-    expected = given
-    total = result.full_covariance
-    smearing = result.smearing if smear else None
-    xp = namespace(result, given, own)
-    held = result.at_zero & (result.values == 0)
-    if smearing is not None and result.smearing_offset is not None:
-        # The smeared theory has the bias of the result, so only the scatter of repeated experiments is left.
-        expected = times(smearing, given) + result.smearing_offset
-        total = result.comparison_covariance()
-        own = None if own is None else smearing @ own @ smearing.swapaxes(-1, -2)
-        held = held & (variances(smearing) == 0)
-    # A bin held at zero responds to nothing, and its error is the size of one event: it gets Pearson's chi2.
-    expected = xp.where(held, given, expected)
-    total = add_variance(total, xp.where(held, abs(given) * finite_part(result.errors), 0.0))
-    chi2, rank, untested = chi_squared(result.values - expected, total if own is None else total + own, measured)
+    expected = times(recipe.smearing, given) + recipe.offset
+    total = add_variance(recipe.covariance, recipe.poisson * abs(given))
+    if own is not None:
+        total = total + recipe.smearing @ own @ recipe.smearing.swapaxes(-1, -2)
+    chi2, rank, untested = chi_squared(result.values - expected, total)
     ndof = rank - fitted_parameters
-    if xp is np:
-        if smearing is None and np.any(untested > 0.1):
+    if not is_traced(chi2):
+        if not recipe.smeared and np.any(untested > 0.1):
             warn("chi2 ignores that the theory breaks an exact constraint of the result, such as its total")
         if not np.all(result.converged):
             warn("the result comes from a failed fit, so the comparison means nothing")
         if np.any((ndof < 1) & np.isfinite(chi2)):
             raise InputError(f"no degree of freedom is left: the result has {np.min(rank)} independent values")
-    return Comparison(chi2, ndof, chi2_survival(chi2, ndof), expected, smearing is not None)
+    return Comparison(chi2, ndof, chi2_survival(chi2, ndof), expected, recipe.smeared)
 
 
 def _theory_covariance(covariance: ArrayLike, size: int) -> Float[Array, "bin bin"]:
@@ -96,14 +117,12 @@ def _theory_covariance(covariance: ArrayLike, size: int) -> Float[Array, "bin bi
 
 
 def chi_squared(
-    residual: Float[Array, "... bin"],
-    covariance: Float[Array, "... bin bin"],
-    measured: Bool[Array, "... bin"] | bool = True,
+    residual: Float[Array, "... bin"], covariance: Float[Array, "... bin bin"]
 ) -> tuple[Array, Array, Array]:
     """Chi2, its degrees of freedom, and the largest residual (in errors) that a singular covariance hides."""
     xp = namespace(residual, covariance)
     variance = variances(covariance)
-    usable = measured & (variance > 0) & (variance < np.inf)
+    usable = (variance > 0) & (variance < np.inf)
     weights = xp.where(usable, xp.where(usable, variance, 1.0) ** -0.5, 0.0)
     broken = xp.isnan(covariance).any(axis=(-2, -1))
     correlation = xp.nan_to_num(finite_part(covariance)) * weights[..., None] * weights[..., None, :]

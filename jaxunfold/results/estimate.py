@@ -158,6 +158,25 @@ class Estimate(Displayed, Pytree):
         return (low == 0) & (high > 0) & (high < np.inf)
 
     @property
+    def upper_limits(self) -> Float[Array, "... bin"]:
+        """The upper end of the 95% interval where `is_limit`, and NaN elsewhere."""
+        is_limit = self.is_limit
+        xp = namespace(is_limit)
+        # A fit's upper ends may take a profile.
+        needed = xp is not np or is_limit.any()
+        return xp.where(is_limit, self.interval(LIMIT_LEVEL)[1] if needed else np.nan, np.nan)
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether the intervals are strict bounds, so that `covariance` only stands in for their widths."""
+        return self.record.intervals is not None and self.record.intervals.covariance() is not None
+
+    @property
+    def nuisance_draws(self) -> dict[str, Float[Array, "chain draw"]]:
+        """A posterior's draws of its nuisances, and of a sampled strength, by name."""
+        return {}
+
+    @property
     def draws(self) -> Float[Array, "chain draw bin"] | None:
         """A posterior's draws, or None."""
         return self.record.intervals.draws if isinstance(self.record.intervals, DrawIntervals) else None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, name_bins, namespace, to_host
 from jaxunfold._core.indexes import is_pandas
@@ -211,6 +211,12 @@ def flux(
 def widths(bins: Binning | None) -> Float[Array, " bin"] | None:
     """Each bin's width or volume, or None if some bins have no edges."""
     return None if bins is None else bins.widths
+
+
+def lacks_density(result: Estimate) -> Bool[np.ndarray, " bin"]:
+    """The open bins of a result that is divided by its bin widths."""
+    sizes = widths(result.bins) if result.per_width else None
+    return np.zeros(result.values.shape[-1], bool) if sizes is None else np.isinf(sizes)
 
 
 def per_bin(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxunfold._core.display import Rows, per_bin_table, rounded
-from jaxunfold.results.covariances import LIMIT_LEVEL
+from jaxunfold.results.operations import lacks_density
 from jaxunfold.results.record import ASSUMPTIONS
 
 if TYPE_CHECKING:
@@ -61,14 +61,15 @@ def table(result: Estimate) -> Rows:
     errors = np.asarray(result.errors)
     low, high = map(np.asarray, result.interval())
     is_limit = np.asarray(result.is_limit)
-    limits = np.asarray(result.interval(LIMIT_LEVEL)[1]) if is_limit.any() else high
+    limits = np.asarray(result.upper_limits)
     flags = [np.broadcast_to(flag, size) for flag in (failed, result.unmeasured, is_limit & result.at_zero, is_limit)]
     texts = ["FAILED", "unmeasured: filled by the smoothing", "at zero: upper limit at 95%", "upper limit at 95%"]
     notes = np.select(flags, texts, "")
+    no_density = lacks_density(result)
 
     def cells(i: int) -> list[str]:
         if np.isinf(errors[i]):
-            return ["-", "-", "-", "unmeasured"]
+            return ["-", "-", "-", "open bin: no density" if no_density[i] else "unmeasured"]
         value, error, lower, upper, limit = (rounded(x[i], errors[i]) for x in (values, errors, low, high, limits))
         if is_limit[i]:
             return [f"< {limit}", "-", "-", str(notes[i])]

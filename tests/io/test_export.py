@@ -9,6 +9,7 @@ from hepdata_validator.full_submission_validator import FullSubmissionValidator
 import jaxunfold as ju
 from jaxunfold import io
 from jaxunfold.detector.binning import Numbered, Stacked
+from jaxunfold.results.record import Record
 
 VALUES = np.array([4e-39, 3e-39, 2e-39, 1e-39])
 COVARIANCE = 1e-80 * (np.diag([3.0, 8, 15, 24]) + 1)
@@ -21,21 +22,23 @@ BINS = {
 
 
 class Skewed(ju.Estimate):
-    converged: bool = True
-
     @property
     def smearing(self):
         return np.triu(np.ones((4, 4)))
 
+    @property
+    def smearing_offset(self):
+        return np.zeros(4)
+
     def interval(self, level=0.6827):
         return self.values - self.errors, self.values + 2 * self.errors
 
-    def breakdown(self):
+    def breakdown(self, by="source"):
         return {"counts": 0.36 * self.covariance, "ice": 0.64 * self.covariance}
 
 
 def result(bins="line", covariance=COVARIANCE, converged=True):
-    return Skewed(VALUES, covariance, BINS[bins], "given", converged)
+    return Skewed(VALUES, covariance, BINS[bins], "given", record=Record(converged=converged))
 
 
 def test_a_frame_has_the_cells_in_the_order_of_the_values():

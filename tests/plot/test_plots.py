@@ -46,10 +46,13 @@ def test_a_spectrum_with_its_ratio_panel(fitted):
     ax = fitted.plot(TRUTH)
     ratio = ax.figure.axes[1]
     assert (ax.get_xscale(), ax.get_yscale(), ax.get_ylabel()) == ("log", "log", "events")
-    np.testing.assert_allclose(ax.lines[0].get_ydata(), fitted.values)
-    np.testing.assert_allclose(np.array(ax.collections[0].get_segments())[..., 1].T, fitted.interval())
-    np.testing.assert_allclose(ratio.lines[0].get_ydata(), fitted.values / TRUTH)
-    assert "NOT CONVERGED" in replace(fitted, status=fitted.status + 2).plot().get_title()
+    assert fitted.is_limit.tolist() == [False, False, False, True]
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [*fitted.values[:3], np.nan])
+    bars = np.array(ax.collections[0].get_segments()[:3])
+    np.testing.assert_allclose(bars[..., 1].T, np.array(fitted.interval())[:, :3])
+    np.testing.assert_allclose(ax.lines[-1].get_ydata(), fitted.interval(0.95)[1][3:])
+    np.testing.assert_allclose(ratio.lines[0].get_ydata()[:3], (fitted.values / TRUTH)[:3])
+    assert "NOT CONVERGED" in replace(fitted, record=fitted.record._replace(converged=False)).plot().get_title()
 
 
 def test_weighting_on_the_callers_axes():
@@ -66,7 +69,7 @@ def test_upper_limits_and_unmeasured_bins_are_not_drawn_as_points():
     result = ju.iterative_bayes(ju.Response(np.diag([1.0, 1, 0, 1]), EDGES), [900, 5, 0, 0])
     ax = result.plot()
     np.testing.assert_allclose(ax.lines[0].get_ydata(), [900, 5, np.nan, np.nan])
-    np.testing.assert_allclose(ax.lines[-1].get_ydata(), result.interval()[1][-1:])
+    np.testing.assert_allclose(ax.lines[-1].get_ydata(), result.interval(0.95)[1][-1:])
     assert len(ax.patches) == 1 and ju.iterative_bayes(RESPONSE, np.zeros(6)).plot(TRUTH).has_data()
 
 
@@ -95,7 +98,7 @@ def test_the_diagnostics_of_a_fit(fitted):
     assert plot.pulls(fitted).containers[0][0].get_xdata() == pytest.approx(fitted.pulls[AWKWARD])
     ax = plot.breakdown(fitted)
     assert legend_of(ax) == ["total", "statistical", AWKWARD]
-    np.testing.assert_allclose(ax.patches[-1].get_data().values, 10, rtol=0.1)
+    np.testing.assert_allclose(ax.patches[-1].get_data().values, [10, 10, 10, np.nan], rtol=0.1)
 
 
 def test_scans_mark_the_best_and_the_failed():
@@ -108,7 +111,7 @@ def test_scans_mark_the_best_and_the_failed():
         grid={"tau": taus, "d": np.arange(3)},
         trial=line.trial,
         converged=scores < 5,
-        criterion=lambda name: scores,
+        choices=lambda name: scores,
     )
     assert legend_of(plot.scan(plane, "chi2")) == ["4 failed", "best: tau = 0.1, d = 1"]
     scores[0, 1] = -1
@@ -117,7 +120,9 @@ def test_scans_mark_the_best_and_the_failed():
 
 def test_trace_and_corner():
     draws = np.random.default_rng(0).normal(TRUTH, 1, (2, 200, 4))
-    posterior = SimpleNamespace(draws=draws, nuisance_draws={AWKWARD: draws[..., 0]}, bins=ju.Grid(EDGES))
+    posterior = SimpleNamespace(
+        draws=draws, nuisance_draws={AWKWARD: draws[..., 0]}, nuisances={AWKWARD: 0}, bins=ju.Grid(EDGES)
+    )
     np.testing.assert_allclose(plot.trace(posterior)[1].lines[1].get_ydata(), draws[1, :, 1])
     assert plot.corner(posterior, [-1, AWKWARD])[1, 0].get_xlabel() == "bin [1000, 1e+04)"
     with pytest.raises(ju.InputError, match="neither"):

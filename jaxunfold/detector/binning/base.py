@@ -67,6 +67,11 @@ class Binning(Pytree):
         return (self,)
 
     @property
+    def slices(self) -> dict[str, slice]:
+        """The bins of each of `species`, by name. A single one has an empty name."""
+        return {"": slice(0, self.size)}
+
+    @property
     def ends(self) -> tuple[Float[Array, "bin axis"], Float[Array, "bin axis"]] | None:
         """The lower and upper end of each bin, infinite where it is open; None without edges."""
         return None

@@ -1,0 +1,142 @@
+"""Bins laid out along the axes of a figure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxunfold._core.arrays import Array
+from jaxunfold.detector.binning import Binning, finite_edges, is_logarithmic
+from jaxunfold.detector.binning.edges import range_label
+from jaxunfold.plot.common import GUIDE, literal, short, with_unit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# More lines between slices than this would hide the data.
+MOST_DIVIDERS = 30
+
+
+class BinAxis(NamedTuple):
+    """Bins along one axis of a figure: by their edges, or else by number.
+
+    Attributes:
+        edges: as drawn. An open bin is as wide as its neighbour, and `open_ends` marks it.
+        parts: the runs of numbered bins to draw lines between, with their names if they have any.
+    """
+
+    edges: Float[np.ndarray, " edge"]
+    scale: str
+    label: str
+    numbered: bool = False
+    parts: tuple[tuple[str, slice], ...] = ()
+    open_ends: tuple[bool, bool] = (False, False)
+
+    @classmethod
+    def of(cls, bins: Binning | None, size: int, kind: str = "true") -> BinAxis:
+        """For all bins in their order. `kind` names an axis that has no label."""
+        found = series(bins, kind)
+        if len(found) == 1 and bins is not None and bins.ndim == 1:
+            return found[0].axis
+        parts = () if bins is None else tuple(bins.slices.items())
+        if len(parts) == 1:
+            parts = tuple(("", each.bins) for each in found if len(found) <= MOST_DIVIDERS)
+        return cls(np.arange(size + 1) - 0.5, "linear", f"{kind} bin", True, parts)
+
+    @classmethod
+    def along(cls, bins: Binning, axis: int, edges: Float[Array, " edge"], kind: str = "true") -> BinAxis:
+        """For these `edges` on one axis of `bins`."""
+        drawn = np.asarray(finite_edges(edges))
+        # Over less than a factor of five a logarithmic axis looks linear, and has too few ticks.
+        scale = "log" if is_logarithmic(edges) and drawn[-1] > 5 * drawn[0] else "linear"
+        name = bins.axis_labels[axis] or (f"{kind} value" if bins.ndim == 1 else f"{kind} axis {axis}")
+        open_ends = (bool(np.isinf(edges[0])), bool(np.isinf(edges[-1])))
+        return cls(drawn, scale, with_unit(name, bins.axis_units[axis]), open_ends=open_ends)
+
+    @classmethod
+    def joint(cls, axes: Sequence[BinAxis]) -> BinAxis:
+        """One that holds all of these."""
+        lowest = min(axes, key=lambda axis: axis.edges[0])
+        highest = max(axes, key=lambda axis: axis.edges[-1])
+        return axes[0]._replace(
+            edges=np.unique(np.concatenate([axis.edges for axis in axes])),
+            scale=axes[0].scale if lowest.edges[0] > 0 else "linear",
+            open_ends=(lowest.open_ends[0], highest.open_ends[1]),
+        )
+
+    @property
+    def centers(self) -> Float[np.ndarray, " bin"]:
+        low, high = self.edges[:-1], self.edges[1:]
+        return np.sqrt(low) * np.sqrt(high) if self.scale == "log" else (low + high) / 2
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the bins visibly differ in width."""
+        drawn = np.diff(np.log(self.edges) if self.scale == "log" else self.edges)
+        return bool(drawn.max() > 1.05 * drawn.min())
+
+    def apply(self, ax: Axes, side: Literal["x", "y"] = "x") -> None:
+        from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+        limits = (self.edges[0], self.edges[-1])
+        ax.set(**{f"{side}scale": self.scale, f"{side}lim": limits, f"{side}label": self.label})
+        axis, divide = (ax.xaxis, ax.axvline) if side == "x" else (ax.yaxis, ax.axhline)
+        if self.scale == "log" and limits[1] < 40 * limits[0]:
+            # Within about a decade matplotlib labels the minor ticks too, and they collide.
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(NullFormatter())
+        if self.numbered:
+            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        if any(name for name, _ in self.parts):
+            middles = [(span.start + span.stop - 1) / 2 for _, span in self.parts]
+            axis.set_ticks(middles, [short(name) for name, _ in self.parts])
+        for _, span in self.parts[1:]:
+            divide(span.start - 0.5, **GUIDE)
+        if any(self.open_ends):
+            # No number on the axis may suggest where an open bin ends.
+            low, high = self.edges[[int(self.open_ends[0]), -1 - self.open_ends[1]]]
+            ticks = {tick: f"{tick:g}" for tick in axis.get_majorticklocs() if low <= tick <= high}
+            ends = zip(limits, ("\N{MINUS SIGN}∞", "∞"), self.open_ends, strict=True)
+            ticks |= {limit: text for limit, text, is_open in ends if is_open}
+            axis.set_ticks(list(ticks), list(ticks.values()))
+
+
+class Series(NamedTuple):
+    """A run of `bins` along one axis: a species, or a slice of two dimensions."""
+
+    name: str
+    axis: BinAxis
+    bins: slice
+
+
+def series(bins: Binning | None, kind: str = "true") -> list[Series]:
+    """All bins, run by run along their last axis; none unless they have edges, on one axis or two."""
+    if bins is None or bins.ends is None or bins.ndim > 2:
+        return []
+    low, high = map(np.asarray, bins.ends)
+    found = []
+    for (species, span), part in zip(bins.slices.items(), bins.species, strict=True):
+        cuts = span.start + 1 + np.flatnonzero((low[span][1:, :-1] != low[span][:-1, :-1]).any(axis=1))
+        for start, stop in zip([span.start, *cuts], [*cuts, span.stop], strict=True):
+            outer = f"{part.axis_labels[0] or 'axis 0'} in {range_label(low[start, 0], high[start, 0])}"
+            name = ", ".join(filter(None, [species, outer * (bins.ndim == 2)]))
+            axis = BinAxis.along(part, bins.ndim - 1, np.append(low[start:stop, -1], high[stop - 1, -1]), kind)
+            found.append(Series(literal(name), axis, slice(start, stop)))
+    return found
+
+
+def plane(bins: Binning, kind: str = "true") -> list[BinAxis]:
+    """Two axes whose cells each lie in one bin, for bins with edges on two axes."""
+    assert bins.ends is not None
+    ends = np.concatenate(bins.ends)
+    return [BinAxis.along(bins, axis, np.unique(ends[:, axis]), kind) for axis in (0, 1)]
+
+
+def index_image(bins: Binning, x: BinAxis, y: BinAxis) -> Int[np.ndarray, "y x"]:
+    """The bin of each cell, or -1."""
+    points = np.stack(np.meshgrid(x.centers, y.centers), axis=-1)
+    return np.asarray(bins.index(points.reshape(-1, 2))).reshape(points.shape[:2])

@@ -1,0 +1,62 @@
+"""What toys and validations find."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxunfold.detector.binning import Binning
+from jaxunfold.plot.bins import BinAxis
+from jaxunfold.plot.common import GUIDE, Style, given_or_new, legend, literal, sigma_bands
+from jaxunfold.results.covariances import ONE_SIGMA
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from jaxunfold.validation.quality import Quality
+    from jaxunfold.validation.study import Study
+
+DOTS = Style(marker="o", markersize=3.5, linewidth=0.8)
+WIDE = (6.4, 3.6)
+
+
+def coverage(study: Study, level: float = ONE_SIGMA, *, ax: Axes | None = None, label: str | None = None) -> Axes:
+    """How often each bin's interval held the truth. The band is the scatter of exact intervals."""
+    axis = BinAxis.of(study.bins, len(study.truth))
+    ax = given_or_new(ax, WIDE)
+    if not ax.has_data():
+        scatter = np.sqrt(level * (1 - level) / max(len(study.converged) - study.failures, 1))
+        ax.axhspan(level - 2 * scatter, level + 2 * scatter, color="0.9", zorder=0)
+        ax.axhline(level, **GUIDE)
+    axis.apply(ax)
+    failed = f"({study.failures} toys failed)" if study.failures else ""
+    ax.plot(axis.centers, study.coverage_at(level), label=literal(" ".join(filter(None, [label, failed]))), **DOTS)
+    ax.set(ylim=(-0.02, 1.02), ylabel=f"coverage of the {level:.0%} interval")
+    legend(ax, columns=3)
+    return ax
+
+
+def bias(study: Study, *, ax: Axes | None = None, label: str | None = None) -> Axes:
+    """Each bin's bias over the toys, in units of its mean error."""
+    axis = BinAxis.of(study.bins, len(study.truth))
+    ax = given_or_new(ax, WIDE)
+    if not ax.has_data():
+        sigma_bands(ax, "y")
+    axis.apply(ax)
+    ax.plot(axis.centers, study.bias_in_errors, label=literal(label or ""), **DOTS)
+    ax.set_ylabel("bias / error")
+    legend(ax, columns=3)
+    return ax
+
+
+def purity(quality: Quality, bins: Binning | None, *, ax: Axes | None = None) -> Axes:
+    """The purity and stability in a validation's `quality`, over the true `bins`."""
+    axis = BinAxis.of(bins, len(quality.purity))
+    ax = given_or_new(ax, WIDE)
+    for name, shares, line in (("purity", quality.purity, "-"), ("stability", quality.stability, "--")):
+        ax.stairs(shares, axis.edges, baseline=None, linestyle=line, linewidth=1.5, label=name)
+    axis.apply(ax)
+    ax.set(ylim=(-0.02, 1.02), ylabel="share of events")
+    legend(ax)
+    return ax
