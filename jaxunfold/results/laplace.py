@@ -99,7 +99,8 @@ def propagate(problem: Problem, x: Float[Array, " parameter"], normal: Laplace) 
     reweighted = model.response.generated_variance is not None or misfit.has_other_weights
     gain = turns = None
     if reweighted or unfitted is not None or model.sources.can_turn:
-        spread = problem.jacobian(x) @ cross.T
+        # What a bound holds does not follow the counts, and the reco bins that only it feeds have endless weights.
+        spread = (problem.jacobian(x) * normal.free) @ cross.T
         gain = weigh(misfit.information(expected), spread).T
         if reweighted:
             # The fit's weights are not the whole truth about the noise, which this puts in their place.
@@ -175,7 +176,7 @@ def linearise(problem: Problem, x: Float[Array, " parameter"], values: Float[Arr
     expected = model.expected(x)
     normal = laplace(problem, x)
     propagation = propagate(problem, x, normal)
-    weighted = weigh(misfit.information(expected), problem.jacobian(x)).T
+    weighted = weigh(misfit.information(expected), problem.jacobian(x) * normal.free).T
 
     hessian, free = exact_hessian(problem, x)
     pulled = to_reported(problem, x, inverse_and_logdet(restrict(formed(hessian), free))[0] * jnp.outer(free, free))
@@ -267,10 +268,12 @@ def covariance_times(problem: Problem, x: Float[Array, " parameter"], weights: A
     if unfitted is None and not problem.misfit.has_other_weights:
         return push(moved)
     information = problem.misfit.information(expected)
-    gain = weigh(information, fold(moved))
+    free = ~problem.domain.at_bound(x)
+    spread = fold(free * moved)
+    gain = weigh(information, spread)
     noise = 0 * gain if unfitted is None else (unfitted @ gain) @ unfitted
     if problem.misfit.has_other_weights:
         prediction = model.prediction_variance(model.values(x))
-        noise += weigh(problem.misfit.covariance(expected), gain) - fold(moved)
+        noise += weigh(problem.misfit.covariance(expected), gain) - spread
         noise += 0.0 if prediction is None else prediction * gain
-    return push(moved + solved(jax.linear_transpose(fold, x)(weigh(information, noise))[0]))
+    return push(moved + solved(free * jax.linear_transpose(fold, x)(weigh(information, noise))[0]))
