@@ -14,6 +14,13 @@ from jaxunfold._core.linalg import inverse_and_logdet, weigh
 from jaxunfold.errors import InputError
 from jaxunfold.model.likelihoods.base import Likelihood, Misfit, Observed
 
+# A covariance counts as multiplicative if so much of the variance of a factor on all counts comes from one relative
+# error that all bins share, or from correlations of any form. Neighbours that correlate by 0.6 stay below both.
+COMMON_SHARE = 0.25
+CORRELATED_SHARE = 0.9
+# The share of the normalisation's variance that stays in the fit. Less would cost the Hessian its digits.
+KEPT_VARIANCE = 1e-4
+
 
 @jax.jit
 def gaussian_nll(expected: ArrayLike, counts: ArrayLike, covariance: ArrayLike) -> Float[Array, ""]:
@@ -25,9 +32,9 @@ def gaussian_nll(expected: ArrayLike, counts: ArrayLike, covariance: ArrayLike) 
 class Gaussian(Likelihood):
     """Normal counts: (mu - g)' V^-1 (mu - g) / 2. They may be negative.
 
-    Where V holds a normalisation error c g g', a fit would lower the spectrum at no cost (D'Agostini, NIM A 346
-    (1994) 306). The largest such part that all bins share is therefore left out of the fit, and added to its
-    covariance as c mu mu'.
+    Where V holds multiplicative errors that were scaled with the counts, such as c g g', a fit could lower the whole
+    spectrum at little cost (Peelle's puzzle; D'Agostini, NIM A 346 (1994) 306). The fit then keeps the normalisation
+    of the counts, and its error is propagated, so that it scales with the result.
 
     Args:
         covariance: V, as a matrix or a vector of variances.
@@ -69,10 +76,10 @@ class Gaussian(Likelihood):
         precision = self.precision
         normalisation = None
         if precision.ndim == 2:
-            normalisation = _normalisation_error(spread, precision, counts)
-            pull = normalisation * (precision @ counts)
-            spread = spread - normalisation**2 * jnp.outer(counts, counts)
-            precision = precision + jnp.outer(pull, pull) / (1 - normalisation * pull @ counts)
+            weights = _normalisation_weights(spread, precision, counts)
+            normalisation = jnp.sqrt(1 - KEPT_VARIANCE) * spread @ weights
+            spread = spread - jnp.outer(normalisation, normalisation)
+            precision = precision + (1 / KEPT_VARIANCE - 1) * jnp.outer(weights, weights)
         if off is not None:
             spread = _plus_variance(spread, off.alpha * off.mean)
             precision = _inverted(spread)
@@ -81,18 +88,27 @@ class Gaussian(Likelihood):
         return GaussianMisfit(counts, spread, precision, jnp.zeros(()) if off is None else off.mean, normalisation)
 
 
-def _normalisation_error(covariance: Array, precision: Array, counts: Array) -> Float[Array, ""]:
-    """The root of the least relative covariance of any two bins, if the rest of the covariance stays positive."""
+def _normalisation_weights(
+    covariance: Float[Array, "reco reco"], precision: Float[Array, "reco reco"], counts: Float[Array, " reco"]
+) -> Float[Array, " reco"]:
+    """The weights of the sum of the counts that a fit must keep, scaled to unit variance; zeros if it need keep none.
+
+    They are those that best measure a factor on all counts, if that is a mean of the bins. If some weights are
+    negative it extrapolates, and the plain total is kept.
+    """
+    best = precision @ counts
+    information = counts @ best
     products = jnp.outer(counts, counts)
     pairs = (products != 0) & ~np.eye(len(counts), dtype=bool)
-    shared = jnp.where(pairs, covariance / jnp.where(pairs, products, 1.0), jnp.inf).min()
-    # Past this the rest would be singular to within rounding.
-    usable = (shared > 0) & (shared * (counts @ precision @ counts) < 1 - 1e-12)
-    return jnp.where(usable, jnp.sqrt(jnp.where(usable, shared, 1.0)), 0.0)
+    common = jnp.where(pairs, covariance / jnp.where(pairs, products, 1.0), jnp.inf).min()
+    has_common_error = pairs.any() & (common > COMMON_SHARE / information)
+    is_correlated = information < (1 - CORRELATED_SHARE) * counts**2 @ jnp.diagonal(precision)
+    weights = jnp.where((best * counts >= 0).all() & (information > 0), best, 1.0)
+    return (has_common_error | is_correlated) * weights / jnp.sqrt(weights @ covariance @ weights)
 
 
 class GaussianMisfit(Misfit):
-    """Normal counts. `offset` is a measured background, and `normalisation` a relative error common to all bins."""
+    """Normal counts. `offset` is a measured background, and `normalisation` the error that is not fitted."""
 
     spread: Array
     precision: Array
@@ -120,7 +136,7 @@ class GaussianMisfit(Misfit):
         return self.spread
 
     def unfitted(self, expected: Float[Array, " reco"]) -> Float[Array, "source reco"] | None:
-        return None if self.normalisation is None else self.normalisation * self.total(expected)[None]
+        return None if self.normalisation is None else self.normalisation[None]
 
 
 def _inverted(covariance: Array) -> Array:
