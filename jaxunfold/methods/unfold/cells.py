@@ -35,6 +35,8 @@ CELLS_PER_WIDE_BIN = 8
 EQUAL_CELLS = 128
 # Entries this far below their row's largest are taken for zero when a column is interpolated.
 LEAST_ENTRY = 1e-4
+# Columns are scaled in turn to their efficiency and to their bin's mean. A perfect detector needs one step.
+BALANCING_STEPS = 4
 # An efficiency this far below the largest is none, and its inverse square would overflow.
 UNSEEN = 1e-30
 
@@ -208,7 +210,13 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) ->
     growth = parts.growth(geometry, logarithms)
     for _ in range(2):
         growth = parts.growth(geometry, logarithms - xp.log(parts.summed(growth * shares)))
+    # Entries that change steeply say nothing of the efficiency, which is interpolated on its own.
+    efficiency = matrix.sum(axis=0)
+    seen = parts.growth(geometry, xp.log(efficiency + LEAST_ENTRY * efficiency.max()))
     columns = growth * (matrix / parts.summed(growth * shares))[:, parts.parents]
+    for _ in range(BALANCING_STEPS):
+        columns = columns * ratio(seen, columns.sum(axis=0))
+        columns = columns * ratio(matrix, parts.summed(columns * shares))[:, parts.parents]
     # Equal parts have a little less spread than their bin.
     stretched = parts.offsets / (1 - max(ways, 2) ** -2.0)
     change = (columns - matrix[:, parts.parents]) * shares
