@@ -291,6 +291,7 @@ class Model(Displayed, Pytree):
         means = self.backgrounds.means
         varied = means if parts.shifts is None else means + parts.shifts
         varied = varied if parts.rates is None else varied * keep_positive(1 + parts.rates)
+        varied = varied if parts.factors is None else varied * jnp.where(parts.factors < -1, 0.0, 1 + parts.factors)
         return signal + (varied - means + self.backgrounds.known).sum(axis=0)
 
     def signal_weights(self, xi: Float[Array, " nuisance"]) -> Scalar:

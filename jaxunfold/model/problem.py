@@ -84,19 +84,22 @@ class Problem(Objective):
     @property
     def domain(self) -> Domain:
         spectrum = self.model.spectrum
-        reach = self.model.sources.reach[self.model.sources.free]
+        sources = self.model.sources
+        lower, upper = sources.bounds
+        # Without a prior, nothing says how far a nuisance has to go.
+        steps = np.where(np.isinf(sources.spread[sources.free]), np.inf, LONGEST_LOG_STEP)
         logarithmic = spectrum.is_logarithmic(self.model.penalizer)
         walls = spectrum.walls
 
         def joined(own: Scalar, nuisances: Scalar) -> np.ndarray:
-            return np.append(np.broadcast_to(own, spectrum.size), np.broadcast_to(nuisances, len(reach)))
+            return np.append(np.broadcast_to(own, spectrum.size), np.broadcast_to(nuisances, len(lower)))
 
         return Domain(
-            lower=joined(spectrum.lower, -reach),
-            upper=joined(spectrum.upper, reach),
-            longest_step=joined(LONGEST_LOG_STEP if logarithmic else spectrum.longest_step, LONGEST_LOG_STEP),
+            lower=joined(spectrum.lower, lower),
+            upper=joined(spectrum.upper, upper),
+            longest_step=joined(LONGEST_LOG_STEP if logarithmic else spectrum.longest_step, steps),
             logarithms=joined(logarithmic, False),
-            walls=walls and Walls(jnp.pad(walls.matrix, ((0, 0), (0, len(reach)))), walls.offset),
+            walls=walls and Walls(jnp.pad(walls.matrix, ((0, 0), (0, len(lower)))), walls.offset),
         )
 
     @property

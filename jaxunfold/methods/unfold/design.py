@@ -106,6 +106,10 @@ def _design(plan: Plan, problem: Problem, held: Array, root: Array) -> tuple[Des
     expected = pilot.expected + cells.inside_share[0] * weights * inside
     # One count for each resolution element.
     one_count = ratio(cells.matrix, cells.matrix.sum(axis=0)).max(axis=1) + 1e-9
+    if model.backgrounds is not None:
+        # And one for each background, or an empty control region would fix it at zero exactly.
+        known = abs(model.backgrounds.known.T)
+        one_count = jnp.maximum(one_count, ratio(known, known.sum(axis=0)).max(axis=1))
     likelihood = Linearised(
         model.likelihood, jnp.maximum(pilot.expected, 0.0), problem.misfit.dispersion**2 * one_count
     )
@@ -177,7 +181,7 @@ def _round(plan: Plan, problem: Problem, held: Array) -> tuple[Array, Design]:
     flat = np.where(sources.profiled, ~sources.is_measurement / sources.spread**2, 0.0)
     covariance = inverse_with_flat_priors(add_diagonal(products[:-1, :-1], precision), flat)[0]
     step = (covariance @ (products[:-1, -1] - precision * held))[free]
-    moved = jnp.clip(held[free] + step, -sources.reach[free], sources.reach[free])
+    moved = jnp.clip(held[free] + step, *sources.bounds)
     remainder = moved - held[free]
     root = cholesky(covariance[free][:, free] + jnp.outer(remainder, remainder))
     place = np.eye(sources.size)[free]

@@ -23,13 +23,14 @@ from jaxunfold.model.systematics.weights import keep_positive, polynomial_weight
 class Change(NamedTuple):
     """What an effect adds to each part of the expected counts, or None. The changes of all effects add up:
 
-    exp(log_weights) * (A f + signal) + sum over backgrounds of (1 + rates) * (b + shifts)
+    exp(log_weights) * (A f + signal) + sum over backgrounds of (1 + factors) * (1 + rates) * (b + shifts)
     """
 
     log_weights: Float[Array, " reco"] | None = None
     signal: Float[Array, " reco"] | None = None
     rates: Float[Array, "background reco"] | None = None
     shifts: Float[Array, "background reco"] | None = None
+    factors: Float[Array, "background reco"] | None = None
 
 
 class Context(NamedTuple):
@@ -149,6 +150,13 @@ class BackgroundRate(Effect):
     @property
     def can_turn(self) -> bool:
         return False
+
+
+class BackgroundFactor(BackgroundRate):
+    """A normalisation. It multiplies the rates, and may take a background all the way to zero."""
+
+    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
+        return Change(factors=super().change(xi, values).rates)
 
 
 class FeedIn(Effect):

@@ -24,6 +24,8 @@ from jaxunfold.model.systematics.systematic import Systematic
 MOST_NUISANCES = 2_000
 # The precision of a flat prior: just enough to centre a nuisance that the data say nothing about.
 FLAT_PRECISION = 1e-7
+# That of no prior. It moves even a yield of a million events by only a thousandth of its error.
+FREE_PRECISION = 1e-12
 
 
 class Stack(NamedTuple):
@@ -119,11 +121,12 @@ class Nuisances(Pytree):
     @property
     def precision(self) -> Float[np.ndarray, " nuisance"]:
         """Of each z in the objective."""
-        return np.where(self.is_measurement, 1.0, FLAT_PRECISION)
+        return np.where(self.is_measurement, 1.0, np.where(np.isinf(self.spread), FREE_PRECISION, FLAT_PRECISION))
 
     @property
-    def reach(self) -> Float[np.ndarray, " nuisance"]:
-        return np.array([kind.reach for kind in self.kinds])
+    def bounds(self) -> Float[np.ndarray, "2 free"]:
+        """The lower and upper bounds on the z that are profiled."""
+        return np.reshape([kind.bounds for kind in self.kinds], (-1, 2))[self.free].T
 
     @property
     def spread(self) -> Float[np.ndarray, " nuisance"]:

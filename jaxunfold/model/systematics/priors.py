@@ -22,8 +22,8 @@ class Prior(Pytree):
 
     # Whether it stands for a measurement of z = 0 +- 1; otherwise it is flat.
     is_measurement: ClassVar[bool] = False
-    # The bound on |z|, and the standard deviation of z.
-    reach: ClassVar[float] = math.inf
+    # The bounds on z, and its standard deviation.
+    bounds: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     spread: ClassVar[float] = math.inf
 
     @property
@@ -80,7 +80,7 @@ class Uniform(Prior):
     low: Float[Array, ""]
     high: Float[Array, ""]
 
-    reach: ClassVar[float] = 1.0
+    bounds: ClassVar[tuple[float, float]] = (-1.0, 1.0)
     spread: ClassVar[float] = 1 / math.sqrt(3)
 
     def __init__(self, low: ArrayLike, high: ArrayLike):
@@ -128,6 +128,15 @@ class Free(Prior):
 
     def draw(self, random: np.random.Generator, size: int | None = None) -> Float[np.ndarray, " toy"]:
         return np.full(size or (), self.nominal)
+
+
+class FreeFactor(Free):
+    """`Free` for a factor, which starts at one and cannot be negative."""
+
+    bounds: ClassVar[tuple[float, float]] = (-1.0, math.inf)
+
+    def __init__(self) -> None:
+        super().__init__(1.0)
 
 
 STANDARD = Normal(0.0, 1.0)

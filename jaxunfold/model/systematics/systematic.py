@@ -21,8 +21,8 @@ from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import UNNAMED
 from jaxunfold.model.systematics import variations
-from jaxunfold.model.systematics.effects import BackgroundRate, Effect, Polynomial, WeightFunction
-from jaxunfold.model.systematics.priors import STANDARD, Free, Normal, Prior, Uniform
+from jaxunfold.model.systematics.effects import BackgroundFactor, BackgroundRate, Effect, Polynomial, WeightFunction
+from jaxunfold.model.systematics.priors import STANDARD, FreeFactor, Normal, Prior, Uniform
 from jaxunfold.model.systematics.variations import VariationLike
 from jaxunfold.model.systematics.weights import fit_events, fit_sets, monomials
 
@@ -163,7 +163,7 @@ class Systematic(Pytree):
         factors = np.ones(len(slot)) if weights is None else as_column("weights", weights, len(slot))
         if not is_traced(drawn, sampled):
             reach = np.abs(drawn - sampled.centre).max(initial=0) / sampled.width
-            if reach > min(sampled.reach + 1e-6, FURTHEST_DRAW):
+            if reach > min(sampled.bounds[1] + 1e-6, FURTHEST_DRAW):
                 raise InputError(f"values of {label} lie outside the distribution given as sampled")
         origin = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, 1)
         terms = monomials(((drawn - origin) / sampled.width)[:, None], degree)
@@ -343,9 +343,12 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """The backgrounds named in `of`, or all, times xi. Without a `prior` xi is free, for control regions to fix."""
-        effect = BackgroundRate(np.ones(1), np.ones(()), None if of is None else _names(of))
-        return cls(name, prior or Free(1.0), effect, group=group, profiled=profiled)
+        """The backgrounds named in `of`, or all, times xi, with their other uncertainties.
+
+        Without a `prior` xi is free above zero, for control regions to fix.
+        """
+        effect = BackgroundFactor(np.ones(1), np.ones(()), None if of is None else _names(of))
+        return cls(name, prior or FreeFactor(), effect, group=group, profiled=profiled)
 
 
 def _names(name: Names) -> tuple[str, ...]:
