@@ -52,7 +52,11 @@ def _project(found: Outcome, folding: Float[Array, "reco bin"]) -> Outcome:
     centre = found.values
     measured = jnp.isfinite(variances(found.covariance))
     errors = jnp.sqrt(jnp.where(measured, variances(found.covariance), 1.0) + 1e-300)
-    correlation = finite_part(found.covariance) * (measured & measured[:, None]) / errors / errors[:, None]
+    covariance = finite_part(found.covariance)
+    if found.normalisation is not None:
+        # Or the cheapest way to zero would be to shrink the whole spectrum.
+        covariance -= found.normalisation.T @ found.normalisation
+    correlation = covariance * (measured & measured[:, None]) / errors / errors[:, None]
     correlation = add_diagonal(correlation, RIDGE + ~measured)
     forces = minimum(_Forces(centre / errors, correlation), jnp.zeros_like(centre)).x
     moves = correlation @ forces

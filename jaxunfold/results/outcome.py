@@ -19,7 +19,10 @@ from jaxunfold.solver.newton import Status
 
 
 class Outcome(NamedTuple):
-    """The covariances and errors are None without a Hessian. `nuisance_errors` are in standard coordinates."""
+    """The covariances and errors are None without a Hessian. `nuisance_errors` are in standard coordinates.
+
+    `normalisation` holds the shifts of the values by the errors that the likelihood keeps out of the fit.
+    """
 
     params: Float[Array, " parameter"]
     status: Int[Array, ""]
@@ -32,6 +35,7 @@ class Outcome(NamedTuple):
     goodness: Goodness
     nuisance_errors: Float[Array, " nuisance"] | None
     intervals: CountIntervals | None
+    normalisation: Float[Array, "source bin"] | None
 
 
 def outcome(problem: Problem, x: Array, status: Array, normal: laplace.Laplace | None = None) -> Outcome:
@@ -43,7 +47,7 @@ def outcome(problem: Problem, x: Array, status: Array, normal: laplace.Laplace |
     terms = problem.terms(x, expected)
     deviance = misfit.deviance(expected)
     statistic = deviance.value + 2 * terms.constraint
-    covariance = errors = intervals = None
+    covariance = errors = intervals = normalisation = None
     if model.hessian_free:
         dof = laplace.probed_dof(*lax.stop_gradient((problem, x)))
     else:
@@ -56,6 +60,7 @@ def outcome(problem: Problem, x: Array, status: Array, normal: laplace.Laplace |
             statistic = jnp.maximum(statistic - laplace.unfitted_relief(problem, x, normal, unfitted), 0.0)
         if (reporting := model.spectrum.reporting) is not None and gain is not None:
             intervals = CountIntervals(values, gain, misfit.dispersion * reporting.folding.T)
+            normalisation = None if (shifts := misfit.unfitted(expected)) is None else shifts @ gain.T
             # No bin is known to better than one event.
             least = jnp.maximum(intervals.slope**2 - hessian_diagonal(covariance), 0.0)
             covariance = add_diagonal(covariance, jnp.where(reporting.unmeasured, jnp.inf, least))
@@ -72,4 +77,5 @@ def outcome(problem: Problem, x: Array, status: Array, normal: laplace.Laplace |
         goodness=Goodness.of(deviance._replace(value=statistic), dof),
         nuisance_errors=errors,
         intervals=intervals,
+        normalisation=normalisation,
     )
