@@ -172,7 +172,11 @@ def _round(plan: Plan, problem: Problem, held: Array) -> tuple[Array, Design]:
     hessian = columns.T @ weighted
     ridge = 1 + 1e-12 * hessian_diagonal(hessian)
     moves = jnp.concatenate([linear.nuisance_jacobian(x), (misfit.counts - misfit.total(expected))[None]]).T
-    absorbed = inverse_and_logdet(add_diagonal(hessian, ridge))[0] @ (weighted.T @ moves)
+    inverse = inverse_and_logdet(add_diagonal(hessian, ridge))[0]
+    absorbed = inverse @ (weighted.T @ moves)
+    # The inverse has about four digits. With many events, what its rounding leaves would pass for a measurement.
+    for _ in range(2):
+        absorbed += inverse @ (weighted.T @ (moves - columns @ absorbed) - ridge[:, None] * absorbed)
     left = moves - columns @ absorbed
     products = left.T @ weigh(weights, left) + absorbed.T * ridge @ absorbed
 
