@@ -131,12 +131,12 @@ def as_backgrounds(background: BackgroundLike | None, bins: Binning, signed: boo
     """Checked backgrounds by name. The keys of a dict name data sets if they can, and otherwise backgrounds."""
     if background is None:
         return {}
-    if not isinstance(background, Mapping) or _is_by_dataset(background, bins):
+    if not isinstance(background, Mapping) or is_by_dataset(background, bins):
         return {UNNAMED: as_background("background", background, bins, signed)}
     return {str(name): as_background(f"background[{name!r}]", part, bins, signed) for name, part in background.items()}
 
 
-def _is_by_dataset(parts: Mapping[str, object], bins: Binning) -> bool:
+def is_by_dataset(parts: Mapping[str, object], bins: Binning) -> bool:
     return isinstance(bins, Stacked) and len(parts) > 0 and set(map(str, parts)) <= set(bins.names)
 
 
@@ -148,7 +148,7 @@ def as_background(name: str, background: BackgroundLike, bins: Binning, signed: 
         return background
     if not isinstance(background, Mapping):
         return as_measured(name, background, bins, nonnegative=not signed)
-    if not isinstance(bins, Stacked) or not _is_by_dataset(background, bins):
+    if not isinstance(bins, Stacked) or not is_by_dataset(background, bins):
         known = list(bins.names) if isinstance(bins, Stacked) else "none"
         raise InputError(f"{name} has the entries {list(background)}, but the response's data sets are: {known}")
     given = {str(key): part for key, part in background.items()}

@@ -36,6 +36,10 @@ def _nuisances(result: Estimate) -> dict[str, str]:
     values = result.nuisances
     errors = {} if result.record.nuisances is None or result.record.nuisances.errors is None else result.nuisance_errors
     names = list(result.impacts() if len(values) > MOST_NUISANCES and errors else values)
+    if result.record.nuisances is not None and len(names) > MOST_NUISANCES:
+        # One without a prior is a measurement in its own right.
+        has_prior = dict(zip(values, np.isfinite(result.record.nuisances.sigmas), strict=True))
+        names.sort(key=lambda name: bool(has_prior[name]))
     facts = {
         f"nuisance {name}": f"{values[name]:z.3g}" + (f" +- {errors[name]:.2g}" if errors else "")
         for name in names[:MOST_NUISANCES]

@@ -235,6 +235,8 @@ def _check_agreement(name: str, prior: Prior, systematic: Systematic, first_prio
     numbers = (prior.centre, prior.width), (first_prior.centre, first_prior.width)
     if type(prior) is not type(first_prior) or not (is_traced(numbers) or np.allclose(*numbers, rtol=1e-12, atol=0)):
         raise InputError(f"the systematics named {name!r} are one nuisance parameter, but have two priors")
+    if systematic.source is not None and first.source is not None and len(systematic.names) != len(first.names):
+        raise InputError(f"the systematics named {systematic.name!r} have different numbers of replicas")
     if systematic.profiled != first.profiled:
         raise InputError(f"the systematics named {name!r} are one nuisance parameter, but only one is profiled")
     if None not in (systematic.group, first.group) and systematic.group != first.group:

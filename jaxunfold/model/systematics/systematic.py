@@ -271,7 +271,7 @@ class Systematic(Pytree):
         cls,
         name: str,
         responses: Sequence[Response | ArrayLike] | None = None,
-        backgrounds: Mapping[str, Sequence[CountsLike]] | None = None,
+        backgrounds: Mapping[str, Sequence[CountsLike]] | Sequence[CountsLike] | None = None,
         *,
         group: str | None = None,
         profiled: bool = True,
@@ -279,7 +279,8 @@ class Systematic(Pytree):
         """From equally likely universes, PDF replicas or bootstraps, whose sample covariance is the uncertainty.
 
         Each replica becomes a standard normal parameter, "name 1" and so on, that scales its distance from the
-        replicas' mean. `backgrounds` holds, by name, the same replicas of some backgrounds.
+        replicas' mean. `backgrounds` holds, by name, the same replicas of some backgrounds; or just those of one
+        without a name.
         """
         effects: list[Effect] = []
         counts = set()
@@ -289,11 +290,16 @@ class Systematic(Pytree):
                 variations.ResponseShift(d, None) for d in variations.deviations(f"replicas of {name!r}", matrices)
             ]
             counts.add(len(matrices))
-        for key, replicas in (backgrounds or {}).items():
-            label = f"replicas of {name!r} for {key!r}"
-            shifts = variations.deviations(label, [as_flat_counts(label, each).counts for each in replicas])
-            effects += [variations.BackgroundDeviation({str(key): shift}) for shift in shifts]
-            counts.add(len(replicas))
+        named = (
+            backgrounds if isinstance(backgrounds, Mapping) else {} if backgrounds is None else {UNNAMED: backgrounds}
+        )
+        counts |= set(map(len, named.values()))
+        if named and len(counts) == 1:
+            label = f"backgrounds of {name!r}"
+            replicas = [
+                _by_background(label, dict(zip(named, each, strict=True))) for each in zip(*named.values(), strict=True)
+            ]
+            effects += map(variations.BackgroundDeviation, variations.deviations(label, replicas))
         if len(counts) != 1:
             raise InputError(f"systematic {name!r} needs equally many replicas of each part, but has {sorted(counts)}")
         names = [f"{name} {k + 1}" for k in range(counts.pop())]
@@ -370,7 +376,7 @@ def _check_degree(label: str, degree: int) -> None:
         raise InputError(f"degree of {label} must be a whole number from 1 to {MOST_DEGREE}, not {degree!r}")
 
 
-def _by_background(name: str, given: CountsLike | None) -> dict[str, Array | dict[str, Array]]:
+def _by_background(name: str, given: CountsLike | None) -> variations.ByBackground:
     def checked(label: str, counts: CountsLike) -> Array | dict[str, Array]:
         if isinstance(counts, Mapping):
             return {str(key): as_flat_counts(f"{label}[{key!r}]", part).counts for key, part in counts.items()}

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, is_traced, namespace, replace
 from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.detector.binning import Binning, Stacked
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, as_matrix, entries
 from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
+from jaxunfold.model.backgrounds import UNNAMED, is_by_dataset
 from jaxunfold.model.systematics.effects import Change, Context, Effect
 
 Matrix: TypeAlias = Array | Sparse
 # A whole response, or those of some data sets by name.
 Variation: TypeAlias = Response | Matrix | dict[str, "Response | Matrix"]
 VariationLike: TypeAlias = Response | ArrayLike | Mapping[str, "Response | ArrayLike"]
+# Counts by the name of a background, and perhaps by data set.
+ByBackground: TypeAlias = dict[str, "Array | dict[str, Array]"]
+Tree = TypeVar("Tree")
+
+# A variation may take an efficiency past one. Past this it holds something else, such as numbers of events.
+MOST_EFFICIENCY = 2.0
 
 
 def even_share(xi: Float[Array, ""]) -> Float[Array, ""]:
@@ -89,21 +97,21 @@ class VariedResponse(_Varied):
 class VariedBackgrounds(_Varied):
     """The named backgrounds move to `up` at xi = 1, and to `down` at -1; a missing side mirrors the other."""
 
-    up: dict[str, Array | dict[str, Array]]
-    down: dict[str, Array | dict[str, Array]]
+    up: ByBackground
+    down: ByBackground
 
     def bind(self, context: Context) -> Effect:
         backgrounds = context.required_backgrounds()
-        backgrounds.rows(context.label, (*self.up, *self.down))
+        up, down = (_named(side, context) for side in (self.up, self.down))
         odd = []
         even = []
         for name, nominal in zip(backgrounds.names, backgrounds.means, strict=True):
             label = f"{context.label}, for the background {name!r},"
             sides = [
                 _counts_difference(label, side[name], nominal, context.response.reco_bins) if name in side else None
-                for side in (self.up, self.down)
+                for side in (up, down)
             ]
-            parts = (None, None) if name not in self.up | self.down else _odd_and_even(*sides)
+            parts = (None, None) if name not in {*up, *down} else _odd_and_even(*sides)
             odd.append(0 * nominal if parts[0] is None else parts[0])
             even.append(0 * nominal if parts[1] is None else parts[1])
         xp = namespace(odd, even)
@@ -113,28 +121,41 @@ class VariedBackgrounds(_Varied):
 class BackgroundDeviation(_Varied):
     """Adds xi times these counts to the named backgrounds."""
 
-    deviations: dict[str, Float[Array, " reco"]]
+    deviations: ByBackground
 
     def bind(self, context: Context) -> Effect:
         backgrounds = context.required_backgrounds()
+        bins = context.response.reco_bins
         parts = [
-            backgrounds.rows(context.label, (name,))[:, None] * context.per_reco_bin(deviation)
-            for name, deviation in self.deviations.items()
+            backgrounds.rows(context.label, (name,))[:, None]
+            * _counts_difference(f"{context.label}, for the background {name!r},", shift, np.zeros(bins.size), bins)
+            for name, shift in _named(self.deviations, context).items()
         ]
         return BackgroundShift(sum(parts[1:], parts[0]), None)
 
 
-def deviations(name: str, replicas: Sequence[Array]) -> Float[Array, "replica ..."]:
+def _named(given: ByBackground, context: Context) -> Mapping[str, CountsLike]:
+    """By the names of the model's backgrounds. The one without a name may be given by data set."""
+    backgrounds = context.required_backgrounds()
+    if backgrounds.names == (UNNAMED,) and is_by_dataset(given, context.response.reco_bins):
+        return {UNNAMED: given}
+    backgrounds.rows(context.label, tuple(given))
+    return given
+
+
+def deviations(name: str, replicas: Sequence[Tree]) -> list[Tree]:
     """Each replica's distance from their mean, scaled so that the outer products add up to their covariance."""
-    if len(replicas) < 2 or len({np.shape(replica) for replica in replicas}) > 1:
-        shapes = sorted({np.shape(replica) for replica in replicas})
-        raise InputError(f"{name} must be two or more of one shape, but are {len(replicas)} of {shapes}")
-    stacked = namespace(replicas).stack(replicas)
-    return (stacked - stacked.mean(axis=0)) / np.sqrt(len(replicas) - 1)
+    shapes = sorted({str(jax.tree.map(np.shape, replica)) for replica in replicas})
+    if len(replicas) < 2 or len(shapes) > 1:
+        raise InputError(f"{name} must be two or more of one shape, but are {len(replicas)} of {', '.join(shapes)}")
+    mean = jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *replicas)
+    return [jax.tree.map(lambda x, centre: (x - centre) / np.sqrt(len(replicas) - 1), each, mean) for each in replicas]
 
 
 def whole_matrix(name: str, given: Response | ArrayLike) -> Float[Array, "reco true"]:
     """The dense matrix of a response, with its feed-in."""
+    if isinstance(given, Mapping):
+        raise InputError(f"{name} is a dict: join its data sets as the nominal ones, with Response.join_datasets")
     own = given if isinstance(given, Response) else as_matrix(name, given)
     return dense(_with_feed_in(own, own))
 
@@ -174,7 +195,7 @@ def _difference(context: Context, variation: Variation) -> Matrix:
     """The variation less the nominal response, with the feed-in if the variation knows its own."""
     nominal = context.response
     if not isinstance(variation, dict):
-        _check_fits(context.label, variation, nominal.shape, nominal.true_bins, nominal.reco_bins)
+        _check_fits(context.label, variation, nominal, nominal.reco_bins)
         return _combined((1.0, _with_feed_in(variation, variation)), (-1.0, _with_feed_in(nominal, variation)))
     bins = _datasets(context.label, variation, nominal.reco_bins)
     blocks = []
@@ -182,7 +203,7 @@ def _difference(context: Context, variation: Variation) -> Matrix:
         block = np.zeros((span.stop - span.start, nominal.shape[1]))
         if name in variation:
             own = variation[name]
-            _check_fits(f"{context.label}, for {name!r},", own, block.shape, nominal.true_bins, bins.parts[name])
+            _check_fits(f"{context.label}, for {name!r},", own, nominal, bins.parts[name])
             exposure = 1.0 if nominal.exposures is None else nominal.exposures[number]
             block = exposure * dense(_with_feed_in(own, own)) - dense(_with_feed_in(nominal, own))[span]
         blocks.append(block)
@@ -199,14 +220,17 @@ def _with_feed_in(response: Response | Matrix, variation: Response | Matrix) -> 
     return _combined((1.0, response.matrix), (1.0, response.outside.columns.T @ response.outside.anchors))
 
 
-def _check_fits(label: str, given: Response | Matrix, shape: tuple[int, ...], true: Binning, reco: Binning) -> None:
-    if given.shape != shape:
+def _check_fits(label: str, given: Response | Matrix, nominal: Response, reco: Binning) -> None:
+    if given.shape != (shape := (reco.size, nominal.shape[1])):
         raise InputError(f"{label} has a matrix of shape {given.shape}, not {shape}")
-    for side, own, nominal in (
-        (("true", given.true_bins, true), ("reco", given.reco_bins, reco)) if isinstance(given, Response) else ()
-    ):
-        if own.ends is not None and nominal.ends is not None and not nominal.matches(own):
-            raise InputError(f"{label} has other {side} bin edges than the response")
+    if isinstance(given, Response):
+        for side, own, wanted in (("true", given.true_bins, nominal.true_bins), ("reco", given.reco_bins, reco)):
+            if own.ends is not None and wanted.ends is not None and not wanted.matches(own):
+                raise InputError(f"{label} has other {side} bin edges than the response")
+    elif nominal.probabilities and not is_traced(given) and (most := given.sum(axis=0).max()) > MOST_EFFICIENCY:
+        raise InputError(
+            f"{label} has a column that sums to {most:g}: for numbers of events, pass Response.from_migrations(...)"
+        )
 
 
 def _datasets(label: str, by_name: Mapping[str, object], bins: Binning) -> Stacked:
