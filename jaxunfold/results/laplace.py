@@ -99,8 +99,11 @@ def propagate(problem: Problem, x: Float[Array, " parameter"], normal: Laplace) 
     reweighted = model.response.generated_variance is not None or misfit.has_other_weights
     gain = turns = None
     if reweighted or unfitted is not None or model.sources.can_turn:
-        spread = problem.jacobian(x) @ cross.T
-        gain = weigh(misfit.information(expected), spread).T
+        jacobian = problem.jacobian(x)
+        spread = jacobian @ cross.T
+        # Counts that only a bin at zero could fill would have an endless weight, so it is raised by its error.
+        raised = square_root(hessian_diagonal(normal.covariance) * ~normal.free) * model.spectrum.is_binned
+        gain = weigh(misfit.information(expected + jnp.abs(jacobian) @ raised), spread).T
         if reweighted:
             # The fit's weights are not the whole truth about the noise, which this puts in their place.
             noise = gain @ weigh(misfit.covariance(expected), gain.T)
@@ -175,7 +178,7 @@ def linearise(problem: Problem, x: Float[Array, " parameter"], values: Float[Arr
     expected = model.expected(x)
     normal = laplace(problem, x)
     propagation = propagate(problem, x, normal)
-    weighted = weigh(misfit.information(expected), problem.jacobian(x)).T
+    weighted = weigh(misfit.information(expected), problem.jacobian(x) * normal.free).T
 
     hessian, free = exact_hessian(problem, x)
     pulled = to_reported(problem, x, inverse_and_logdet(restrict(formed(hessian), free))[0] * jnp.outer(free, free))
@@ -267,10 +270,12 @@ def covariance_times(problem: Problem, x: Float[Array, " parameter"], weights: A
     if unfitted is None and not problem.misfit.has_other_weights:
         return push(moved)
     information = problem.misfit.information(expected)
-    gain = weigh(information, fold(moved))
+    free = ~problem.domain.at_bound(x)
+    spread = fold(free * moved)
+    gain = weigh(information, spread)
     noise = 0 * gain if unfitted is None else (unfitted @ gain) @ unfitted
     if problem.misfit.has_other_weights:
         prediction = model.prediction_variance(model.values(x))
-        noise += weigh(problem.misfit.covariance(expected), gain) - fold(moved)
+        noise += weigh(problem.misfit.covariance(expected), gain) - spread
         noise += 0.0 if prediction is None else prediction * gain
-    return push(moved + solved(jax.linear_transpose(fold, x)(weigh(information, noise))[0]))
+    return push(moved + solved(free * jax.linear_transpose(fold, x)(weigh(information, noise))[0]))

@@ -21,8 +21,8 @@ from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import UNNAMED
 from jaxunfold.model.systematics import variations
-from jaxunfold.model.systematics.effects import BackgroundRate, Effect, Polynomial, WeightFunction
-from jaxunfold.model.systematics.priors import STANDARD, Free, Normal, Prior, Uniform
+from jaxunfold.model.systematics.effects import BackgroundFactor, BackgroundRate, Effect, Polynomial, WeightFunction
+from jaxunfold.model.systematics.priors import STANDARD, FreeFactor, Normal, Prior, Uniform
 from jaxunfold.model.systematics.variations import VariationLike
 from jaxunfold.model.systematics.weights import fit_events, fit_sets, monomials
 
@@ -163,7 +163,7 @@ class Systematic(Pytree):
         factors = np.ones(len(slot)) if weights is None else as_column("weights", weights, len(slot))
         if not is_traced(drawn, sampled):
             reach = np.abs(drawn - sampled.centre).max(initial=0) / sampled.width
-            if reach > min(sampled.reach + 1e-6, FURTHEST_DRAW):
+            if reach > min(sampled.bounds[1] + 1e-6, FURTHEST_DRAW):
                 raise InputError(f"values of {label} lie outside the distribution given as sampled")
         origin = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, 1)
         terms = monomials(((drawn - origin) / sampled.width)[:, None], degree)
@@ -271,7 +271,7 @@ class Systematic(Pytree):
         cls,
         name: str,
         responses: Sequence[Response | ArrayLike] | None = None,
-        backgrounds: Mapping[str, Sequence[CountsLike]] | None = None,
+        backgrounds: Mapping[str, Sequence[CountsLike]] | Sequence[CountsLike] | None = None,
         *,
         group: str | None = None,
         profiled: bool = True,
@@ -279,7 +279,8 @@ class Systematic(Pytree):
         """From equally likely universes, PDF replicas or bootstraps, whose sample covariance is the uncertainty.
 
         Each replica becomes a standard normal parameter, "name 1" and so on, that scales its distance from the
-        replicas' mean. `backgrounds` holds, by name, the same replicas of some backgrounds.
+        replicas' mean. `backgrounds` holds, by name, the same replicas of some backgrounds; or just those of one
+        without a name.
         """
         effects: list[Effect] = []
         counts = set()
@@ -289,11 +290,16 @@ class Systematic(Pytree):
                 variations.ResponseShift(d, None) for d in variations.deviations(f"replicas of {name!r}", matrices)
             ]
             counts.add(len(matrices))
-        for key, replicas in (backgrounds or {}).items():
-            label = f"replicas of {name!r} for {key!r}"
-            shifts = variations.deviations(label, [as_flat_counts(label, each).counts for each in replicas])
-            effects += [variations.BackgroundDeviation({str(key): shift}) for shift in shifts]
-            counts.add(len(replicas))
+        named = (
+            backgrounds if isinstance(backgrounds, Mapping) else {} if backgrounds is None else {UNNAMED: backgrounds}
+        )
+        counts |= set(map(len, named.values()))
+        if named and len(counts) == 1:
+            label = f"backgrounds of {name!r}"
+            replicas = [
+                _by_background(label, dict(zip(named, each, strict=True))) for each in zip(*named.values(), strict=True)
+            ]
+            effects += map(variations.BackgroundDeviation, variations.deviations(label, replicas))
         if len(counts) != 1:
             raise InputError(f"systematic {name!r} needs equally many replicas of each part, but has {sorted(counts)}")
         names = [f"{name} {k + 1}" for k in range(counts.pop())]
@@ -343,9 +349,12 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """The backgrounds named in `of`, or all, times xi. Without a `prior` xi is free, for control regions to fix."""
-        effect = BackgroundRate(np.ones(1), np.ones(()), None if of is None else _names(of))
-        return cls(name, prior or Free(1.0), effect, group=group, profiled=profiled)
+        """The backgrounds named in `of`, or all, times xi, with their other uncertainties.
+
+        Without a `prior` xi is free above zero, for control regions to fix.
+        """
+        effect = BackgroundFactor(np.ones(1), np.ones(()), None if of is None else _names(of))
+        return cls(name, prior or FreeFactor(), effect, group=group, profiled=profiled)
 
 
 def _names(name: Names) -> tuple[str, ...]:
@@ -367,7 +376,7 @@ def _check_degree(label: str, degree: int) -> None:
         raise InputError(f"degree of {label} must be a whole number from 1 to {MOST_DEGREE}, not {degree!r}")
 
 
-def _by_background(name: str, given: CountsLike | None) -> dict[str, Array | dict[str, Array]]:
+def _by_background(name: str, given: CountsLike | None) -> variations.ByBackground:
     def checked(label: str, counts: CountsLike) -> Array | dict[str, Array]:
         if isinstance(counts, Mapping):
             return {str(key): as_flat_counts(f"{label}[{key!r}]", part).counts for key, part in counts.items()}
