@@ -42,7 +42,7 @@ from jaxunfold.model.spectra.smooth import Species
 from jaxunfold.model.spectra.splines import Splines
 from jaxunfold.model.systematics import effects, variations
 from jaxunfold.model.systematics.nuisances import Nuisance
-from jaxunfold.model.systematics.priors import Free, Normal, Uniform
+from jaxunfold.model.systematics.priors import Free, FreeFactor, Normal, Uniform
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.model.trial import Trial
 from jaxunfold.results import intervals
@@ -231,9 +231,11 @@ _TABLE = [
     Kind("normal prior", Normal, "mean sigma"),
     Kind("uniform prior", Uniform, "low high"),
     Kind("no prior", Free, "nominal"),
+    Kind("free factor", FreeFactor, caches="nominal"),
     Kind("polynomial weights", effects.Polynomial, "coefficients nominal offset"),
     Kind("weight function", effects.WeightFunction, "function arguments takes_number=scalar", caches="reco"),
     Kind("background rate", effects.BackgroundRate, "uncertainty nominal of"),
+    Kind("background factor", effects.BackgroundFactor, "uncertainty nominal of"),
     Kind("varied response", variations.VariedResponse, "up down"),
     Kind("response shift", variations.ResponseShift, "odd even"),
     Kind("varied backgrounds", variations.VariedBackgrounds, "up down"),

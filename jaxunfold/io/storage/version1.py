@@ -13,11 +13,12 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, replace, to_host
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import inverse_and_logdet
+from jaxunfold.detector.counts import Counts
 from jaxunfold.errors import InputError
 from jaxunfold.io.storage.documents import Node, mapping
 from jaxunfold.io.storage.missing import IncompleteModel
 from jaxunfold.io.storage.reader import Reader
+from jaxunfold.model.likelihoods.base import Observed
 from jaxunfold.model.likelihoods.gaussian import GaussianMisfit
 from jaxunfold.model.likelihoods.poisson import PoissonMisfit, deviance_moments
 from jaxunfold.model.model import Model
@@ -399,11 +400,13 @@ def _linearise(model: Model, trial: Trial, x: Array, covariance: Array, share: A
     problem = trial.problem(model)
     misfit = problem.misfit
     if isinstance(misfit, PoissonMisfit):
-        misfit = replace(misfit, share=share)
-    elif isinstance(misfit, GaussianMisfit) and misfit.normalisation is not None:
-        common = misfit.normalisation**2 * misfit.counts * misfit.counts[:, None]
-        precision = inverse_and_logdet(inverse_and_logdet(misfit.precision)[0] + common)[0]
-        misfit = replace(misfit, spread=misfit.spread + common, precision=precision, normalisation=None)
+        misfit = replace(misfit, share=share, weighted=False)
+    elif isinstance(misfit, GaussianMisfit):
+        # In counts of zero the likelihood finds no normalisation to leave out.
+        nothing = 0 * misfit.counts
+        variance = model.prediction_variance(problem.estimate)
+        whole = model.likelihood.given(Observed(Counts(nothing), model.off, nothing, variance, model.dataset_sizes))
+        misfit = replace(whole, counts=misfit.counts)
     problem = replace(problem, misfit=misfit, information=None)
     found = laplace.linearise(problem, x, model.values(x))
     size = model.spectrum.size

@@ -225,7 +225,7 @@ if storage.VERSION > 1:
             ju.shapes.BrokenPowerLaw(), [9, 1, 2, 3], bounds={"break": (2, None)}, frozen="index1", exposure=5.0
         ),
         "cutoff": ju.shapes.CutoffPowerLaw,
-        "free": ju.Free,
+        "free": lambda: [ju.Free(2.0), ju.Systematic.normalisation("free")],
     }
     RESULTS |= {
         "strict": lambda: ju.unfold(response(), counts(), assume="falling"),
