@@ -6,6 +6,7 @@ from .export import to_csv as to_csv
 from .export import to_hist as to_hist
 from .export import to_pandas as to_pandas
 from .export import to_root as to_root
+from .flux_points import FluxPoints as FluxPoints
 from .hepdata import to_hepdata as to_hepdata
 from .ogip.observation import Observation as Observation
 from .ogip.observation import read_ogip as read_ogip

@@ -1,4 +1,4 @@
-"""Common true bins for responses that each have their own."""
+"""Responses on other true bins: common ones for several runs, or those of another energy scale."""
 
 from __future__ import annotations
 
@@ -50,3 +50,18 @@ def shares(own: Float[np.ndarray, " own_edge"], common: Float[np.ndarray, " edge
     inside = (rows >= 0) & (rows < len(own) - 1)
     shape = len(own) - 1, len(common) - 1
     return scipy.sparse.csc_array((share[inside], (rows[inside], columns[inside])), shape=shape)
+
+
+def rescaled(
+    matrix: Float[np.ndarray | csc_array, "reco true"], edges: Float[np.ndarray, " edge"], factor: float
+) -> Float[np.ndarray | csc_array, "reco true"]:
+    """The response of an instrument that takes each photon for one of `factor` times its energy."""
+    import scipy.sparse
+
+    seen = factor * edges
+    # Photons from beyond the true range now reach it. They follow the outermost bin, as they would for E^-2.
+    cuts = np.concatenate([edges[:1][edges[:1] < seen[0]], seen, edges[-1:][edges[-1:] > seen[-1]]])
+    photons = np.diff(cuts) / (cuts[1:] + cuts[:-1]) ** 2
+    own = np.searchsorted(seen, cuts[:-1], "right").clip(1, len(seen) - 1) - 1
+    growth = photons / photons[np.searchsorted(cuts, seen[own])]
+    return matrix @ (shares(edges, cuts) @ scipy.sparse.csc_array((growth, (np.arange(len(own)), own))))

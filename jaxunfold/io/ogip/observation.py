@@ -10,19 +10,32 @@ from typing import Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxunfold._core.arrays import as_floats
+from jaxunfold.detector.matrices import entries
 from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold.errors import InputError, warn
 from jaxunfold.io.files import FilePath
+from jaxunfold.io.flux_points import FluxPoints
 from jaxunfold.io.ogip.extensions import ROUNDING, check_unit, existing
-from jaxunfold.io.ogip.joining import common_edges, shares
+from jaxunfold.io.ogip.joining import common_edges, rescaled, shares
 from jaxunfold.io.ogip.pha import Spectrum, read_spectrum
 from jaxunfold.io.ogip.rmf import MOST_DENSE_CELLS, Redistribution, read_redistribution
+from jaxunfold.methods.fit import fit
 from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.model.model import Model
+from jaxunfold.model.spectra.basis import edges_of
+from jaxunfold.model.spectra.parameters import BoundsLike, InitialLike
+from jaxunfold.model.spectra.shaped import ShapedSplines, ShapeLike
+from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.fit import Fit
 
 # A file; None for the one that the PHA's header names; False for none.
 Link: TypeAlias = FilePath | Literal[False] | None
 Range: TypeAlias = Sequence[float] | None
+
+# No calibration is worse, so a larger number was meant in per cent.
+LARGEST_SCALE_ERROR = 0.5
 
 
 class Observation(NamedTuple):
@@ -47,9 +60,60 @@ class Observation(NamedTuple):
     files: tuple[Path, ...]
     names: tuple[str, ...]
 
-    def flux(self, result: Estimate) -> Estimate:
+    def flux(self, result: Estimate) -> FluxPoints:
         """A result of these data as dN/dE = values / (bin width x exposure), per cm2, second and `unit`."""
-        return result.density().scale(1 / self.exposure, f"photons / (cm2 s {self.unit})")
+        return FluxPoints.on_exposure(result.density(), self.exposure, self.unit)
+
+    def fit(
+        self,
+        shape: ShapeLike,
+        initial: InitialLike,
+        *,
+        bounds: BoundsLike | None = None,
+        frozen: str | Iterable[str] = (),
+        systematics: Systematic | Sequence[Systematic] = (),
+    ) -> Fit:
+        """A forward-folding fit of dN/dE = `shape`, per cm2, second and `unit`. See `ShapedSplines` for the rest."""
+        spectrum = ShapedSplines(shape, initial, bounds=bounds, frozen=frozen, exposure=self.exposure)
+        model = Model(self.response, spectrum=spectrum, background=self.background, systematics=systematics)
+        return fit(model, self.counts)
+
+    def energy_scale(
+        self,
+        name: str,
+        uncertainty: float,
+        runs: str | int | Iterable[str | int] | None = None,
+        *,
+        group: str | None = None,
+        profiled: bool = True,
+    ) -> Systematic:
+        """One instrument's energy scale: it responds to the energy E as its files say for E (1 + uncertainty)^xi.
+
+        So its area moves with its redistribution, as in Nigro et al., A&A 625 (2019) A10. xi is standard normal.
+
+        Args:
+            name: of the nuisance parameter.
+            uncertainty: relative, such as 0.15.
+            runs: the instrument's, by their `names` or their numbers; by default all.
+        """
+        size = float(as_floats("uncertainty", uncertainty, (), positive=True))
+        if size > LARGEST_SCALE_ERROR:
+            raise InputError(f"uncertainty is a fraction of at most {LARGEST_SCALE_ERROR:g}, such as 0.15, not {size:g}")
+        import scipy.sparse
+
+        chosen = np.repeat(self._chosen(runs), [part.size for part in self.response.reco_bins.species])
+        nominal = entries(self.response.matrix).to_scipy()
+        own = scipy.sparse.diags_array(1.0 * chosen) @ nominal
+        edges = np.asarray(edges_of(self.response.true_bins))
+        up, down = (nominal - own + rescaled(own, edges, (1 + size) ** xi) for xi in (1, -1))
+        return Systematic.from_responses(name, up, down, group=group, profiled=profiled)
+
+    def _chosen(self, runs: str | int | Iterable[str | int] | None) -> Bool[np.ndarray, " run"]:
+        listed = self.names if runs is None else [runs] if isinstance(runs, str | int | np.integer) else list(runs)
+        chosen = [run in listed or number in listed for number, run in enumerate(self.names)]
+        if not listed or set(listed) - {*self.names, *range(len(self.names))}:
+            raise InputError(f"runs must be some of {self.names}, or their numbers from 0, but is {runs!r}")
+        return np.array(chosen)
 
 
 class _Run(NamedTuple):
@@ -76,7 +140,8 @@ def read_ogip(
 
     The expected signal of a channel is EXPOSURE x AREASCAL x sum over true bins of RMF x ARF x photon flux, and
     alpha is the on/off ratio of EXPOSURE x AREASCAL x BACKSCAL. Channels are kept if they have QUALITY 0 and lie
-    wholly inside `energy_range`, and true bins if they can reach such a channel.
+    wholly inside `energy_range`, and true bins if they can reach such a channel. Counts in channels that no true bin
+    reaches are background: without off counts, those channels are left out with a warning.
 
     Args:
         pha: the on counts: a file, or several. Each keeps its own exposure, channels and background.
@@ -188,6 +253,13 @@ def _read_run(
                 f"{spectrum.path} sets SYS_ERR, an error of each channel that Poisson counts have no place for: "
                 "set it to 0, and state the uncertainty as a Systematic"
             )
+    unreached = used & (response.matrix.sum(axis=1) == 0)
+    if off is None and on.counts[unreached].any() and (used & ~unreached).any():
+        warn(
+            f"{path} has {on.counts[unreached].sum():g} counts in channels that no true energy reaches. They are "
+            "background, but there are no off counts: these channels are left out, and the others hold some of it too"
+        )
+        used &= ~unreached
     nothing = np.zeros(used.sum())
     return _Run(
         response=_exposed(response.channels(used), on.seconds[used], path),

@@ -55,8 +55,8 @@ class Redistribution(NamedTuple):
         reco_edges = as_edges(self.low, self.high)
         return Response(
             self.matrix.toarray() if dense else self.matrix,
-            Grid(self.edges, labels=[f"energy / {unit}"]),
-            None if reco_edges is None else Grid(reco_edges, labels=[f"measured energy / {unit}"]),
+            Grid(self.edges, labels="energy", units=unit),
+            None if reco_edges is None else Grid(reco_edges, labels="measured energy", units=unit),
             probabilities=probabilities,
         )
 

@@ -1,0 +1,187 @@
+"""Flux points, and their table in the gamma-astro-data-formats convention (version 0.2, spectra/flux_points)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
+from jaxunfold._core.display import Rows, per_bin_table
+from jaxunfold._core.units import convert
+from jaxunfold.detector.binning import BinsLike, Grid
+from jaxunfold.detector.measured import CountsLike
+from jaxunfold.errors import InputError
+from jaxunfold.io.export import assumption, check_single
+from jaxunfold.io.files import FilePath, io_extra, replacing
+from jaxunfold.results import operations
+from jaxunfold.results.covariances import LIMIT_LEVEL
+from jaxunfold.results.estimate import Derived, Estimate
+from jaxunfold.results.fit import Fit
+
+if TYPE_CHECKING:
+    from astropy.table import Table
+    from matplotlib.axes import Axes
+
+FORMATS = {".fits": "fits", ".ecsv": "ascii.ecsv"}
+
+
+class FluxPoints(Derived):
+    """dN/dE, as its mean over each bin of true energy. `Observation.flux` makes them.
+
+    No spectral shape is assumed. The mean is the value at `energies` for E^-2, and for E^-index it is higher by
+    about index (index - 2) ln(high / low)^2 / 24.
+    """
+
+    @classmethod
+    def on_exposure(cls, density: Estimate, exposure: ArrayLike, unit: str) -> Self:
+        """From photons per `unit` of energy, on an exposure in cm2 s."""
+        bins = density.bins
+        if not isinstance(bins, Grid) or bins.ndim != 1:
+            raise InputError("flux points need a result with bins along one axis of energy")
+        if bins.units[0] not in (None, unit):
+            raise InputError(f"the result's energies are in {bins.units[0]}, but these data are in {unit}")
+        derivation = operations.scale(density, 1 / as_floats("exposure", exposure, (), positive=True), "dN/dE")
+        labels = derivation.labels._replace(unit=f"cm-2 s-1 {unit}-1")
+        points = cls.of(density, derivation._replace(bins=replace(bins, units=(unit,)), labels=labels))
+        return replace(points, labels=labels._replace(title="Flux points"))
+
+    @property
+    def _grid(self) -> Grid:
+        assert isinstance(self.bins, Grid)
+        return self.bins
+
+    @property
+    def energy_unit(self) -> str:
+        return str(self._grid.units[0])
+
+    @property
+    def exposure(self) -> Float[Array, ""]:
+        """In cm2 s."""
+        return 1 / self.step.reach(np.ones(self._grid.size))[0]
+
+    @property
+    def energies(self) -> Float[Array, " bin"]:
+        """The geometric middle of each bin, in `energy_unit`; the plain one of a bin that starts at zero."""
+        edges = self._grid.edges
+        return namespace(edges).where(edges[:-1] > 0, (edges[:-1] * edges[1:]) ** 0.5, edges[1:] / 2)
+
+    def weighted(self, power: float = 2, unit: str | None = None) -> Derived:
+        """E^power dN/dE at `energies`, with all errors and limits; in a `unit` such as "erg cm-2 s-1" if given."""
+        own = self._weighted_unit(power)
+        factors = convert(f"E^{power:g} dN/dE", self.energies**power, own, unit or own)
+        derivation = operations.scale(self, factors, f"E^{power:g} dN/dE")
+        return Derived.of(self, derivation._replace(labels=derivation.labels._replace(unit=unit or own)))
+
+    def _weighted_unit(self, power: float) -> str:
+        if power in (0, 1):
+            return "cm-2 s-1" if power else self.unit
+        exponent = "" if power == 2 else f"{power - 1:g}" if float(power).is_integer() else f"({power - 1:g})"
+        return f"{self.energy_unit}{exponent} cm-2 s-1"
+
+    def rebin(self, *edges: BinsLike) -> Self:
+        """Merge points. The new edges are chosen from the present ones."""
+        return self.on_exposure(self.parent.rebin(*edges), self.exposure, self.energy_unit)
+
+    def curve(self, energies: ArrayLike) -> tuple[Float[Array, " point"], Float[Array, " point"]]:
+        """dN/dE and its error at any energies, if these points come from a fit of a shape or of splines."""
+        fit = self.origin
+        if not isinstance(fit, Fit):
+            raise InputError("only the flux of a fit with a shape or splines has a curve")
+        density, error = fit.curve(energies)
+        return density / self.exposure, error / self.exposure
+
+    def table(self) -> Rows:
+        rows = super().table()
+        if np.ndim(self.values) > 1 or self.covariance is None:
+            return rows
+        significance = np.asarray(self.significance)
+        column = per_bin_table(["significance"], self.bins, len(significance), lambda i: [f"{significance[i]:.1f}"])
+        rows = [[*row[:-1], own[1], row[-1]] for row, own in zip(rows, column, strict=True)]
+        rows[0][0] = f"energy / {self.energy_unit}"
+        return rows
+
+    def plot(
+        self,
+        truth: CountsLike | None = None,
+        *,
+        model: Fit | FluxPoints | Callable[[Array], ArrayLike] | None = None,
+        power: float = 0,
+        unit: str | None = None,
+        **options: Any,
+    ) -> Axes:
+        """Draw E^power dN/dE on logarithmic axes, with arrows for limits. The rest is as for `plot.spectrum`.
+
+        Args:
+            model: drawn as a curve, with residuals below: a `Fit` of the same data, with its band; the `flux` of
+                a fit to any data; or a function that gives dN/dE in these points' units.
+            unit: of the vertical axis, such as "erg cm-2 s-1" for a `power` of 2.
+            options: also `model_label`, and `ratio_ax` for the residuals beside your own `ax`.
+        """
+        from jaxunfold.plot.sed import sed
+
+        own = self._weighted_unit(power)
+        factor = float(convert("the flux", 1.0, own, unit or own))  # type: ignore[arg-type]
+        return sed(self, truth, self._curve_of(model), power, factor, unit or own, **options)
+
+    def _curve_of(
+        self, model: Fit | FluxPoints | Callable[[Array], ArrayLike] | None
+    ) -> Callable[[Array], tuple[Array, Array]] | None:
+        if model is None:
+            return None
+        if callable(model):
+            return lambda energies: (as_floats("model", model(energies), energies.shape, unit=self.unit), 0 * energies)
+        if isinstance(model, Fit):
+            if not np.array_equal(model.counts, self.counts):
+                raise InputError("model is a fit of other data, on another exposure: pass their flux(model)")
+            model = self.on_exposure(model.density(), self.exposure, self.energy_unit)
+        if not isinstance(model, FluxPoints) or model.unit != self.unit:
+            raise InputError(f"model must be a fit, the flux of a fit in {self.unit}, or a function of the energy")
+        if not model.converged:
+            raise InputError("model is a fit that did not converge, so it has no curve to draw")
+        return model.curve
+
+    def to_table(self) -> Table:
+        """An astropy table of SED_TYPE "dnde", with the `e2dnde` and the integral `flux` columns too.
+
+        Errors are at 68%, and every row has its 95% upper limit. A bin that is unmeasured holds NaN.
+        """
+        with io_extra():
+            from astropy.table import Column, Table
+
+        check_single(self)
+        edges = self._grid.edges
+        table = Table(meta={"SED_TYPE": "dnde", "UL_CONF": LIMIT_LEVEL})
+        if self.assume:
+            table.meta |= {"ASSUME": self.assume, "comments": [assumption(self)]}
+        for name, energies in {"e_ref": self.energies, "e_min": edges[:-1], "e_max": edges[1:]}.items():
+            table[name] = Column(energies, unit=self.energy_unit)
+        low, high = self.interval()
+        numbers = {
+            "": self.values,
+            "_err": self.errors,
+            "_errp": high - self.values,
+            "_errn": self.values - low,
+            "_ul": self.interval(LIMIT_LEVEL)[1],
+        }
+        measured = np.where(np.isfinite(self.errors), 1.0, np.nan)
+        for kind, factors, power in (("dnde", 1, 0), ("e2dnde", self.energies**2, 2), ("flux", np.diff(edges), 1)):
+            for suffix, values in numbers.items():
+                table[kind + suffix] = Column(measured * factors * values, unit=self._weighted_unit(power))
+        table["ts"] = self.significance**2
+        table["sqrt_ts"] = self.significance
+        table["is_ul"] = self.is_limit
+        table["success"] = np.isfinite(measured) & self.converged
+        return table
+
+    def write(self, path: FilePath) -> None:
+        """Write `to_table` as .fits or .ecsv, which Gammapy's `FluxPoints.read` takes."""
+        if (ending := Path(path).suffix.lower()) not in FORMATS:
+            raise InputError(f"cannot write {path}: the name of a flux-points table must end in .fits or .ecsv")
+        table = self.to_table()
+        table.meta["EXTNAME"] = "FLUXPOINTS"
+        with replacing(path) as draft:
+            table.write(draft, format=FORMATS[ending])
