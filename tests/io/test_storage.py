@@ -38,7 +38,8 @@ def assert_same(found, expected):
 
 # These take seconds to make, so test_storage_versions.py has them from files.
 SLOW_PARTS = ("validation", "truth_study", "l_curve", "scans", "example")
-RESULTS = ("fit", "fits", "flux", "unfold", "unfold_flux", "posterior", "bayes", "strict", "strict_density", "ratio")
+RESULTS = ("fit", "fits", "flux", "unfold", "unfold_flux", "posterior", "bayes", "strict", "strict_density")
+RESULTS += ("ratio", "flux_points")
 
 
 @pytest.mark.parametrize("name", [name for name in make.PARTS if name not in SLOW_PARTS])

@@ -230,6 +230,7 @@ if storage.VERSION > 1:
     RESULTS |= {
         "strict": lambda: ju.unfold(response(), counts(), assume="falling"),
         "strict_density": lambda: ju.unfold(plain(), ENDING, assume="nothing").rebin([1, 2, 5]).density(),
+        "flux_points": lambda: ju.io.FluxPoints.on_exposure(unfolded().density(), 1e9, "TeV"),
         "ratio": lambda: fit().transform(lambda f: f[1:] / f[:-1]),
     }
 
