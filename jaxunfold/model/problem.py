@@ -84,19 +84,22 @@ class Problem(Objective):
     @property
     def domain(self) -> Domain:
         spectrum = self.model.spectrum
-        reach = self.model.sources.reach[self.model.sources.free]
+        sources = self.model.sources
+        lower, upper = sources.bounds
+        # Without a prior, nothing says how far a nuisance has to go.
+        steps = np.where(np.isinf(sources.spread[sources.free]), np.inf, LONGEST_LOG_STEP)
         logarithmic = spectrum.is_logarithmic(self.model.penalizer)
         walls = spectrum.walls
 
         def joined(own: Scalar, nuisances: Scalar) -> np.ndarray:
-            return np.append(np.broadcast_to(own, spectrum.size), np.broadcast_to(nuisances, len(reach)))
+            return np.append(np.broadcast_to(own, spectrum.size), np.broadcast_to(nuisances, len(lower)))
 
         return Domain(
-            lower=joined(spectrum.lower, -reach),
-            upper=joined(spectrum.upper, reach),
-            longest_step=joined(LONGEST_LOG_STEP if logarithmic else spectrum.longest_step, LONGEST_LOG_STEP),
+            lower=joined(spectrum.lower, lower),
+            upper=joined(spectrum.upper, upper),
+            longest_step=joined(LONGEST_LOG_STEP if logarithmic else spectrum.longest_step, steps),
             logarithms=joined(logarithmic, False),
-            walls=walls and Walls(jnp.pad(walls.matrix, ((0, 0), (0, len(reach)))), walls.offset),
+            walls=walls and Walls(jnp.pad(walls.matrix, ((0, 0), (0, len(lower)))), walls.offset),
         )
 
     @property
@@ -285,11 +288,13 @@ def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array,
     shape = jnp.ones_like(efficiency)
     if response.simulated is not None:
         shape = jnp.where(response.simulated.any(), response.simulated + 1e-12 * response.simulated.max(), shape)
-    measured = 0.0 if model.off is None else model.off.mean
+    measured = 0.0 if model.off is None else model.off.smoothed_mean(model.dataset_sizes)
+    # Where the background dominates, a few steps hardly move the total.
+    signal = jnp.maximum(jnp.sum(counts - measured), jnp.sqrt(counts.sum() + NEXT_TO_NOTHING))
 
     def step(_: int, f: Array) -> Array:
         expected = jnp.maximum(model.smear(f, model.sources.centres) + measured, 0.0)
         pull = response.matrix.T @ (counts / (expected + NEXT_TO_NOTHING))
         return f * pull / jnp.where(efficiency > 0, efficiency, 1.0)
 
-    return lax.fori_loop(0, FIRST_STEPS, step, shape * counts.sum() / (efficiency @ shape))
+    return lax.fori_loop(0, FIRST_STEPS, step, shape * signal / (efficiency @ shape))
