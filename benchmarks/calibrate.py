@@ -63,7 +63,10 @@ def main() -> None:
     module = importlib.import_module("jaxunfold.methods.unfold.unfold")
     name = options.prior.upper()
     prior = getattr(module, name)
-    changes = [{key: float(value) for key, value in (part.split("=") for part in change.split(","))} for change in options.changes]
+    changes = [
+        {key: float(value) for key, value in (part.split("=") for part in change.split(","))}
+        for change in options.changes
+    ]
     changes = changes or [{key: value * factor} for key, value in vars(prior).items() for factor in FACTORS]
     for change in [{}, *changes]:
         with mock.patch.object(module, name, dataclasses.replace(prior, **change)):

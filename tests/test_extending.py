@@ -11,7 +11,6 @@ import pytest
 from scipy import optimize, stats
 
 import jaxunfold as ju
-from jaxunfold.io.storage import reader
 from tests.problems import COUNTS, EDGES, MATRIX, TRUTH
 
 RESPONSE = ju.Response(MATRIX, EDGES)
@@ -68,6 +67,9 @@ class Leak(ju.model.Effect):
 MODEL = ju.Model(RESPONSE, RootSteps(ALPHA), likelihood=NegativeBinomial(SIZE))
 
 
+OWN = {each.__name__: each for each in (RootSteps, NegativeBinomial, Decay, Leak)}
+
+
 def deviance(f):
     def log_chance(mean):
         return stats.nbinom.logpmf(COUNTS, SIZE, SIZE / (SIZE + mean)).sum()
@@ -117,15 +119,14 @@ def test_they_sample():
 @pytest.mark.parametrize("make", [fit, scan, posterior])
 def test_they_are_saved_and_found_again(tmp_path, make):
     make().save(tmp_path / "saved.npz")
-    loaded = ju.load(tmp_path / "saved.npz")
+    loaded = ju.load(tmp_path / "saved.npz", own=OWN)
     assert eqx.tree_equal(loaded, make(), typematch=False)
     np.testing.assert_allclose(ju.fit(loaded.model, COUNTS).values, fit().values, rtol=1e-6)
 
 
 @pytest.mark.parametrize("make", [fit, scan, posterior])
-def test_without_them_the_numbers_are_still_there(tmp_path, monkeypatch, make):
+def test_without_them_the_numbers_are_still_there(tmp_path, make):
     make().save(tmp_path / "saved.npz")
-    monkeypatch.setattr(reader, "subclasses", lambda cls: [])  # as in a program that does not define them
     loaded = ju.load(tmp_path / "saved.npz")
     np.testing.assert_equal(loaded.values, make().values)
     assert str(loaded).splitlines()[-1] == str(make()).splitlines()[-1]
@@ -144,4 +145,4 @@ def test_a_new_spectrum_and_a_new_effect_fit_and_are_saved(tmp_path):
     best = optimize.minimize(objective, [8, 0.7, 0], method="BFGS", jac="3-point").x
     np.testing.assert_allclose(result.params, best, atol=1e-4)
     result.save(tmp_path / "saved.npz")
-    np.testing.assert_equal(ju.fit(ju.load(tmp_path / "saved.npz").model, COUNTS).values, result.values)
+    np.testing.assert_equal(ju.fit(ju.load(tmp_path / "saved.npz", own=OWN).model, COUNTS).values, result.values)

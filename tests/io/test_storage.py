@@ -18,11 +18,14 @@ from jaxunfold._core.arrays import replace
 from jaxunfold.detector.binning import Binning
 from jaxunfold.io import storage
 from jaxunfold.io.storage import kinds
-from jaxunfold.io.storage.reader import subclasses
 from jaxunfold.model.systematics.priors import Prior
 from jaxunfold.results.intervals import Intervals
 from tests.io.saved import make
 from tests.io.saved.make import RECO_EDGES, TRUE_EDGES, counts, model, response
+
+
+def subclasses(cls):
+    return [each for child in cls.__subclasses__() for each in (child, *subclasses(child))]
 
 
 def round_trip(obj, folder, **options):
@@ -167,9 +170,8 @@ class Ridge(ju.model.Regularizer):
         (make.falling, lambda: make.shaped(make.falling)),
     ],
 )
-def test_a_user_s_code_is_missed_only_where_it_is_needed(tmp_path, monkeypatch, own, make_model):
+def test_a_user_s_code_is_missed_only_where_it_is_needed(tmp_path, own, make_model):
     fit = ju.fit(make_model(), counts())
-    monkeypatch.setattr(storage.reader, "subclasses", lambda cls: [])  # as in a program that does not define it
     loaded = round_trip(fit, tmp_path)
     np.testing.assert_equal((loaded.interval(), loaded.nuisances), (fit.interval(), fit.nuisances))
     np.testing.assert_equal((loaded.smearing, loaded.breakdown()), (fit.smearing, fit.breakdown()))
@@ -205,7 +207,7 @@ def test_a_subclass_of_a_built_in_part_keeps_both_its_halves(tmp_path):
             return self.factor * super().penalty(f)
 
     given = ju.Model(response(), Scaled(3.0, 2.0))
-    assert_same(round_trip(given, tmp_path), given)
+    assert_same(round_trip(given, tmp_path, own={"Scaled": Scaled}), given)
 
 
 def test_a_class_is_not_guessed_among_namesakes(tmp_path):

@@ -59,8 +59,7 @@ def test_a_file_reads_back_and_survives_being_saved_again(tmp_path, file):
 
 
 @pytest.mark.parametrize("file", [file for file in FILES if "/own_" in file])
-def test_a_result_reads_back_without_its_code(tmp_path, monkeypatch, file):
-    monkeypatch.setattr(storage.reader, "subclasses", lambda cls: [])  # as in a program that does not define it
+def test_a_result_reads_back_without_its_code(tmp_path, file):
     expected = expected_of(file)
     expected.pop("refit", None)
     loaded = ju.load(SAVED / f"{file}.npz")

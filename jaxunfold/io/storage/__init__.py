@@ -48,8 +48,8 @@ def load(path: FilePath, own: Mapping[str, object] | None = None) -> Any:
     """Read what `save` wrote, in this or an earlier version.
 
     Args:
-        own: your own functions and classes that the saved object used, by name. A subclass of one of jaxunfold's
-            classes is found without it, once it is defined. What is not found is missed only where it is needed.
+        own: your own functions and classes that the saved object used, by name. One that is not given is
+            missed only where it is needed.
     """
     path = Path(path).expanduser()
     if not path.is_file():

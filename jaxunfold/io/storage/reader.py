@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -10,11 +9,10 @@ import jax
 import numpy as np
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.pytree import Pytree
 from jaxunfold.errors import InputError
 from jaxunfold.io.storage import builders
 from jaxunfold.io.storage.documents import Node
-from jaxunfold.io.storage.kinds import BY_NAME, Kind, field_names, is_ours
+from jaxunfold.io.storage.kinds import BY_NAME, Kind, field_names
 from jaxunfold.io.storage.missing import Missing
 from jaxunfold.model.model import Model
 
@@ -25,13 +23,11 @@ class Reader:
     Args:
         own: a user's functions and classes, by name.
         check_bytes: refuses a total size. Constructors copy, so an array counts for each object that holds it.
-        search: look for a user's classes among those that are defined.
     """
 
-    def __init__(self, own: Mapping[str, object], check_bytes: Callable[[int], None], search: bool = True):
+    def __init__(self, own: Mapping[str, object], check_bytes: Callable[[int], None]):
         self.own = own
         self.check_bytes = check_bytes
-        self.search = search
         self.bytes = 0
         # The name of the code that was lacking, each time that it was.
         self.lacking: list[str] = []
@@ -79,7 +75,7 @@ class Reader:
 
     def _own(self, name: str, base: object, fields: dict[str, object]) -> object:
         values = fields if base is None else vars(base) | fields
-        code = self.own.get(name) or (_defined(name, values) if self.search else None)
+        code = self.own.get(name)
         if code is None or isinstance(base, Missing):
             self.lacking.append(name)
             return Missing(name, fields, stored_base=base)
@@ -134,20 +130,3 @@ def _arrays(value: object) -> Iterator[np.ndarray]:
             yield from _arrays(item)
     elif isinstance(value, np.ndarray):
         yield value
-
-
-def _defined(name: str, fields: Mapping[str, object]) -> type | None:
-    """The user's class with this name and these fields, if there is exactly one."""
-    found = {cls for cls in subclasses(Pytree) if cls.__name__ == name and not is_ours(cls)}
-    found = {cls for cls in found if set(field_names(cls) or ()) == set(fields)}
-    if len(found) > 1:
-        # A notebook's cell that is run again leaves its earlier class behind.
-        found = {cls for cls in found if getattr(sys.modules.get(cls.__module__), name, None) is cls}
-    return found.pop() if len(found) == 1 else None
-
-
-def subclasses(cls: type[object]) -> Iterator[type]:
-    """At any depth."""
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from subclasses(subclass)

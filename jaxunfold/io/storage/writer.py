@@ -24,7 +24,7 @@ def checked_document(obj: object, check_bytes: Callable[[int], None]) -> Node:
         raise InputError(f"save(obj, path) takes one of jaxunfold's objects, not {type(obj).__name__}")
     writer = _Writer()
     document = writer.describe(obj, type(obj).__name__)
-    reader = Reader(writer.own, check_bytes, search=False)
+    reader = Reader(writer.own, check_bytes)
     try:
         reader.build(document)
     except InputError as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
@@ -11,23 +13,27 @@ from jaxunfold._core.compiling import compiled
 from jaxunfold._core.linalg import diagonal_of
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning, Boxes, finite_edges
+from jaxunfold.detector.matrices import ratio
 from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.unfold.cells import Cells
-from jaxunfold.methods.unfold.design import cell_matrix
+from jaxunfold.methods.unfold.design import Plan, cell_matrix
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model.model import Model
+from jaxunfold.model.spectra.modes import Modes
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.covariances import ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.goodness import POOR_FIT
 from jaxunfold.results.intervals import Ends, Intervals
-from jaxunfold.results.laplace import unfitted_counts
 from jaxunfold.results.record import Labels, Record
 from jaxunfold.results.steps import Step
 
 # `significance` is read off the bounds at these numbers of standard deviations.
 SIGNIFICANCES = np.linspace(0.02, 8.0, 58)
+# The nuisances' effects are taken anew at each best fit, until it changes the chi2 of the counts by less than this.
+SETTLED = 0.01
+MOST_ROUNDS = 12
 
 
 class StrictIntervals(Intervals):
@@ -62,41 +68,49 @@ class StrictIntervals(Intervals):
         return StrictIntervals(self.bounds, matrix @ self.factors)
 
 
-def strict_bounds(start: Fit, cells: Cells, inner: Binning) -> Estimate:
-    """The bounds, with the nuisances and the simulation's errors taken at the default unfolding `start`."""
+def strict_bounds(start: Fit, plan: Plan, inner: Binning) -> Estimate:
+    """The bounds for the counts of the default unfolding `start`, whose cells inside the true range are `inner`."""
     if is_traced(start):
         raise InputError(f'assume="{start.assume}" cannot run under jit, vmap or grad: use "resolved" there')
     model = start.model
-    matrix, background, dispersion, covariance, extra, shifts = to_host(
-        _inputs(model.bare, cells, start.trial, start.params)
-    )
+    cells = plan.cells
+    # The nuisances have their priors again: the bounds use the counts themselves.
+    free = replace(model.bare, sources=plan.model.sources, likelihood=plan.model.likelihood)
+    shares = np.maximum(cells.report, 0.0)
+    contents = start.values @ ratio(shares, shares.sum(axis=1, keepdims=True))
+    without_signal = to_host(_inputs(free, cells, start.trial, 0 * contents)).shifts
     signed = model.likelihood.signed
-    counts = np.asarray(start.counts)
-    bounds = StrictBounds(
-        np.maximum(matrix, 0.0),
-        counts,
-        np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, matrix.shape[1] - inner.size))),
-        background=background if signed else np.maximum(background, 0.0),
-        dispersion=None if signed else dispersion,
-        extra_variance=np.maximum(extra, 0.0),
-        covariance=covariance if signed else None,
-        shifts=shifts,
-        **(_falling(inner, matrix.shape[1]) if start.assume == "falling" else {}),
-    )
-    best = bounds.best()
+    for _ in range(MOST_ROUNDS):
+        inputs = to_host(_inputs(free, cells, start.trial, contents))
+        bounds = StrictBounds(
+            np.maximum(inputs.matrix, 0.0),
+            start.counts,
+            np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, len(contents) - inner.size))),
+            background=inputs.background if signed else np.maximum(inputs.background, 0.0),
+            dispersion=None if signed else inputs.dispersion,
+            extra_variance=np.maximum(inputs.extra_variance, 0.0),
+            covariance=inputs.covariance if signed else None,
+            shifts=inputs.shifts,
+            proportional=(inputs.shifts != without_signal).any(axis=1),
+            **(_falling(inner, len(contents)) if start.assume == "falling" else {}),
+        )
+        moved = (inputs.matrix @ (bounds.best() - contents)) ** 2 / np.maximum(start.refolding.variance, 1e-300)
+        contents = bounds.best()
+        if not model.sources.size or moved.sum() < SETTLED:
+            break
     goodness = bounds.goodness()
     described = bool(goodness.p_value >= POOR_FIT)
     if not described:
         warn(f"no spectrum that obeys the assumption describes the counts ({goodness}), so the bounds do not hold")
     intervals = StrictIntervals(bounds, np.ones(model.bins.size))
-    values = bounds.report @ best
+    values = bounds.report @ contents
     total = intervals.covariance()
     record = Record(
         converged=described,
         unmeasured=np.isinf(np.diagonal(total)),
         at_zero=values <= 0,
         efficiency=start.record.efficiency,
-        refolding=start.refolding._replace(expected=bounds.matrix @ best + bounds.background, goodness=goodness),
+        refolding=start.refolding._replace(expected=bounds.matrix @ contents + bounds.background, goodness=goodness),
         reco_bins=model.response.reco_bins,
         intervals=intervals,
     )
@@ -117,21 +131,48 @@ def _falling(bins: Binning, cells: int) -> dict[str, Array | list[np.ndarray]]:
     return {"runs": runs, "widths": widths}
 
 
+class _Inputs(NamedTuple):
+    """The arguments of `StrictBounds` that come from the model."""
+
+    matrix: Float[Array, "reco cell"]
+    background: Float[Array, " reco"]
+    dispersion: Float[Array, " reco"]
+    covariance: Array
+    extra_variance: Float[Array, " reco"]
+    shifts: Float[Array, "source reco"]
+
+
 @compiled
-def _inputs(model: Model, cells: Cells, trial: Trial, x: Array) -> tuple[Array, ...]:
+def _inputs(model: Model, cells: Cells, trial: Trial, contents: Float[Array, " cell"]) -> _Inputs:
+    """Linear about these `contents`, and about the centres of the nuisances' priors."""
+    spectrum = model.spectrum
+    assert isinstance(spectrum, Modes)
+    values = cells.to_true @ contents
+    spectrum = replace(
+        spectrum,
+        in_true_bins=spectrum.in_true_bins._replace(mean=values),
+        in_counts=spectrum.in_counts._replace(mean=cells.detail @ contents),
+    )
+    model = replace(model, spectrum=spectrum)
     problem = trial.problem(model)
     misfit = problem.misfit
-    xi = model.nuisances(x)
-    values = model.values(x)
+    sources = model.sources
+    x = jnp.zeros(model.size)
     expected = model.expected(x)
-    background = model.smear(0 * values, xi) + (0.0 if model.off is None else model.off.mean)
-    covariance = misfit.covariance(expected)
+    background = model.smear(0 * values, sources.centres) + (0.0 if model.off is None else model.off.mean)
     prediction = model.prediction_variance(values)
     extra = 0 * expected if prediction is None else prediction
     if model.off is not None and not model.likelihood.signed:
         # A channel without off counts may still have a background, as its neighbours show.
-        extra += model.off.alpha * jnp.maximum(
-            model.off.mean, diagonal_of(misfit.covariance(0 * expected)) / (1 + model.off.alpha)
-        )
-    shifts = unfitted_counts(problem, x, expected)
-    return cell_matrix(model, cells, xi), background, misfit.dispersion + 0 * expected, covariance, extra, shifts
+        pooled = diagonal_of(misfit.covariance(0 * expected)) / (1 + model.off.alpha)
+        extra += model.off.alpha * jnp.maximum(model.off.mean, pooled)
+    shifts = [spectrum.view.bin_width_shift[None], misfit.unfitted(expected)]
+    shifts.append(problem.nuisance_jacobian(x) * sources.spread[:, None] if sources.size else None)
+    return _Inputs(
+        matrix=cell_matrix(model, cells, sources.centres),
+        background=background,
+        dispersion=misfit.dispersion + 0 * expected,
+        covariance=misfit.covariance(expected),
+        extra_variance=extra,
+        shifts=jnp.concatenate([rows for rows in shifts if rows is not None]),
+    )

@@ -25,15 +25,13 @@ class Resolved(Prior):
     # Everything as wide as the resolution is free by so many times what the counts can measure,
     floor: float = 5.5
     # and by so many times more for each standard deviation of a feature nearby, or of any residual.
-    growth: float = 2.5
-    far_growth: float = 0.5
-    # The pilot hides a feature that it can mimic, as at the bright end of a spectrum. The floor grows with that share.
-    absorbed: float = .85
-    power: float = 1.
-    cap: float = 3.
+    growth: float = 3.5
+    far_growth: float = 2.0
+    # The pilot hides a feature that it can mimic, as near the ends of the range. The floor grows by up to this there.
+    hidden: float = 3.0
     # The standard deviations of a line and of an edge, in units of the size that the counts suggest.
-    line: float = 30.0
-    edge: float = 6.0
+    line: float = 40.0
+    edge: float = 5.0
     # The standard deviation of the third and fourth polynomial, and that of single cells relative to the floor.
     waves: float = 0.08
     white: float = 0.05
@@ -44,8 +42,8 @@ class Resolved(Prior):
         features = _Features.of(sight)
         anywhere = jnp.maximum(sight.significance**2 - NOISE, 0.0).max()
         factors = jnp.sqrt(self.floor**2 + self.growth**2 * features.nearby + self.far_growth**2 * anywhere)
-        h=_absorbed(cells, pilot, sight)
-        covariance = sight.resolved(factors * jnp.clip(self.absorbed*((1.01-h.mean())/(1.01-h))**self.power,1,self.cap))
+        shown = _shown(cells, pilot, sight)
+        covariance = sight.resolved(factors * jnp.clip(shown.mean() / shown, 1.0, self.hidden))
         single = self.white**2 * hessian_diagonal(covariance) + self.line**2 * _lines(sight, features)
         if cells.steps.shape[1]:
             covariance += self.edge**2 * _edges(cells, pilot, sight, features)
@@ -91,13 +89,13 @@ class _Features(NamedTuple):
         return size, size * product + 1e-9, self.pattern**2 @ windows + 1e-9, self.noise @ windows
 
 
-def _absorbed(cells: Cells, pilot: Array, sight: Sight) -> Float[Array, " cell"]:
-    """The share of an excess in each cell that the pilot's own freedom takes out of the residual."""
+def _shown(cells: Cells, pilot: Array, sight: Sight) -> Float[Array, " cell"]:
+    """The share of an excess in each cell that is left in the residual once the pilot has been fitted to it."""
     folded = sight.columns @ (cells.trends.pilot * (pilot * sight.per_error)[:, None])
     shared = sight.columns.T @ folded
     information = folded.T @ folded
     covariance = inverse_and_logdet(add_diagonal(information, 1 + 1e-12 * hessian_diagonal(information)))[0]
-    return (shared @ covariance * shared).sum(axis=1)
+    return 1.01 - (shared @ covariance * shared).sum(axis=1)
 
 
 def _lines(sight: Sight, features: _Features) -> Float[Array, " cell"]:

@@ -28,7 +28,7 @@ from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.outcome import Outcome
 from jaxunfold.results.record import ASSUMPTIONS
-from jaxunfold.solver.threads import blas_threads_for
+from jaxunfold.solver.threads import blas_threads_for, one_blas_thread
 
 RESOLVED = Resolved()
 SMOOTH = Smooth()
@@ -100,7 +100,8 @@ class Unfolder:
             return checked(result)
         from jaxunfold.methods.unfold.bounds import strict_bounds
 
-        return strict_bounds(result, self.plan.cells, self.inner_bins)
+        with one_blas_thread:
+            return strict_bounds(result, self.plan, self.inner_bins)
 
     def designed(self, trial: Trial) -> tuple[Design, Outcome]:
         return to_host(_unfolded(self.plan, trial))
