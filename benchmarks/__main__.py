@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import fits, sampling, scale
+from benchmarks import fits, nuisances, sampling, scale
 from jaxunfold.solver.threads import cores
 
 BENCHMARKS = [
@@ -25,6 +25,9 @@ BENCHMARKS = [
     sampling.stock_blackjax,
     sampling.funfolding_sampling,
     sampling.nuisance_sampling,
+    nuisances.many_variations,
+    nuisances.pyhf_fits,
+    nuisances.thousand_nuisances,
     scale.start_up,
     scale.events,
     scale.million_fits,

@@ -1,9 +1,11 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize
 
 import jaxunfold as ju
+from benchmarks.nuisances import problem, pyhf_fit
 from jaxunfold import Systematic
 from tests.problems import BASE, COUNTS, MATRIX, TRUTH, half_deviance, numerical_hessian
 
@@ -94,6 +96,56 @@ def test_one_simulation_with_a_parameter_for_each_event(sampled):
     np.testing.assert_allclose(systematic.weights(1.08), weight(1.08, np.array([2, -1])), atol=0.012)
 
 
+def test_values_errors_and_pulls_are_those_of_pyhf():
+    pytest.importorskip("pyhf")
+    pytest.importorskip("iminuit")
+    response, counts, systematics = problem(12, 6, 3)
+    values, errors = pyhf_fit(response, counts, systematics, tolerance=1e-4)().T
+    fit = ju.fit(ju.Model(response, systematics=systematics), counts)
+    np.testing.assert_allclose(([*fit.values, *fit.pulls.values()] - values) / errors, 0, atol=1e-3)
+    np.testing.assert_allclose([*fit.errors, *fit.constraints.values()], errors, rtol=1e-3)
+
+
+def test_the_traced_program_does_not_grow_with_the_number_of_variations():
+    def lines(count):
+        response, counts, systematics = problem(12, 6, count)
+        model = ju.Model(response, systematics=systematics)
+        return str(jax.make_jaxpr(lambda counts: ju.fit(model, counts).covariance)(1.0 * counts)).count(" = ")
+
+    assert lines(150) == pytest.approx(lines(3), rel=0.02)
+
+
+def test_an_energy_scale_moves_the_events_that_feed_in_from_below():
+    random = np.random.default_rng(0)
+    true = 50 * (1 + random.pareto(3, 100_000))
+    reco = true * random.normal(1, 0.15, len(true))
+    edges = np.geomspace(100, 400, 5)
+    nominal, up = (ju.Response.from_events(true, scale * reco, edges, edges) for scale in (1, 1.03))
+    model = ju.Model(nominal, systematics=Systematic.from_responses("scale", up))
+    np.testing.assert_allclose(model.fold(nominal.simulated, {"scale": 1}), np.histogram(1.03 * reco, edges)[0])
+
+
+def test_one_side_is_mirrored_and_two_are_met_exactly():
+    def folded(xi, **sides):
+        model = ju.Model(ju.Response(BASE), systematics=Systematic.from_responses("model", **sides))
+        return model.fold([100, 200], {"model": xi}) / 150
+
+    np.testing.assert_allclose([folded(xi, down=0.8 * BASE) for xi in (-1, 1)], [[0.8, 0.8], [1.2, 1.2]])
+    both = [folded(xi, up=0.9 * BASE, down=0.8 * BASE)[0] for xi in (-1, 0, 1)]
+    np.testing.assert_allclose(both, [0.8, 1, 0.9])
+
+
+def test_replicas_give_their_sample_covariance_as_one_source():
+    random = np.random.default_rng(0)
+    matrices = BASE * random.normal(1, 0.03, (20, 2, 2))
+    tops = random.normal(50, 5, (20, 2))
+    replicas = Systematic.from_replicas("pdf", list(matrices), {"top": list(tops)})
+    fit = ju.fit(ju.Model(ju.Response(BASE), background={"top": [50, 50]}, systematics=replicas), [200, 200])
+    moves = np.linalg.solve(BASE, (matrices @ [100, 200] + tops).T)
+    assert list(fit.breakdown()) == ["statistical", "pdf"]
+    np.testing.assert_allclose(fit.breakdown()["pdf"], np.cov(moves), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
@@ -102,9 +154,18 @@ def test_one_simulation_with_a_parameter_for_each_event(sampled):
         (lambda: [Systematic.from_sets("ice", [0, 1], [[1, np.nan], [1, 1]])], "'ice' must be finite"),
         (lambda: [Systematic.from_slopes("ice", [1, 2, 3])], "'ice' has weights of shape"),
         (lambda: [Systematic.from_function("ice", lambda xi: jnp.log(xi))], "'ice' gives a negative"),
-        (lambda: [Systematic.rate("ice", 0.1)] * 2, "two nuisance parameters have the name 'ice'"),
         (lambda: [Systematic.background("ice", 0.1)], "'ice' scales a background"),
         (lambda: [Systematic.rate("ice", 0.1, ju.Uniform(1, 0))], "low must lie below high"),
+        (lambda: [Systematic.rate("ice", 0.1), Systematic.rate("ice", 0.1, ju.Normal(0, 2))], "'ice' .* two priors"),
+        (lambda: [Systematic.rate("ice", 0.1), Systematic.rate("ice", 0.1, profiled=False)], "'ice' .* only one is"),
+        (lambda: [Systematic.rate("ice", 0.1, group=group) for group in "ab"], "'ice' are in two groups"),
+        (lambda: [Systematic.from_responses("ice")], "'ice' needs a varied response"),
+        (lambda: [Systematic.from_responses("ice", np.eye(3))], r"'ice' has a matrix of shape \(3, 3\)"),
+        (lambda: [Systematic.from_responses("ice", 100 * BASE)], "'ice' has a column that sums to 100"),
+        (lambda: [Systematic.from_responses("ice", {"run": BASE})], r"'ice' names the data sets \['run'\]"),
+        (lambda: [Systematic.from_replicas("ice", [np.eye(3)] * 2)], "'ice' has a matrix of shape"),
+        (lambda: [Systematic.from_replicas("ice", [BASE, np.eye(3)])], "'ice' must be two or more of one shape"),
+        (lambda: [Systematic.from_replicas("ice", [BASE] * n) for n in (2, 3)], "'ice' have different numbers"),
     ],
 )
 def test_bad_systematics_are_named(build, cause):
