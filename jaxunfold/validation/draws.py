@@ -32,8 +32,8 @@ class PseudoData:
     ):
         if nuisances and not (model is not None and len(model.nuisance_names)):
             raise InputError("nuisances=True needs a model with systematics")
-        if simulation and (model is None or model.response.variance is None):
-            raise InputError("simulation=True needs a response with a variance, such as one built from events")
+        if simulation and (model is None or not model.has_prediction_variance):
+            raise InputError("simulation=True needs a response with a variance, as one from events has, or such a background")
         self.model = model
         self.truth = truth
         self.expected = expected
@@ -61,10 +61,11 @@ class PseudoData:
             varied = np.asarray(_fold_each(model.bare, self.truth, points))
             nominal = model.fold(self.truth)
             means = np.where(nominal != 0, ratio(means, nominal) * varied, means + varied)
-        if self.simulation and model.response.variance is not None:
-            means = means + _simulation_shifts(model.response, self.truth, self.events, n)
+        if self.simulation and (rest := model.prediction_variance(self.truth)) is not None:
+            if model.response.variance is not None:
+                means = means + _simulation_shifts(model.response, self.truth, self.events, n)
+                rest = rest - model.response.variance @ self.truth**2
             # Simulated backgrounds, and events from outside the true range.
-            rest = model.prediction_variance(self.truth) - model.response.variance @ self.truth**2
             means = means + np.sqrt(np.maximum(rest, 0)) * self.others.standard_normal(shape)
         counts = self.likelihood.draw(self.counts, means, n)
         return counts, None if model.off is None else self.off.poisson(model.off.counts, shape).astype(float)

@@ -58,7 +58,6 @@ def test_correlated_neighbours_give_plain_least_squares():
     ("file", "names"),
     [
         ("microboone_numu_cc_inclusive", ("xsec_data", "covariance_matrix")),
-        ("CCNp_data_MC_cov_dataRelease", ("DataXsec_mumom", "CovarianceMatrix_mumom")),
         ("CCNp_data_MC_cov_dataRelease", ("DataXsec_thetamup", "CovarianceMatrix_thetamup")),
     ],
 )

@@ -18,8 +18,8 @@ from jaxunfold.model.likelihoods.base import Likelihood, Misfit, Observed
 # error that all bins share, or from correlations of any form. Neighbours that correlate by 0.6 stay below both.
 COMMON_SHARE = 0.25
 CORRELATED_SHARE = 0.9
-# The share of the normalisation's variance that stays in the fit. Less would cost the Hessian its digits.
-KEPT_VARIANCE = 1e-4
+# The fit may move the normalisation by this share of the variance that it would have from independent errors alone.
+KEPT_VARIANCE = 1e-3
 
 
 @jax.jit
@@ -77,9 +77,11 @@ class Gaussian(Likelihood):
         normalisation = None
         if precision.ndim == 2:
             weights = _normalisation_weights(spread, precision, counts)
-            normalisation = jnp.sqrt(1 - KEPT_VARIANCE) * spread @ weights
+            # Less than the lower bound would be lost to rounding.
+            kept = jnp.clip(KEPT_VARIANCE * weights**2 @ (1 / jnp.diagonal(precision)), 1e-13, KEPT_VARIANCE)
+            normalisation = jnp.sqrt(1 - kept) * spread @ weights
             spread = spread - jnp.outer(normalisation, normalisation)
-            precision = precision + (1 / KEPT_VARIANCE - 1) * jnp.outer(weights, weights)
+            precision = precision + (1 / kept - 1) * jnp.outer(weights, weights)
         if off is not None:
             spread = _plus_variance(spread, off.alpha * off.mean)
             precision = _inverted(spread)
