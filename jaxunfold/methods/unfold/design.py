@@ -167,15 +167,14 @@ def _round(plan: Plan, problem: Problem, held: Array) -> tuple[Array, Design]:
     columns = matrix * FREEDOM * jnp.sqrt(prior.mean**2 + (prior.modes[:, : len(prior.mean)] ** 2).sum(axis=1))
     weighted = weigh(weights, columns)
     hessian = columns.T @ weighted
-    ridge = 1 + 1e-12 * hessian_diagonal(hessian)
     moves = jnp.concatenate([linear.nuisance_jacobian(x), (misfit.counts - misfit.total(expected))[None]]).T
-    inverse = inverse_and_logdet(add_diagonal(hessian, ridge))[0]
+    inverse = inverse_and_logdet(add_diagonal(hessian, 1 + 1e-12 * hessian_diagonal(hessian)))[0]
     absorbed = inverse @ (weighted.T @ moves)
     # The inverse has about four digits. With many events, what its rounding leaves would pass for a measurement.
     for _ in range(2):
-        absorbed += inverse @ (weighted.T @ (moves - columns @ absorbed) - ridge[:, None] * absorbed)
+        absorbed += inverse @ (weighted.T @ (moves - columns @ absorbed) - absorbed)
     left = moves - columns @ absorbed
-    products = left.T @ weigh(weights, left) + absorbed.T * ridge @ absorbed
+    products = left.T @ weigh(weights, left) + absorbed.T @ absorbed
 
     # Sources that are never constrained still blur what the counts say of the others.
     precision = np.where(sources.profiled, sources.precision, sources.spread**-2.0)

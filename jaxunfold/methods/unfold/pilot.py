@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, replace
-from jaxunfold._core.linalg import diagonal_of
+from jaxunfold._core.linalg import diagonal_of, weigh
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.model.backgrounds import Backgrounds
 from jaxunfold.model.problem import Problem
@@ -16,6 +16,9 @@ from jaxunfold.model.regularizers.normal import Ridge
 from jaxunfold.model.spectra.modes import LogModes
 from jaxunfold.model.systematics.nuisances import NO_NUISANCES
 from jaxunfold.solver.implicit import minimum
+
+# More events weigh no more against the prior: with few reco bins the fit would creep along a narrow, curved valley.
+MOST_EVENTS = 1e8
 
 
 class Pilot(NamedTuple):
@@ -35,11 +38,13 @@ def fit_pilot(problem: Problem, cells: Cells, matrix: Float[Array, "reco cell"],
     # Where no signal shows, the fit starts from the least that could have been seen.
     least = jnp.sqrt(jnp.sum(diagonal_of(misfit.covariance(background))) + jnp.mean(misfit.dispersion) ** 2)
     reference = cells.reference * jnp.maximum(excess, least) / (matrix @ cells.reference).sum()
+    signal = matrix @ reference
+    events = signal @ weigh(misfit.information(signal + background), signal)
     model = replace(
         problem.model,
         response=replace(problem.model.response, matrix=matrix, outside=None),
         spectrum=LogModes(reference, modes),
-        regularizer=Ridge(),
+        regularizer=Ridge(1 / jnp.maximum(events / MOST_EVENTS, 1.0)),
         backgrounds=Backgrounds((), background[None], None, None, (False,)),
         sources=NO_NUISANCES,
         hessian_free=False,
