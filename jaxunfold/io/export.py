@@ -251,6 +251,6 @@ def _histogram(grid: Sequence[_Edges], values: ArrayLike, variances: ArrayLike, 
         import hist
 
     histogram_axes = [hist.axis.Variable(edges, label=title) for title, edges in grid]
-    histogram = hist.Hist(*histogram_axes, storage=hist.storage.Weight(), label=label)
+    histogram = hist.Hist(*histogram_axes, storage=hist.storage.Weight(), label=label, name=label)
     histogram[...] = np.stack(np.broadcast_arrays(values, variances), axis=-1).reshape(*histogram.shape, 2)
     return histogram

@@ -47,8 +47,10 @@ def breakdown(result: Estimate, *, by: str = "group", most: int = 8, ax: Axes | 
     usable = (result.values != 0) & (errors > 0) & np.isfinite(errors) & ~result.is_limit
     percent = 100 / np.where(usable, np.abs(result.values), np.nan)
     parts = {name: np.maximum(variances(part), 0) for name, part in result.breakdown(by).items()}
-    parts = parts if len(parts) > 1 else {}
-    ranked = sorted(parts, key=lambda name: -(parts[name][usable] / errors[usable] ** 2).max(initial=0))
+    shares = {name: (part[usable] / errors[usable] ** 2).max(initial=0) for name, part in parts.items()}
+    # What is no more than rounding, or is the total itself, needs no line.
+    parts = {name: part for name, part in parts.items() if shares[name] > 1e-12 and len(shares) > 1}
+    ranked = sorted(parts, key=lambda name: -shares[name])
     rest = ranked[most:] if len(ranked) > most + 1 else []
 
     axis = BinAxis.of(result.bins, len(errors))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxunfold._core.arrays import Array
 from jaxunfold._core.display import Rows, per_bin_table, rounded
 from jaxunfold.results.operations import lacks_density
 from jaxunfold.results.record import ASSUMPTIONS
@@ -41,7 +42,7 @@ def _nuisances(result: Estimate) -> dict[str, str]:
         has_prior = dict(zip(values, np.isfinite(result.record.nuisances.sigmas), strict=True))
         names.sort(key=lambda name: bool(has_prior[name]))
     facts = {
-        f"nuisance {name}": f"{values[name]:z.3g}" + (f" +- {errors[name]:.2g}" if errors else "")
+        f"nuisance {name}": _with_error(values[name], errors[name]) if errors else f"{values[name]:z.3g}"
         for name in names[:MOST_NUISANCES]
     }
     if len(names) > MOST_NUISANCES:
@@ -50,6 +51,10 @@ def _nuisances(result: Estimate) -> dict[str, str]:
         facts["other nuisances"] = f"{len(names) - MOST_NUISANCES} more; see impacts() and pulls"
         facts["largest pull"] = f"{pulls[largest]:+z.2f} ({largest})"
     return facts
+
+
+def _with_error(value: Array, error: Array) -> str:
+    return f"{float(rounded(float(value), float(error))):z.3g} +- {error:.2g}"
 
 
 def table(result: Estimate) -> Rows:

@@ -8,8 +8,10 @@ from hepdata_validator.full_submission_validator import FullSubmissionValidator
 
 import jaxunfold as ju
 from jaxunfold import io
+from jaxunfold._core.arrays import replace
 from jaxunfold.detector.binning import Numbered, Stacked
 from jaxunfold.results.record import Record
+from tests.problems import COUNTS, MATRIX, TRUTH
 
 VALUES = np.array([4e-39, 3e-39, 2e-39, 1e-39])
 COVARIANCE = 1e-80 * (np.diag([3.0, 8, 15, 24]) + 1)
@@ -98,3 +100,174 @@ def test_a_failed_fit_or_a_batch_does_not_leave_unnoticed():
         result(converged=False).to_pandas()
     with pytest.raises(ju.InputError, match="many results"):
         ju.Estimate(np.ones((3, 4)), np.ones((3, 4, 4)), Numbered(4), "given").to_hist()
+
+
+EDGES = ju.Grid([0, 1, 2, 3, 4, 5, np.inf], labels=["pT"], units=["GeV"])
+SOURCES = [
+    ju.Systematic.rate("lumi/2018; A", 0.03),
+    *(ju.Systematic.from_slopes(f"jet {k}", 0.02 * np.cos(k * np.arange(12)), group="jets") for k in (1, 2)),
+    *(ju.Systematic.from_slopes(f"small {k}", 0.002 * np.sin(k * np.arange(12))) for k in range(1, 25)),
+]
+
+
+@pytest.fixture(scope="module")
+def measurements():
+    response = ju.Response(MATRIX, EDGES)
+    fit = ju.fit(ju.Model(response, ju.Tikhonov(2e4), systematics=SOURCES), COUNTS)
+    sparse = ju.Response(np.diag([1.0, 1, 0.5, 0, 1, 0.5]), EDGES)
+    return {
+        "regularised": fit,
+        "normalised density": fit.density().normalise(),
+        "merged": fit.rebin([0, 2, 4, np.inf]),
+        "empty and unmeasured bins": ju.iterative_bayes(sparse, [1900, 1000, 240, 0, 130, 0]),
+        "no smearing": ju.Estimate(fit.values, fit.covariance, EDGES, "given"),
+    }
+
+
+def outsiders_chi2(theory, own, values, covariance, offset, poisson, smearing=None):
+    """As the text in the files describes it."""
+    smearing = np.eye(len(values)) if smearing is None else smearing
+    total = covariance + np.diag(poisson * theory) + smearing @ own @ smearing.T
+    used = np.isfinite(np.diag(total)) & (np.diag(total) > 0)
+    errors = np.sqrt(np.diag(total)[used])
+    strengths, directions = np.linalg.eigh(total[np.ix_(used, used)] / np.outer(errors, errors))
+    kept = strengths > 1e-9 * strengths.max()
+    pulls = (values - smearing @ theory - offset)[used] / errors @ directions[:, kept]
+    return pulls**2 @ (1 / strengths[kept]), kept.sum()
+
+
+def columns(table):
+    def numbers(variable):
+        return np.array([np.nan if cell["value"] == "-" else cell["value"] for cell in variable["values"]])
+
+    return {variable["header"]["name"]: numbers(variable) for variable in table["dependent_variables"]}
+
+
+@pytest.mark.parametrize(
+    "case", ["regularised", "normalised density", "merged", "empty and unmeasured bins", "no smearing"]
+)
+def test_the_files_alone_give_the_chi2_of_compare(measurements, case, tmp_path):
+    result = measurements[case]
+    size = len(result.values)
+    theory = TRUTH.reshape(size, -1).sum(axis=1)
+    own = np.diag(0.1 * theory)
+    if case == "normalised density":
+        theory = np.append(TRUTH[:-1] / TRUTH[:-1].sum(), 0)
+        own = 0 * own
+    comparison = result.compare(theory, own)
+    wanted = pytest.approx((comparison.chi2, comparison.ndof), rel=1e-6)
+
+    result.to_hepdata(tmp_path, name="N")
+    found = columns(submission(tmp_path, "spectrum"))
+    for path in [*tmp_path.glob("comparison*.yaml"), *tmp_path.glob("smearing.yaml")]:
+        found |= columns(yaml.safe_load(path.read_text()))
+    covariance = found["comparison covariance"].reshape(size, size)
+    smearing = found["smearing"].reshape(size, size) if "smearing" in found else None
+    assert outsiders_chi2(theory, own, found["N"], covariance, found["offset"], found["poisson"], smearing) == wanted
+
+    result.to_root(tmp_path / "out.root")
+    with uproot.open(tmp_path / "out.root") as file:
+        names = ["values", "comparison_covariance", "smearing_offset", "poisson", "smearing"]
+        assert outsiders_chi2(theory, own, *(file[name].values() for name in names if name in file)) == wanted
+
+
+def test_shifts_are_signed_and_the_groups_add_up(measurements, tmp_path):
+    fit = measurements["regularised"]
+    fit.to_hepdata(tmp_path)
+    shifts = columns(submission(tmp_path, "shifts"))
+    fit.to_root(tmp_path / "out.root")
+    np.testing.assert_equal(shifts, fit.shifts)
+    first = yaml.safe_load((tmp_path / "spectrum.yaml").read_text())["dependent_variables"][0]["values"][0]
+    errors = {error["label"]: error["symerror"] for error in first["errors"]}
+    assert errors["lumi/2018; A"] == pytest.approx(shifts["lumi/2018; A"][0], rel=1e-3) and errors["lumi/2018; A"] < 0
+    tables = [yaml.safe_load(path.read_text()) for path in sorted(tmp_path.glob("covariance_part_*.yaml"))]
+    groups = [table["dependent_variables"][0]["qualifiers"][0]["value"] for table in tables]
+    assert groups == ["statistical", "jets", "ungrouped nuisances"]
+    np.testing.assert_allclose(sum(sum(columns(table).values()) for table in tables), fit.covariance.ravel())
+    with uproot.open(tmp_path / "out.root") as file:
+        np.testing.assert_equal({each.title: each.values() for each in file["shifts"].values()}, fit.shifts)
+        np.testing.assert_equal(file["covariances/jets"].values(), fit.breakdown("group")["jets"])
+    (tmp_path / "mine.yaml").write_text("")
+    result().to_hepdata(tmp_path, matrices=False)
+    assert {path.stem for path in tmp_path.glob("*.yaml")} == {"mine", "spectrum", "submission"}
+
+
+def test_an_open_bin_is_exported_with_its_events_and_without_a_density(measurements, tmp_path):
+    fit = measurements["regularised"]
+    last = fit.to_pandas().iloc[-1]
+    assert (last["pT high (GeV)"], last["value"]) == (np.inf, fit.values[-1])
+    assert np.isnan(fit.density().to_pandas()["value"].iloc[-1]) and "open bin: no density" in str(fit.density())
+    fit.to_root(tmp_path / "out.root")
+    with uproot.open(tmp_path / "out.root") as file:
+        assert file["values"].axis().edges()[-1] == 6 and file["edges/high0"].values()[-1] == np.inf
+    table = submission(fit.density().to_hepdata(tmp_path / "record", matrices=False), "spectrum")
+    assert table["independent_variables"][0]["header"] == {"name": "pT", "units": "GeV"}
+    assert table["independent_variables"][0]["values"][-1] == {"low": 5, "high": np.inf}
+    assert table["dependent_variables"][0]["values"][-1] == {"value": "-"}
+
+
+def test_slices_with_several_open_bins(tmp_path):
+    slices = ju.Slices([0, 1, 2], [[0, 10, np.inf], [0, 20, np.inf]], labels=["y", "pT"])
+    estimate = ju.Estimate(VALUES, COVARIANCE, slices, "given")
+    assert estimate.to_pandas()["pT low"].tolist() == [0, 10, 0, 20]
+    estimate.to_hepdata(tmp_path)
+    assert submission(tmp_path, "spectrum")["independent_variables"][1]["values"][-1] == {"value": "[20.0, inf)"}
+    estimate.to_root(tmp_path / "out.root")
+    with uproot.open(tmp_path / "out.root") as file:
+        np.testing.assert_equal(file["slices/1"].to_numpy(), (VALUES[2:], [0, 20, 40]))
+
+
+def test_a_limit_and_the_assumption_are_in_every_export(measurements, tmp_path):
+    bayes = measurements["empty and unmeasured bins"]
+    smooth = replace(bayes, labels=bayes.labels._replace(assume="smooth"))
+    limits = [*[np.nan] * 5, -np.log(0.05) / 0.5]
+    frame = smooth.to_pandas()
+    np.testing.assert_allclose(frame["95% upper limit"], limits)
+    assert frame["is limit"].tolist() == [False] * 5 + [True] and set(frame["assume"]) == {"smooth"}
+    assert smooth.to_hist().metadata["assume"] == "smooth"
+    smooth.to_root(tmp_path / "out.root")
+    with uproot.open(tmp_path / "out.root") as file:
+        np.testing.assert_allclose(file["upper_limit"].values(), np.nan_to_num(limits))
+        assert "smooth" in file["values"].title and "smooth" in file["readme"]
+    record = smooth.to_hepdata(tmp_path / "record", name="N")
+    np.testing.assert_allclose(columns(submission(record, "spectrum"))["N, upper limit"], limits)
+    _, *tables = yaml.safe_load_all((record / "submission.yaml").read_text())
+    assert all('assume="smooth"' in table["description"] for table in tables)
+
+
+def test_one_keyword_and_numpy_numbers_make_plain_yaml(tmp_path):
+    keywords = {"observables": "SIG", "cmenergies": np.array([13000.0]), "phrases": (np.str_("Top"), "Jets")}
+    qualifiers = {"SQRT(S)": (np.float32(13), "TeV"), "jets": np.int64(2)}
+    result().to_hepdata(tmp_path, keywords=keywords, qualifiers=qualifiers)
+    written = submission(tmp_path, "spectrum")["dependent_variables"][0]["qualifiers"]
+    assert written == [{"name": "SQRT(S)", "value": 13, "units": "TeV"}, {"name": "jets", "value": 2}]
+    table = list(yaml.safe_load_all((tmp_path / "submission.yaml").read_text()))[1]
+    assert [keyword["values"] for keyword in table["keywords"]] == [["SIG"], [13000], ["Top", "Jets"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"keywords": {"observable": "SIG"}}, "no keyword 'observable'"),
+        ({"keywords": {"phrases": "x" * 129}}, "limit of 128"),
+        ({"qualifiers": {"cut": [1, 2, 3]}}, "qualifier 'cut' must be a text or a number"),
+        ({"location": "x" * 257}, "limit of 256"),
+    ],
+)
+def test_what_hepdata_would_reject_is_refused(options, cause, tmp_path):
+    with pytest.raises(ju.InputError, match=cause):
+        result().to_hepdata(tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_readers_pass_on_fakes_and_reco_weights(tmp_path):
+    np.savez(tmp_path / "events.npz", true=[0.5, 0.5, 1.5], reco=[0.5, 1.5, 1.5], w=[2, 2, 1], v=[1, 2, 0.5])
+    bins = {"true_bins": [0, 1, 2], "reco_bins": [0, 1, 2]}
+    weighted = io.response_from_events(tmp_path / "events.npz", "true", "reco", weights="w", reco_weights="v", **bins)
+    np.testing.assert_allclose(weighted.matrix, [[0.25, 0], [0.5, 0.5]])
+    with uproot.recreate(tmp_path / "matrix.root") as file:
+        file["m"] = np.array([[90.0, 30], [10, 70]]), np.arange(3.0), np.arange(3.0)
+    response = io.read_response(tmp_path / "matrix.root", true_axis="y", measured=[150, 90])
+    np.testing.assert_allclose(ju.Model(response).fold([100, 100]), [150, 90])
+    with pytest.raises(ju.InputError, match="measured needs a histogram"):
+        io.read_response(tmp_path / "matrix.root", true_axis="y", entries="units", measured=[150, 90])

@@ -1,10 +1,13 @@
 import io
+import itertools
 from types import SimpleNamespace
 
+import hist
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import scipy.sparse
+from matplotlib.text import Text
 
 import jaxunfold as ju
 from jaxunfold import plot
@@ -147,3 +150,67 @@ def test_responses_and_binnings():
 def test_coverage_of_toys():
     study = ju.toys(RESPONSE, TRUTH, 50, using=ju.iterative_bayes)
     np.testing.assert_allclose(study.plot(label=AWKWARD).lines[-1].get_ydata(), study.coverage)
+
+
+def texts_of(ax):
+    ax.figure.draw_without_rendering()
+    return " ".join(text.get_text() for text in ax.figure.findobj(Text) if text.get_visible())
+
+
+@pytest.mark.parametrize("draw", ["spectrum", "correlations", "residuals", "breakdown", "pulls", "impacts"])
+def test_the_assumption_stays_under_the_callers_title(fitted, draw):
+    ax = getattr(plot, draw)(replace(fitted, labels=fitted.labels._replace(assume="smooth")))
+    ax.set_title("mine")
+    assert "assumes a smooth spectrum" in texts_of(ax)
+
+
+def test_an_open_bin_shows_its_events_but_no_density_and_a_histogram_is_a_theory():
+    result = estimate(ju.Grid([0, 100, 300, np.inf]), [50, 40, 30])
+    theory = hist.Hist(hist.axis.Variable([0, 100, 300, np.inf]), data=[25, 20, 15])
+    ax = result.plot(theory)
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), [[50, 50], [200, 40], [400, 30]])
+    np.testing.assert_allclose(ax.figure.axes[1].lines[0].get_ydata(), 2)
+    assert "∞" in texts_of(ax) and "500" not in texts_of(ax)
+    for ax in (result.plot(density=True), result.density().plot()):
+        np.testing.assert_allclose(ax.lines[0].get_ydata(), [0.5, 0.2, np.nan])
+
+
+def test_slices_are_series_or_panels_or_a_map():
+    result = estimate(ju.Slices([0, 1, 2], [[0, 1, 2, 3], [0, 2]], labels=[AWKWARD, "pT"]), TRUTH)
+    assert legend_of(result.plot()) == [f"{AWKWARD} in [0, 1)", f"{AWKWARD} in [1, 2)"]
+    first, second = plot.slices(result, TRUTH, density=True)
+    np.testing.assert_allclose(first.lines[0].get_ydata(), TRUTH[:3])
+    np.testing.assert_allclose(second.lines[0].get_xydata(), [[1, TRUTH[3] / 2]])
+    many = estimate(ju.Slices(np.arange(8), [[0, 1, 2]] * 6 + [[0, 1]]), np.arange(1, 14))
+    np.testing.assert_allclose(many.plot().collections[0].get_array().filled(0).T.ravel(), [*range(1, 14), 0])
+
+
+def test_150_sources_fit_on_a_page():
+    sizes = np.random.default_rng(0).permutation(np.geomspace(0.1, 1e-4, 150))
+    names = [f"{AWKWARD} effective nuisance parameter of the jet energy scale {k}" for k in range(150)]
+    systematics = [*map(ju.Systematic.rate, names, sizes), ju.Systematic.normalisation("free")]
+    model = ju.Model(ju.Response(np.eye(3, 2)), background=[10, 10, 100], systematics=systematics)
+    fit = ju.fit(model, [1e4, 4e3, 121])
+    assert len(str(fit).splitlines()) < 30 and "nuisance free" in str(fit)
+    parts, pulls, impacts = plot.breakdown(fit), plot.pulls(fit), plot.impacts(fit, 0)
+    total, *drawn = (patch.get_data().values for patch in parts.patches)
+    np.testing.assert_allclose(sum(np.square(drawn)), total**2)
+    assert legend_of(parts)[-1] == "144 others" and "free: 1.210 ± 0.110" in texts_of(pulls)
+    bars = [bar.get_width() for bar in impacts.patches]
+    np.testing.assert_allclose(bars, -np.sort(sizes)[:-21:-1] * fit.values[0] / fit.errors[0], rtol=1e-6)
+    assert impacts.get_yticklabels()[0].get_text().endswith(f"scale {sizes.argmax()}")
+    for ax in (parts, pulls, impacts):
+        ax.figure.draw_without_rendering()
+        assert (ax.figure.get_size_inches() < (8, 11)).all() and ax.get_position().width > 0.35
+        rows = [label.get_window_extent() for label in ax.get_yticklabels()]
+        assert not any(a.overlaps(b) for a, b in itertools.pairwise(rows))
+
+
+def test_an_effective_area_and_the_weights_of_a_systematic():
+    area = ju.effective_area([0.5] * 4 + [1.5] * 4, [0, 1, 2], 100, detected=np.array([1, 0, 0, 0, 1, 1, 1, 0], bool))
+    np.testing.assert_allclose(plot.effective_area(area).lines[0].get_ydata(), [25, 75])
+    systematic = ju.Systematic.from_slopes(AWKWARD, [1, -2], nominal=1, prior=ju.Uniform(0.9, 1.2))
+    curves = np.array(plot.systematic_weights(systematic).collections[0].get_segments())
+    np.testing.assert_allclose(curves[:, [0, -1]], [[[0.9, 0.9], [1.2, 1.2]], [[0.9, 1.2], [1.2, 0.6]]])
+    with pytest.raises(ju.InputError, match="does not weight the signal"):
+        plot.systematic_weights(ju.Systematic.background("top", 0.1))
