@@ -134,7 +134,7 @@ def systematic_weights(systematic: Systematic, parameter: str | None = None, *, 
     number = systematic.names.index(name)
     prior = systematic.priors[number]
     points = np.tile(np.array([each.centre for each in systematic.priors]), (41, 1))
-    points[:, number] += prior.width * np.linspace(*np.clip(prior.bounds, -2, 2), len(points))
+    points[:, number] += prior.width * np.linspace(max(prior.bounds[0], -2), min(prior.bounds[1], 2), len(points))
     weights = np.array([np.atleast_1d(systematic.weights(point)) for point in points])
     if (weights == 1).all():
         raise InputError(f"{name!r} does not weight the signal: for what it does to a result, see plot.impacts")

@@ -87,7 +87,7 @@ def compare(
         own = None if own is None else step.transform(given, own)
         given = step(given)
     expected = times(recipe.smearing, given) + recipe.offset
-    total = add_variance(recipe.covariance, recipe.poisson * abs(given))
+    total = add_variance(recipe.covariance, recipe.poisson * namespace(given).abs(given))
     if own is not None:
         total = total + recipe.smearing @ own @ recipe.smearing.swapaxes(-1, -2)
     chi2, rank, untested = chi_squared(result.values - expected, total)

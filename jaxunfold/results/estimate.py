@@ -470,6 +470,10 @@ class Derived(Estimate):
         return self.parent.origin if isinstance(self.parent, Derived) else self.parent
 
     @property
+    def nuisance_draws(self) -> dict[str, Float[Array, "chain draw"]]:
+        return self.parent.nuisance_draws
+
+    @property
     def normalisation(self) -> Step | None:
         return None if self.step.total_weights is None else self.step
 

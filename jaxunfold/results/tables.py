@@ -47,7 +47,7 @@ def _nuisances(result: Estimate) -> dict[str, str]:
     }
     if len(names) > MOST_NUISANCES:
         pulls = result.pulls
-        largest = max(pulls, key=lambda name: abs(pulls[name]))
+        largest = max(pulls, key=lambda name: abs(float(pulls[name])))
         facts["other nuisances"] = f"{len(names) - MOST_NUISANCES} more; see impacts() and pulls"
         facts["largest pull"] = f"{pulls[largest]:+z.2f} ({largest})"
     return facts

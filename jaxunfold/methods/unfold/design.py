@@ -108,7 +108,7 @@ def _design(plan: Plan, problem: Problem, held: Array, root: Array) -> tuple[Des
     one_count = ratio(cells.matrix, cells.matrix.sum(axis=0)).max(axis=1) + 1e-9
     if model.backgrounds is not None:
         # And one for each background, or an empty control region would fix it at zero exactly.
-        known = abs(model.backgrounds.known.T)
+        known = jnp.abs(model.backgrounds.known.T)
         one_count = jnp.maximum(one_count, ratio(known, known.sum(axis=0)).max(axis=1))
     likelihood = Linearised(
         model.likelihood, jnp.maximum(pilot.expected, 0.0), problem.misfit.dispersion**2 * one_count

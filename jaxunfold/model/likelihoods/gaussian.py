@@ -81,7 +81,7 @@ class Gaussian(Likelihood):
             kept = jnp.clip(KEPT_VARIANCE * weights**2 @ (1 / jnp.diagonal(precision)), 1e-13, KEPT_VARIANCE)
             normalisation = jnp.sqrt(1 - kept) * spread @ weights
             spread = spread - jnp.outer(normalisation, normalisation)
-            precision = precision + (1 / kept - 1) * jnp.outer(weights, weights)
+            precision = precision + (1 / kept - 1) * weights[:, None] * weights
         if off is not None:
             spread = _plus_variance(spread, off.alpha * off.mean)
             precision = _inverted(spread)
@@ -100,7 +100,7 @@ def _normalisation_weights(
     """
     best = precision @ counts
     information = counts @ best
-    products = jnp.outer(counts, counts)
+    products = counts[:, None] * counts
     pairs = (products != 0) & ~np.eye(len(counts), dtype=bool)
     common = jnp.where(pairs, covariance / jnp.where(pairs, products, 1.0), jnp.inf).min()
     has_common_error = pairs.any() & (common > COMMON_SHARE / information)
