@@ -33,7 +33,9 @@ class PseudoData:
         if nuisances and not (model is not None and len(model.nuisance_names)):
             raise InputError("nuisances=True needs a model with systematics")
         if simulation and (model is None or not model.has_prediction_variance):
-            raise InputError("simulation=True needs a response with a variance, as one from events has, or such a background")
+            raise InputError(
+                "simulation=True needs a response with a variance, as one from events has, or such a background"
+            )
         self.model = model
         self.truth = truth
         self.expected = expected

@@ -72,7 +72,9 @@ def test_a_control_region_fixes_a_normalisation_of_any_size(method, control):
     factor = control / 4000
     result = METHODS[method]({"signal": TRUTH + factor * TOP + FAKES, "control": [control]})
     assert result.nuisances["top"] == pytest.approx(factor, rel=1e-6, abs=1e-6)
-    assert result.nuisance_errors["top"] == pytest.approx(np.sqrt(max(control, 1)) / 4000, rel=0.01 if control > 100 else 0.3)
+    assert result.nuisance_errors["top"] == pytest.approx(
+        np.sqrt(max(control, 1)) / 4000, rel=0.01 if control > 100 else 0.3
+    )
     assert (abs(result.values - TRUTH) < 0.05 * result.errors).all()
 
 
