@@ -123,7 +123,7 @@ def grids(seed: int) -> Iterator[Trial]:
             yield Trial(f"two axes, {events:.0e} events, a {kind}", response, reported, matrix @ truth, {"bins": edges})
 
 
-def other_slopes(seed: int) -> Iterator[Trial]:
+def other_slopes(seed: int, simulated_events: int = 4_000_000) -> Iterator[Trial]:
     """Each way of making a response, from a spectrum with another slope. Events feed in from outside the range."""
     random = np.random.default_rng(seed)
     edges, reco = np.linspace(1, 9, 9), np.linspace(1, 9, 25)
@@ -131,7 +131,7 @@ def other_slopes(seed: int) -> Iterator[Trial]:
     x = (steps[1:] + steps[:-1]) / 2
     inside = 1.0 * (np.digitize(x, edges) == np.arange(1, 9)[:, None])
     kernel = smeared(reco, x, 0.5)
-    true = random.uniform(-2, 12, 4_000_000)
+    true = random.uniform(-2, 12, simulated_events)
     events = (true, random.normal(true, 0.5), edges, reco, np.exp(-0.3 * true))
     simulated = np.exp(-0.3 * x)
     matrix = (kernel * simulated) @ inside.T / (inside @ simulated)

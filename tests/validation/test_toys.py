@@ -107,6 +107,13 @@ def test_a_response_means_unfold(stored):
     np.testing.assert_allclose(study.values, [ju.unfold(response, toy).values for toy in counts], rtol=1e-6)
 
 
+def test_a_bin_that_the_simulation_left_empty_is_flagged():
+    response = ju.Response(np.pad(MATRIX, ((0, 0), (0, 1))), simulated=[1, 1, 0])
+    for method in (response, ju.Model(response), ju.Model(response, ju.LogTikhonov(1, 1))):
+        study = ju.toys(method, [*TRUTH, 50], 16)
+        assert study.measured.tolist() == [True, True, False] and not study.failures and "unmeasured" in str(study)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -37,6 +37,15 @@ def test_a_sound_fit_passes_and_an_over_regularised_one_fails(stored):
     assert (response.matrix @ sound.studies["nominal"].truth).sum() == pytest.approx(data["toys"][0].sum())
 
 
+def test_the_default_passes_where_smooth_hides_a_narrow_feature(stored):
+    data = stored("prompt")
+    response = ju.Response(data["response"], data["true_edges"], data["reco_edges"], data["simulated"])
+    default, smooth = (ju.validate(response, data["toys"][0], assume=assume) for assume in ("resolved", "smooth"))
+    assert default.passed and not smooth.passed
+    assert statuses(smooth)["stress: narrow bump"] == statuses(smooth)["stress: narrow dip"] == "FAIL"
+    assert "the best hidden is" in str(smooth) and "in the worst bin" in str(smooth)
+
+
 def test_closure_sees_a_simulation_that_differs():
     response = simulate(0)
     found = [

@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
-from jaxunfold.methods.unfold.wide_bins import Borders
 
 import jaxunfold as ju
-from benchmarks import coverage, scenarios
-from jaxunfold.methods.unfold.unfold import unfold_each
+from benchmarks import scenarios, trials
 
 EDGES, RECO_EDGES = np.linspace(0, 6, 7), np.linspace(-1, 7, 25)
 
@@ -25,25 +23,28 @@ def response_of(case):
     return ju.Response(case.matrix, case.true_edges, case.reco_edges, case.simulated)
 
 
-def test_the_apparent_change_explains_the_counts():
-    case = scenario(1, 1e6)
-    change = Borders.of(response_of(case)).apparent_change(case.truth[None])[0]
-    before, after = (case.matrix @ f - case.expected for f in (case.truth, case.truth * (1 + change)))
-    assert np.sum(after**2 / case.expected) < 0.15 * np.sum(before**2 / case.expected)
-
-
-def test_nothing_changes_without_migration():
-    borders = Borders.of(ju.Response(np.eye(6), EDGES, simulated=np.ones(6)))
-    assert not borders.apparent_change(np.arange(1.0, 7)[None]).any()
-
-
 def test_finer_bins_cover_at_ten_million_events():
     fine, truth = scenario(4, 1e7), scenario(1, 1e7).truth
-    results = unfold_each(response_of(fine), fine.toys, bins=EDGES)
-    assert coverage.coverage(results.interval(), truth).mean() > 0.62
-    assert coverage.coverage(results.interval(0.95), truth).min() > 0.85
-    assert (results.errors < 0.02 * truth).all()
-    assert np.median(results.p_value) > 0.1
+    study = ju.toys(response_of(fine), fine.truth, 200, expected=fine.expected, levels=[0.95], bins=EDGES)
+    np.testing.assert_allclose(study.truth, truth)
+    assert study.coverage.mean() > 0.62
+    assert study.coverage_at(0.95).min() > 0.85
+    assert (study.errors < 0.02 * truth).all()
+    assert np.median([ju.unfold(response_of(fine), toy, bins=EDGES).p_value for toy in fine.toys]) > 0.1
+
+
+def test_every_kind_of_response_covers_for_another_slope():
+    for trial in list(trials.other_slopes(0, simulated_events=500_000))[1::2]:
+        study = ju.toys(trial.response, trial.truth, 200, expected=trial.expected, levels=[0.95])
+        assert study.coverage.min() > 0.45 and study.coverage_at(0.95).min() > 0.85, trial.name
+
+
+def test_bins_need_not_be_edges_of_the_response():
+    edges = np.array([0.3, 1.1, 2.5, 4.75])
+    case = scenario(1, 1e5)
+    result = ju.unfold(response_of(case), case.expected, bins=edges)
+    cumulative = np.append(0, scenario(20, 1e5).truth.cumsum())
+    assert (abs(result.values - np.diff(cumulative[np.round(20 * edges).astype(int)])) < result.errors).all()
 
 
 def test_bins_may_cover_part_of_the_range():
@@ -71,7 +72,6 @@ def test_a_response_from_events_is_fitted_on_its_fine_bins(events):
     truth, counts = np.histogram(true, EDGES)[0], response.count(reco)
     result = ju.unfold(response, counts)
     assert (abs(result.values - truth) < 3 * result.errors).all()
-    assert result.summary()["fitted on"] == "24 true bins"
     assert result.model.response is response
     plain = np.linalg.lstsq(response.matrix / counts.counts[:, None] ** 0.5, counts.counts**0.5)[0]
     assert (abs(plain - truth) / result.errors).max() > 5

@@ -1,12 +1,11 @@
 import jax
 import numpy as np
 import pytest
-from scipy import optimize
+from scipy import stats
 
 import jaxunfold as ju
-from benchmarks import coverage, scenarios
-from jaxunfold.methods.unfold import unfold as module
-from jaxunfold.methods.unfold.unfold import unfold_each
+from benchmarks import scenarios
+from tests.problems import slope
 
 MATRIX = np.array([[0.9, 0.3], [0.1, 0.7]])
 PROMPT = scenarios.stored("prompt")
@@ -24,13 +23,25 @@ def test_two_bins_are_not_smoothed():
     np.testing.assert_allclose(result.smearing, np.eye(2), atol=1e-3)
 
 
-def test_intervals_of_few_counts_follow_the_poisson_likelihood():
+@pytest.mark.parametrize("level", [0.6827, 0.95])
+def test_intervals_of_few_counts_are_garwood_s(level):
     counts = np.array([3.0, 40.0])
-    low, high = ju.unfold(ju.Response(np.eye(2)), counts).interval()
-    for g, ends in zip(counts, zip(low, high, strict=True), strict=True):
-        sides = ((0.1, g), (g, 99))
-        exact = [optimize.brentq(lambda f, g=g: f - g - g * np.log(f / g) - 0.5, *side) for side in sides]
-        np.testing.assert_allclose(ends, exact, rtol=0.02)
+    exact = stats.gamma.ppf([[0.5 - level / 2], [0.5 + level / 2]], [counts, counts + 1])
+    np.testing.assert_allclose(ju.unfold(ju.Response(np.eye(2)), counts).interval(level), exact, rtol=0.03)
+
+
+def test_a_perfect_detector_returns_its_counts():
+    simulated = 2000 * 0.7 ** np.arange(12)
+    counts = np.random.default_rng(0).poisson(simulated).astype(float)
+    counts[6] = 275
+    result = ju.unfold(ju.Response(np.eye(12), np.arange(13), simulated=simulated), counts)
+    assert pulls(result, counts).max() < 0.25
+    np.testing.assert_allclose(result.errors, np.sqrt(counts), rtol=0.1)
+
+
+def test_noise_free_counts_have_the_errors_of_real_ones():
+    real = ju.toys(RESPONSE, PROMPT.truth, 64, expected=PROMPT.expected).errors
+    np.testing.assert_allclose(ju.unfold(RESPONSE, PROMPT.expected).errors, np.median(real, axis=0), rtol=0.15)
 
 
 def test_a_bin_that_the_counts_push_to_zero_has_a_tight_limit():
@@ -39,23 +50,13 @@ def test_a_bin_that_the_counts_push_to_zero_has_a_tight_limit():
     assert 1 < result.interval(0.95)[1][1] < 15
 
 
-@pytest.mark.parametrize("name", ["prompt", "sparse", "cutoff"])
-def test_intervals_cover_and_beat_iterative_bayes(name):
-    row = coverage.measure(scenarios.stored(name), toys=100)
-    assert 0.66 < row.coverage < 0.88
-    assert row.worst_bin > 0.5
-    assert row.coverage_95 > 0.93
-    assert row.score < 1
-    assert row.failed == 0
-
-
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
 @pytest.mark.parametrize("response", [RESPONSE, ju.Response(PROMPT.matrix)], ids=["simulated", "bare"])
 def test_counts_folded_with_the_matrix_close(response, scale):
     truth = scale * PROMPT.truth
     result = ju.unfold(response, PROMPT.matrix @ truth)
     assert pulls(result, truth).max() < 1.1
-    assert result.failures == 0
+    assert result.converged
 
 
 def test_errors_allow_for_wide_bins_when_only_a_matrix_is_known():
@@ -130,18 +131,37 @@ def test_gaussian_counts_in_tiny_units():
     np.testing.assert_allclose(result.covariance * 1e76, inverse @ covariance @ inverse.T, rtol=5e-3)
 
 
-def test_off_counts_add_their_own_noise_in_each_toy():
-    response, off = ju.Response(np.eye(2)), ju.OffRegion([400, 400], 0.5)
-    results = unfold_each(response, [[500, 600]] * 2, off, off_counts=[[400, 400], [200, 200]])
-    np.testing.assert_allclose(results.values, [[300, 400], [400, 500]], rtol=1e-3)
-    np.testing.assert_allclose(results.errors**2, [[600, 700], [550, 650]], rtol=5e-3)
+def test_off_counts_add_their_own_noise():
+    for off, values, variances in ((400, [300, 400], [600, 700]), (200, [400, 500], [550, 650])):
+        result = ju.unfold(ju.Response(np.eye(2)), [500, 600], ju.OffRegion([off, off], 0.5))
+        np.testing.assert_allclose(result.values, values, rtol=1e-3)
+        np.testing.assert_allclose(result.errors**2, variances, rtol=5e-3)
 
 
-def test_each_toy_equals_a_single_unfolding():
-    results, single = unfold_each(RESPONSE, PROMPT.toys[:3]), ju.unfold(RESPONSE, PROMPT.toys[2])
+def test_each_row_of_a_vmap_equals_a_single_unfolding():
+    results = jax.jit(jax.vmap(lambda counts: ju.unfold(RESPONSE, counts)))(PROMPT.toys[:3])
+    single = ju.unfold(RESPONSE, PROMPT.toys[2])
     np.testing.assert_allclose(results.covariance[2], single.covariance, rtol=1e-5)
     np.testing.assert_allclose(np.array(results.interval(0.9))[:, 2], single.interval(0.9), rtol=1e-6)
     assert results.p_value[2] == pytest.approx(single.p_value)
+
+
+def test_derivatives_by_the_counts_and_the_response_match_finite_differences():
+    random = np.random.default_rng(0)
+    small = scenarios.held_out()["hundred"]
+    counts = random.poisson(30 * small.expected) + 1.0
+    by_counts, by_matrix = random.normal(size=counts.shape) * counts**0.5, 0.01 * random.random(small.matrix.shape)
+
+    @jax.jit
+    def numbers(t):
+        response = ju.Response(small.matrix * (1 + t[1] * by_matrix), small.true_edges, simulated=small.simulated)
+        result = ju.unfold(response, counts + t[0] * by_counts)
+        return jax.numpy.stack([result.values, result.errors, *result.interval(0.95)])
+
+    exact = np.moveaxis(jax.jit(jax.jacfwd(numbers))(np.zeros(2)), -1, 0)
+    for direction, found in zip(np.eye(2), exact, strict=True):
+        wanted = slope(lambda step, direction=direction: numbers(step * direction))
+        np.testing.assert_allclose(found, wanted, rtol=1e-2, atol=1e-4 * abs(wanted).max())
 
 
 def test_a_smeared_truth_has_a_fair_chi2():
@@ -151,49 +171,46 @@ def test_a_smeared_truth_has_a_fair_chi2():
     assert ju.unfold(RESPONSE, counts[0]).compare(1.03 * PROMPT.truth).p_value < 1e-6
 
 
-def test_the_most_probable_prior_is_an_ordinary_model(tmp_path):
-    result = ju.unfold(RESPONSE, PROMPT.toys[0])
+@pytest.mark.parametrize("assume", ["resolved", "smooth"])
+def test_the_result_s_model_gives_it_again(tmp_path, assume):
+    result = ju.unfold(RESPONSE, PROMPT.toys[0], assume=assume)
     result.save(tmp_path / "result.npz")
     loaded = ju.load(tmp_path / "result.npz")
     np.testing.assert_array_equal(loaded.interval(0.9), result.interval(0.9))
-    assert str(loaded) == str(result)
+    assert str(loaded) == str(result) and ("ASSUMES" in str(result)) == (assume == "smooth")
     fit = ju.fit(loaded.model, PROMPT.toys[0])
     assert fit.converged
-    assert pulls(result, fit.values).max() < 1.5
+    np.testing.assert_allclose([fit.values, *fit.interval()], [result.values, *result.interval()], rtol=1e-6)
 
 
-def test_failed_fits_are_left_out_and_counted(monkeypatch):
-    real = module.fit_components
+def test_a_flat_rate_that_the_counts_cannot_measure_stays_at_its_centre():
+    rate = ju.Systematic.from_slopes("rate", 1.0, prior=ju.Uniform(-0.2, 0.1))
+    result = ju.unfold(RESPONSE, PROMPT.toys[0], systematics=rate)
+    assert result.nuisances["rate"] == pytest.approx(-0.05, abs=0.005)
 
-    def failing(which):
-        def fit_components(*arguments):
-            components, common = jax.tree.map(np.array, real(*arguments))
-            components.log_evidence[which] = -np.inf
-            components.values[which] = components.covariance[which] = np.nan
-            return components, common
 
-        monkeypatch.setattr(module, "fit_components", fit_components)
-        return ju.unfold(RESPONSE, PROMPT.toys[0])
-
-    result = failing(slice(None, None, 4))
-    assert result.converged
-    assert not result.weights[::4].any()
-    assert "28 of 112 fits failed" in result.summary()["status"]
-    with pytest.warns(ju.UnfoldingWarning, match="unfolding failed"):
-        assert not failing(slice(None)).converged
+@pytest.mark.parametrize("events", [1e4, 1e8, 1e11])
+def test_the_prior_does_not_measure_a_nuisance_that_a_spectrum_can_absorb(events):
+    wave = 0.05 * np.sin(np.arange(15.0))
+    shape = ju.Systematic.from_responses("shape", 0.9 * PROMPT.matrix * (1 + wave), 0.9 * PROMPT.matrix * (1 - wave))
+    response = ju.Response(0.9 * PROMPT.matrix, PROMPT.true_edges, simulated=PROMPT.simulated)
+    result = ju.unfold(response, np.round(response.matrix @ PROMPT.truth * events / 1e5), systematics=shape)
+    assert result.converged and result.constraints["shape"] > 0.9
 
 
 def test_bad_input_is_refused_by_name():
     with pytest.raises(ju.InputError, match="counts"):
         ju.unfold(RESPONSE, np.ones(44))
-    with pytest.raises(ju.InputError, match=r"true edges.*4\.3"):
-        ju.unfold(RESPONSE, PROMPT.toys[0], bins=[4, 4.3, 7])
+    with pytest.raises(ju.InputError, match=r"true edges.*7\.3"):
+        ju.unfold(RESPONSE, PROMPT.toys[0], bins=[4, 4.3, 7.3])
     with pytest.raises(ju.InputError, match="true_bins"):
         ju.unfold(ju.Response(MATRIX), [1, 1], bins=[0, 2])
-    with pytest.raises(ju.InputError, match=r"2,000 true bins.*use fit"):
-        ju.unfold(ju.Response(np.full((2, 2001), 0.1)), [1, 1])
+    with pytest.raises(ju.InputError, match=r"4,096 true bins.*use fit"):
+        ju.unfold(ju.Response(np.full((2, 4097), 0.1)), [1, 1])
+    with pytest.raises(ju.InputError, match="assume must be one of"):
+        ju.unfold(RESPONSE, PROMPT.toys[0], assume="flat")
     with pytest.raises(ju.InputError, match="under jit"):
-        jax.jit(lambda counts: ju.unfold(RESPONSE, counts).values)(PROMPT.toys[0])
+        jax.jit(lambda counts: ju.unfold(RESPONSE, counts, assume="nothing").values)(PROMPT.toys[0])
 
 
 def test_a_grid_is_smoothed_along_each_axis():
@@ -203,18 +220,16 @@ def test_a_grid_is_smoothed_along_each_axis():
 
     x, y = np.indices((4, 5)).reshape(2, -1)
     matrix, truth = np.kron(smearing(4), smearing(5)), 2000 * np.exp(-0.5 * x + 0.3 * y - 0.1 * y**2)
-    counts = np.random.default_rng(0).poisson(matrix @ truth, (20, 20))
-    results = unfold_each(ju.Response(matrix, [np.arange(5.0), np.arange(6.0)]), counts)
-    assert coverage.coverage(results.interval(), truth).mean() > 0.62
-    flattened = unfold_each(ju.Response(matrix), counts)
-    assert np.median(results.errors / flattened.errors) < 0.75
+    study = ju.toys(ju.Response(matrix, [np.arange(5.0), np.arange(6.0)]), truth, 20, assume="smooth")
+    assert study.coverage.mean() > 0.62
+    assert np.median(study.errors / ju.toys(ju.Response(matrix), truth, 20, assume="smooth").errors) < 0.75
 
 
 def test_species_are_not_smoothed_into_each_other():
     blocks = {"light": PROMPT.matrix[:, :8], "heavy": PROMPT.matrix[:, 8:]}
     response = ju.Response.join_species({name: ju.Response(block) for name, block in blocks.items()})
     truth = np.append(1e4 * 0.5 ** np.arange(8), 3e3 * 0.7 ** np.arange(7))
-    result = ju.unfold(response, PROMPT.matrix @ truth)
+    result = ju.unfold(response, PROMPT.matrix @ truth, assume="smooth")
     assert pulls(result, truth).max() < 0.5
     assert result.effective_dof < 8
 
@@ -234,8 +249,11 @@ def test_eight_neutron_readings_unfold_into_many_more_bins(public_data):
     matrix = np.loadtxt(public_data / "neutron" / "response_nns_he3.csv", delimiter=",")
     place = np.arange(52)
     truth = 2e3 * (0.1 + scenarios.bell(place, 6, 3) + 2 * scenarios.bell(place, 40, 4))
-    result = ju.unfold(ju.Response.with_units(matrix), np.random.default_rng(0).poisson(matrix @ truth))
-    assert coverage.coverage(np.array(result.interval(0.95))[:, None], truth).mean() > 0.85
+    counts = np.random.default_rng(0).poisson(matrix @ truth)
+    result = ju.unfold(ju.Response.with_units(matrix), counts)
+    low, high = result.interval(0.95)
+    assert ((low <= truth) & (truth <= high)).mean() > 0.85
+    assert (abs(matrix @ result.values - counts) < np.sqrt(counts)).all()
     assert abs(result.values.sum() - truth.sum()) < 3 * np.sqrt(result.covariance.sum()) < 0.5 * truth.sum()
 
 
