@@ -25,6 +25,10 @@ PLENTY = 10.0
 POOLED_EVENTS = 20.0
 # Each round divides what is left of the bias by three or more.
 POOLING_ROUNDS = 2
+# The signal is taken as smooth over so many on counts. That leaves a fit of 200 events about 1% too high.
+TREND_EVENTS = 200.0
+# In standard deviations; a flat background shows such a rise once in a hundred windows or less.
+RISE = 2.3
 UNNAMED = "background"
 
 
@@ -88,7 +92,13 @@ class OffRegion(Pytree):
     def _from_neighbours(self, counts: Float[Array, " reco"], sizes: tuple[int, ...]) -> Pooled:
         """Of these estimates of the off counts. No channel looks beyond its data set, whose `sizes` are given."""
         used = 1.0 * (self.alpha > 0)
-        windows = Windows.holding(counts, POOLED_EVENTS / (1 + self.alpha) + counts, sizes)
+        ladder = Windows.ladder(sizes)
+        held = ladder.sum(counts) - counts
+        widths = ladder.sum(used) - used
+        # No window grows into a region that is plainly denser, such as the low energies of a steep background.
+        predicted = (held / jnp.maximum(widths, 1.0))[1:] * widths[:-1]
+        meets_rise = jnp.pad(predicted - held[:-1] > RISE * jnp.sqrt(jnp.maximum(predicted, 1.0)), ((0, 1), (0, 0)))
+        windows = ladder.first((held >= POOLED_EVENTS / (1 + self.alpha)) | meets_rise)
         neighbours = windows.sum(used) - used
         # Half a count keeps a region without any from claiming that there is no background.
         mean = (windows.sum(counts) - counts + 0.5) / jnp.maximum(neighbours, 1.0)
@@ -107,9 +117,12 @@ class OffRegion(Pytree):
         that is fitted. With the background's share of the on counts added, that correlation is zero.
         """
         pooled = self._from_neighbours(self.counts, sizes)
+        # A signal that followed the noise of the counts would bring the correlation back.
+        seen = signal > 0
+        trend = Windows.holding(on, TREND_EVENTS, sizes).line(jnp.log(jnp.where(seen, signal, 1.0)), seen * on)
         for _ in range(POOLING_ROUNDS):
             background = self.alpha * pooled.counts
-            share = background / jnp.where(background > 0, background + jnp.maximum(signal, 0.0), 1.0)
+            share = background / jnp.where(background > 0, background + seen * jnp.exp(trend), 1.0)
             pooled = self._from_neighbours((self.counts + share * on) / (1 + self.alpha), sizes)
         return pooled
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array
 
@@ -24,16 +24,26 @@ class Windows(NamedTuple):
         return cls(stops - np.repeat(sizes, sizes), stops)
 
     @classmethod
+    def ladder(cls, sizes: tuple[int, ...]) -> Windows:
+        """Windows [rung, reco] of 1, 3, 5, 7, 9, 13, 17, 23, ... bins, up to the `whole` ones."""
+        starts, stops = cls.whole(sizes)
+        reach = np.unique(np.round(2 ** np.arange(-2, max(sizes).bit_length() + 0.5, 0.5)).astype(int))[:, None]
+        bins = np.arange(len(stops))
+        return cls(np.maximum(bins - reach, starts), np.minimum(bins + reach + 1, stops))
+
+    @classmethod
     def holding(
         cls, amounts: Float[Array, " reco"], enough: Float[Array, " reco"] | float, sizes: tuple[int, ...]
     ) -> Windows:
-        """The narrowest of 1, 3, 5, 9, 17, ... bins whose `amounts` add up to `enough`, or else the `whole` one."""
-        starts, stops = cls.whole(sizes)
-        reach = np.append(0, 2 ** np.arange(max(sizes).bit_length() + 1))[:, None]
-        bins = np.arange(len(stops))
-        ladder = cls(np.maximum(bins - reach, starts), np.minimum(bins + reach + 1, stops))
-        rung = jnp.minimum((ladder.sum(amounts) < enough).sum(axis=0), len(reach) - 1)
-        return cls(jnp.asarray(ladder.start)[rung, bins], jnp.asarray(ladder.stop)[rung, bins])
+        """The narrowest of the `ladder` whose `amounts` add up to `enough`, or else the `whole` one."""
+        ladder = cls.ladder(sizes)
+        return ladder.first(ladder.sum(amounts) >= enough)
+
+    def first(self, chosen: Bool[Array, "rung reco"]) -> Windows:
+        """Of a `ladder`, each bin's narrowest window that is `chosen`, or else its widest."""
+        rungs = np.arange(len(chosen))[:, None]
+        rung = jnp.where(chosen, rungs, len(chosen) - 1).min(axis=0)
+        return Windows(*(jnp.where(rungs == rung, ends, 0).sum(axis=0) for ends in self))
 
     def sum(self, values: Float[Array, " reco"]) -> Float[Array, "... reco"]:
         running = jnp.append(0.0, jnp.cumsum(values))
