@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import math
 from typing import NoReturn
 
 from jaxunfold import __version__
 
 _UNFOLD = """\
-Unfold measured counts, print the spectrum with its errors, and save the result and a plot.
-Give one of the three kinds of input below.
+Unfold measured counts, print the spectrum with its errors and 95% upper limits, and save the
+result and a plot. Give one of the three kinds of input below.
 
 FILE is text (CSV and the like), .npy, .npz, Parquet, HDF5 or ROOT. FILE:NAME picks a column,
 array, dataset, histogram or tree in it. BINS is a list of edges (0,1,3,7), lin:LOW:HIGH:N or
@@ -22,7 +23,8 @@ examples:
       --counts data.root:energy --output result.root --validate checks.html
   jaxunfold unfold --simulation mc.parquet --measured data.parquet --true energy --reco charge \\
       --true-bins log:100:1e5:9 --reco-bins log:10:1e5:40 --weight weight
-  jaxunfold unfold --pha run1.fits --pha run2.fits --energy-range 0.4 30 --energy-unit TeV
+  jaxunfold unfold --pha run1.fits --pha run2.fits --energy-range 0.4 30 --energy-unit TeV \\
+      --bins log:0.5:20:7 --output flux_points.fits
 
 exit status: 0 on success, 1 if the fit failed, 2 for bad input. A failed run writes nothing."""
 
@@ -42,6 +44,13 @@ class _Once(argparse.Action):
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jaxunfold: error: {message} (see {self.prog} --help)\n")
+
+
+def finite_number(text: str) -> float:
+    """argparse puts this name into its complaint."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError
+    return number
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -93,7 +102,7 @@ def _add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--detected", metavar="COLUMN", help="true or 1 for the simulated events that were detected")
     add("--measured-weight", metavar="COLUMN", help="weights of the measured events")
 
-    add = parser.add_argument_group("OGIP spectra, reported as dN/dE").add_argument
+    add = parser.add_argument_group("OGIP spectra, reported as flux points (dN/dE)").add_argument
     add(
         "--pha",
         metavar="FILE",
@@ -123,7 +132,13 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("bins").add_argument
     add("--true-bins", metavar="BINS", action="append", help="once per true axis; optional for a matrix")
     add("--reco-bins", metavar="BINS", action="append", help="once per reco axis; optional for a matrix")
-    add("--bins", metavar="BINS", action="append", help="report on these, a subset of the true edges")
+    add(
+        "--bins",
+        metavar="BINS",
+        action="append",
+        help="report on these: any edges inside the true range, once per axis, or auto "
+        "(default: the true bins, or auto where they are very many)",
+    )
 
     add = parser.add_argument_group("model").add_argument
     add("--generated", metavar="FILE", help="simulated events per true bin, detected or not")
@@ -131,10 +146,12 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--alpha", type=float, help="take --background as Poisson off counts, with this on/off exposure")
     add("--covariance", metavar="FILE", help="of the counts, for a Gaussian likelihood in place of Poisson")
     add(
-        "--tau",
-        type=float,
-        help="fix the penalty at curvature^2 / (2 TAU), or at none with inf (default: from the data)",
+        "--assume",
+        choices=("resolved", "smooth", "falling", "nothing"),
+        help="the intervals hold if the spectrum has no hidden structure finer than the resolution (the default), "
+        "is smooth over many bins, never rises, or always",
     )
+    add("--tau", type=float, help="in place of --assume, fit with the penalty curvature^2 / (2 TAU); inf for none")
     add("--offset", metavar="D", type=float, help="with --tau, take the curvature of log10(values + D)")
 
     add = parser.add_argument_group("text files that can be read in two ways").add_argument
@@ -149,8 +166,9 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="FILE",
         action="append",
-        help="the result: .npz, .csv or .root; may be repeated (unfolded.npz)",
+        help="the result: .npz, .csv or .root, or with --pha flux points as .fits or .ecsv; may be repeated (unfolded.npz)",
     )
     add("--plot", metavar="FILE", help="the figure: .png, .pdf or .svg (the output's name with .png)")
+    add("--power", metavar="P", type=finite_number, help="weight the figure's spectrum by x^P (2 with --pha, else 0)")
     add("--hepdata", metavar="FOLDER", help="also write a HEPData submission")
     add("--validate", metavar="FILE", help="also run closure, stress and coverage tests into an HTML page")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import os
 from argparse import Namespace
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jaxunfold as ju
-from jaxunfold.cli.inputs import Problem, read_problem
+from jaxunfold.cli import bins
+from jaxunfold.cli.inputs import AUTO, Problem, read_problem
 from jaxunfold.cli.outputs import Outputs
 from jaxunfold.errors import InputError, warn
 
@@ -16,12 +17,11 @@ if TYPE_CHECKING:
     from jaxunfold.validation.report import Validation
 
 
-class _Minimised(Protocol):
-    @property
-    def converged(self) -> object: ...
+# X-ray responses have true bins far narrower than their resolution, and so does any response with this many.
+MOST_OGIP_BINS = 200
+MOST_BINS = 1000
 
-
-_Result = TypeVar("_Result", bound=_Minimised)
+_Result = TypeVar("_Result", bound=ju.Estimate)
 
 
 class FailedFit(Exception):
@@ -60,23 +60,37 @@ def unfold(options: Namespace) -> None:
     """Unfold the user's files, print the spectrum and write the outputs."""
     results = options.output or ["unfolded.npz"]
     plot = options.plot or os.path.splitext(results[0])[0] + ".png"
-    outputs = Outputs(results, plot, options.validate, options.hepdata)
+    outputs = Outputs(results, plot, options.validate, options.hepdata, flux_points=bool(options.pha))
     problem = read_problem(options)
     outputs.protect(problem.files)
+    if options.bins == [AUTO] or (not options.bins and _is_too_fine(problem, options)):
+        problem = problem._replace(bins=bins.automatic(problem))
     result, validation = _default(problem, options) if options.tau is None else _fixed_penalty(problem, options)
-    result = problem.in_units(result)
-    outputs.write(result, result.plot, validation)
+    power = options.power or 0
+    if problem.observation is not None:
+        result = problem.observation.flux(result)
+        power = 2 if options.power is None else power
+    outputs.write(result, lambda: result.plot(power=power), validation)
     print(*filter(None, [result, validation, outputs]), sep="\n\n")
     if validation and not validation.passed:
         warn(f"the validation did not pass; see {options.validate}")
 
 
+def _is_too_fine(problem: Problem, options: Namespace) -> bool:
+    """Whether the response's own true bins are too many to report on."""
+    own = problem.response.true_bins
+    if problem.observation is not None:
+        return own.size > MOST_OGIP_BINS
+    return options.tau is None and isinstance(own, ju.Grid) and own.ndim == 1 and own.size > MOST_BINS
+
+
 def _default(problem: Problem, options: Namespace) -> tuple[ju.Estimate, Validation | None]:
-    response, counts, background, likelihood, bins, *_ = problem
-    result = _converged(ju.unfold(response, counts, background, bins=bins, likelihood=likelihood))
+    response, counts, background, likelihood, edges, *_ = problem
+    assume = options.assume or "resolved"
+    result = _converged(ju.unfold(response, counts, background, bins=edges, assume=assume, likelihood=likelihood))
     if not options.validate:
         return result, None
-    return result, ju.validate(response, counts, background=background, likelihood=likelihood)
+    return result, ju.validate(response, counts, background=background, likelihood=likelihood, bins=edges, assume=assume)
 
 
 def _fixed_penalty(problem: Problem, options: Namespace) -> tuple[ju.Estimate, Validation | None]:
@@ -84,7 +98,7 @@ def _fixed_penalty(problem: Problem, options: Namespace) -> tuple[ju.Estimate, V
         problem.response, _regularizer(options), background=problem.background, likelihood=problem.likelihood
     )
     fit = _converged(ju.fit(model, problem.counts))
-    result = fit if problem.bins is None else fit.rebin(*problem.bins.axes)
+    result = fit if problem.bins is None else bins.regrouped(fit, problem.bins)
     return result, ju.validate(model, problem.counts) if options.validate else None
 
 
@@ -96,5 +110,5 @@ def _regularizer(options: Namespace) -> ju.Tikhonov | ju.LogTikhonov | None:
 
 def _converged(result: _Result) -> _Result:
     if not result.converged:
-        raise FailedFit("the fit did not converge, so nothing was written; try fewer true bins or more smoothing")
+        raise FailedFit("the fit did not converge, so nothing was written; try fewer true bins, or a smaller --tau")
     return result

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -21,6 +20,8 @@ from jaxunfold.io.storage import is_saved
 
 MAX_BINS = 100_000  # more is a slip of the keyboard, and would exhaust the memory
 
+AUTO = "auto"
+
 _BINNED = "true_bins reco_bins generated background alpha counts"
 _BELONG_TO = {
     "response": f"true_axis entries {_BINNED}",
@@ -31,7 +32,7 @@ _FILES = "response counts simulation measured generated background covariance tr
 
 
 class Problem(NamedTuple):
-    """The arguments of `unfold`, the files that they came from, and what gives a result its units."""
+    """The arguments of `unfold`, the files that they came from, and the `observation` of OGIP files."""
 
     response: ju.Response
     counts: ArrayLike
@@ -39,27 +40,27 @@ class Problem(NamedTuple):
     likelihood: ju.Poisson | ju.Gaussian
     bins: ju.Grid | None
     files: list[Path]
-    in_units: Callable[[ju.Estimate], ju.Estimate]
+    observation: io.Observation | None = None
 
 
 def read_problem(options: Namespace) -> Problem:
     """Check the options of `jaxunfold unfold`, and read the files that they name."""
     kind = _kind_of_input(options)
     layout = Layout(decimal=options.decimal, header=options.header, index=options.index)
-    bins = _bins("--bins", options.bins, layout) if options.bins else None
+    bins = _bins("--bins", options.bins, layout) if options.bins not in (None, [AUTO]) else None
     files = _input_files(options)
     likelihood = _likelihood(options, layout)
     if kind == "pha":
         data = _observation(options)
-        return Problem(data.response, data.counts, data.background, likelihood, bins, [*files, *data.files], data.flux)
+        return Problem(data.response, data.counts, data.background, likelihood, bins, [*files, *data.files], data)
     response = _response(options, layout)
-    if bins is not None and not isinstance(response.true_bins, ju.Grid):
+    if options.bins and not isinstance(response.true_bins, ju.Grid):
         raise InputError("--bins needs --true-bins, since this response has no edges")
     if options.counts:
         counts = io.read_counts(options.counts, **layout)
     else:
         counts = io.count_events(options.measured, options.reco, response, weights=options.measured_weight, **layout)
-    return Problem(response, counts, _background(options, layout), likelihood, bins, files, lambda result: result)
+    return Problem(response, counts, _background(options, layout), likelihood, bins, files)
 
 
 def _likelihood(options: Namespace, layout: Layout) -> ju.Poisson | ju.Gaussian:
@@ -131,7 +132,7 @@ def _kind_of_input(options: Namespace) -> str:
     for name, others in needs.items():
         if name in given and (missing := [other for other in others.split() if other not in given]):
             raise InputError(f"{_flag(name)} needs {', '.join(map(_flag, missing))}")
-    for one, other in (("counts", "measured"), ("bkg", "no_bkg")):
+    for one, other in (("counts", "measured"), ("bkg", "no_bkg"), ("tau", "assume")):
         if {one, other} <= given:
             raise InputError(f"give {_flag(one)} or {_flag(other)}, not both")
     for axis in ("true", "reco") if kind == "simulation" else ():
@@ -191,7 +192,7 @@ def _bins(flag: str, axes: list[str], layout: Layout, labels: list[str] | None =
 
 
 def _names_a_file(bins: str) -> bool:
-    return os.path.isfile(bins) or not re.fullmatch(r"(lin|log):.*|([-+.,\de ]|inf)+", bins, re.IGNORECASE)
+    return os.path.isfile(bins) or not re.fullmatch(rf"{AUTO}|(lin|log):.*|([-+.,\de ]|inf)+", bins, re.IGNORECASE)
 
 
 def _edges(text: str, layout: Layout) -> Float[np.ndarray, " edge"]:

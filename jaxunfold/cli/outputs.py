@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 import jaxunfold as ju
 from jaxunfold.errors import InputError
 from jaxunfold.io.files import check_target, io_extra, replacing
+from jaxunfold.io.flux_points import FORMATS, FluxPoints
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,6 +23,7 @@ _WRITERS: dict[str, Callable[[ju.Estimate, Path], None]] = {
     ".npz": ju.save,
     ".csv": ju.io.to_csv,
     ".root": ju.io.to_root,
+    **dict.fromkeys(FORMATS, lambda result, path: cast(FluxPoints, result).write(path)),
 }
 _FIGURES = (".png", ".pdf", ".svg")
 
@@ -29,7 +31,17 @@ _FIGURES = (".png", ".pdf", ".svg")
 class Outputs:
     """Checks the paths when made, so that a mistake in one does not cost a whole run."""
 
-    def __init__(self, results: Sequence[str], plot: str, page: str | None = None, hepdata: str | None = None) -> None:
+    def __init__(
+        self,
+        results: Sequence[str],
+        plot: str,
+        page: str | None = None,
+        hepdata: str | None = None,
+        flux_points: bool = False,
+    ) -> None:
+        for path in results:
+            if _ending(path) in FORMATS and not flux_points:
+                raise InputError(f"cannot write {path}: a table of flux points needs --pha")
         self.results = results
         self.plot = plot
         self.page = page

@@ -36,6 +36,8 @@ Range: TypeAlias = Sequence[float] | None
 
 # No calibration is worse, so a larger number was meant in per cent.
 LARGEST_SCALE_ERROR = 0.5
+# The usual safe range of an instrument: where its area is at least this share of its peak.
+LEAST_AREA = 0.1
 
 
 class Observation(NamedTuple):
@@ -63,6 +65,25 @@ class Observation(NamedTuple):
     def flux(self, result: Estimate) -> FluxPoints:
         """A result of these data as dN/dE = values / (bin width x exposure), per cm2, second and `unit`."""
         return FluxPoints.on_exposure(result.density(), self.exposure, self.unit)
+
+    def energy_bins(self) -> Float[np.ndarray, " edge"]:
+        """Edges for flux points, equal in ln E, across the energies that some run both sees and has channels for.
+
+        There is a bin for every two standard deviations of the whole excess, from 4 up to 30.
+        """
+        own = edges_of(self.response.true_bins)
+        channels = self.response.reco_bins
+        ends = []
+        for rows, part in zip(channels.slices.values(), channels.species, strict=True):
+            area = self.response.matrix.T @ np.isin(np.arange(channels.size), range(rows.start, rows.stop))
+            seen = np.flatnonzero(area >= LEAST_AREA * area.max())
+            reach = own[[seen[0], seen[-1] + 1]]
+            inside = reach if part.ends is None else reach.clip(part.ends[0].min(), part.ends[1].max())
+            ends += list(inside if inside[0] < inside[1] else reach)
+        off = self.background or OffRegion(0 * self.counts, 0.0)
+        significance = np.sum(self.counts - off.mean) / np.sqrt(np.sum(self.counts + off.alpha * off.mean) + 1)
+        size = min(int(np.clip(significance / 2, 4, 30)), len(own) - 1)
+        return (np.geomspace if min(ends) > 0 else np.linspace)(min(ends), max(ends), size + 1)
 
     def fit(
         self,
