@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import fits, sampling, scale
+from benchmarks import fits, flux_points, sampling, scale
 from jaxunfold.solver.threads import cores
 
 BENCHMARKS = [
@@ -22,6 +22,7 @@ BENCHMARKS = [
     fits.spline_scans,
     fits.gaussian_scan,
     fits.response_gradient,
+    flux_points.magic_flux_points,
     sampling.stock_blackjax,
     sampling.funfolding_sampling,
     sampling.nuisance_sampling,

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import uproot
+from astropy.table import Table
 
 import jaxunfold as ju
 from jaxunfold.cli import main
@@ -111,6 +112,13 @@ def test_the_default_is_the_library_s_unfold_and_can_be_validated(run, tmp_path)
         ("unfold --pha a.pha --bkg b.pha --no-bkg", "not both"),
         (f"{BASE} --weight w", "--weight does not go with --response"),
         (f"{BASE} --bins 0,2", "--bins needs --true-bins"),
+        (f"{BASE} --true-bins 0,1,2 --bins 0,3", "bins must lie inside"),
+        (f"{PLAIN} --true-bins 0,1,2 --bins 0,3", "--bins must lie inside"),
+        (f"{PLAIN} --assume smooth", "--tau or --assume, not both"),
+        (f"{BASE} --assume much", "invalid choice"),
+        (f"{BASE} --power nan", "invalid finite_number"),
+        (f"{BASE} -o points.fits", "flux points needs --pha"),
+        (BASE.replace("counts.csv", "frames.h5:unsorted"), "index"),
         (f"{BASE} --tau many", "invalid float"),
         (f"{BASE} --tau -1", "tau must be positive"),
         (f"{BASE} --true-bins log:0:1:2", "0 < LOW < HIGH"),
@@ -174,6 +182,66 @@ def test_repeated_pha_files_make_one_joint_fit(run, tmp_path):
     ju.io.write_ogip(".", response, [450, 450], area=10, live_time=3, name="long")
     assert run(f"{both} --bkg moved.pha --bkg none --energy-range 1 3 --energy-range 1 2")[0] == 0
     np.testing.assert_allclose(ju.load("unfolded.npz").values, [10, 20], rtol=1e-6)
+
+
+def test_what_is_assumed_is_printed_and_an_empty_bin_is_a_limit(run, tmp_path):
+    (tmp_path / "matrix.csv").write_text("1,0\n0,1\n")
+    (tmp_path / "counts.csv").write_text("150\n0\n")
+    status, out, _ = run(f"{BASE} --assume smooth")
+    assert status == 0 and "ASSUMES" in out and "upper limit" in out.splitlines()[-3]
+    assert ju.load("unfolded.npz").assume == "smooth"
+
+
+@pytest.mark.parametrize("method", ["--tau inf", ""])
+def test_bins_may_cut_the_true_bins(run, method):
+    edges = np.geomspace(1, 100, 11)
+    np.savetxt("matrix.csv", np.eye(10), delimiter=",")
+    np.savetxt("counts.csv", np.round(-1e7 * np.diff(edges**-2)))
+    assert run(f"{BASE} --true-bins log:1:100:10 --bins 1.3,2,7.5,50 {method}")[0] == 0
+    np.testing.assert_allclose(ju.load("unfolded.npz").values, -1e7 * np.diff(np.array([1.3, 2, 7.5, 50]) ** -2), 5e-3)
+
+
+def test_thousands_of_true_bins_are_reported_on_few(run):
+    response = ju.Response.from_functions(1.0, 0.5, np.linspace(0, 10, 1201), np.linspace(-2, 12, 29))
+    ju.save(response, "response.npz")
+    np.savetxt("counts.csv", np.round(response.matrix @ np.ones(1200)))
+    assert run("unfold --response response.npz --counts counts.csv")[::2] == (0, "")
+    result = ju.load("unfolded.npz")
+    assert 3 < len(result.values) < 40 and (result.errors < 0.35 * result.values).all()
+    np.testing.assert_allclose(result.density().values, 120, rtol=0.1)
+
+
+def test_flux_points_are_written_as_a_table(run):
+    response = ju.Response([[0.9, 0.3], [0.1, 0.7]], [1, 2, 4], [1, 2, 4])
+    ju.io.write_ogip(".", response, [150, 150], area=10, live_time=1)
+    status, out, _ = run("unfold --pha run.pha --tau inf -o points.fits -o points.ecsv")
+    assert status == 0 and "significance" in out
+    for path in ("points.fits", "points.ecsv"):
+        np.testing.assert_allclose(Table.read(path)["flux"], [10, 20], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "--pha {0}/3c273.pi",
+        "--pha {0}/acisf01575_001N001_r0085_pha3.fits.gz",
+        "--pha {0}/target_sr.pha --rmf {0}/swxpc0to12s6_20130101v014.rmf.gz --arf {0}/target_sr.arf",
+    ],
+)
+def test_one_command_unfolds_an_x_ray_spectrum(run, public_data, files):
+    words = files.format(public_data / "xray").split()
+    assert run(f"unfold {' '.join(words)}")[::2] == (0, "")
+    points = ju.load("unfolded.npz")
+    data = ju.io.read_ogip(words[1], **dict(zip(("rmf", "arf"), words[3::2], strict=False)))
+    assert 4 <= len(points.values) <= 30 and points.counts.sum() == data.counts.sum()
+    # Over its area, the excess in a wide band is roughly the flux there.
+    band = np.searchsorted(points.bins.edges, [0.6, 3])
+    ends = points.bins.edges[band]
+    area = np.interp(data.response.reco_bins.centers, data.response.true_bins.centers, data.response.efficiency)
+    inside = (ends[0] < data.response.reco_bins.centers) & (data.response.reco_bins.centers < ends[1])
+    excess = data.counts - (data.background.mean if data.background else 0)
+    rough = np.sum(excess[inside] / area[inside]) / data.exposure
+    assert points.rebin(ends).values[0] * np.ptp(ends) == pytest.approx(rough, rel=0.15)
 
 
 def test_a_failed_fit_writes_nothing(run, tmp_path, monkeypatch):

@@ -13,8 +13,8 @@ CRAB = {
 }
 
 
-def crab(public_data, name):
-    return io.read_ogip(public_data / "crab" / name, energy_range=CRAB[name][0], unit="TeV")
+def crab(public_data, name, **options):
+    return io.read_ogip(public_data / "crab" / name, energy_range=CRAB[name][0], unit="TeV", **options)
 
 
 def test_the_fact_files_equal_their_arrays(public_data):
@@ -35,7 +35,7 @@ def test_the_fact_files_equal_their_arrays(public_data):
 @pytest.mark.filterwarnings("ignore:poor goodness of fit")
 @pytest.mark.parametrize("name", CRAB)
 def test_the_crab_s_published_log_parabola(public_data, name):
-    data, (_, published, errors) = crab(public_data, name), CRAB[name]
+    data, (_, published, errors) = crab(public_data, name, grouped=False), CRAB[name]
     scale = np.array([1e-11 * data.exposure, 1, 1])
     spectrum = ju.ShapedSplines(ju.shapes.LogParabola(), scale * [1, 2, 0], breaks=None)
     fit = ju.fit(ju.Model(data.response, spectrum=spectrum, background=data.background), data.counts)

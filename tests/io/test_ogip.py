@@ -1,7 +1,9 @@
 import gzip
+from itertools import pairwise
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.stats
 from astropy import units
 from astropy.io import fits
@@ -222,6 +224,50 @@ def test_runs_keep_their_own_exposures_channels_backgrounds_and_true_bins(tmp_pa
     np.testing.assert_allclose(fit.shape_params / scale, [1, 2.5], rtol=1e-3)
 
 
+def test_a_dict_of_off_regions_serves_joined_runs_and_grouped_reaches_them(tmp_path):
+    edges = np.geomspace(0.1, 100, 31)
+    paths = [simulate(tmp_path, name, edges, (0.3, 30, 9), 1e9, 1e4, alpha) for name, alpha in (("a", 0.2), ("b", 2))]
+    data = read_ogip(paths, unit="TeV", grouped=False)
+    regions = {name: read_ogip(path, grouped=False).background for name, path in zip("ba", paths[::-1], strict=True)}
+    joined = ju.Model(data.response, background=regions).background
+    np.testing.assert_equal((joined.counts, joined.alpha), (data.background.counts, [0.2] * 8 + [2] * 8))
+    assert not joined.grouped and not data.background.grouped and read_ogip(paths).background.grouped
+
+
+def test_counts_that_no_true_energy_reaches_are_background(tmp_path):
+    response = ju.Response([[0.9, 0.3], [0.1, 0.7], [0, 0]], [1, 2, 3], [1, 2, 3, 4])
+    path = write_ogip(tmp_path, response, [150, 150, 4], ju.OffRegion([0, 0, 9], 0.5), area=1, live_time=1)
+    assert read_ogip(path).counts.tolist() == [150, 150, 4]
+    with pytest.warns(ju.UnfoldingWarning, match="4 counts in channels that no true energy reaches"):
+        assert read_ogip(path, background=False).counts.tolist() == [150, 150]
+
+
+def test_edges_keep_their_own_unit_when_they_are_written(tmp_path):
+    data = read_ogip(write(tmp_path), unit="eV")
+    again = read_ogip(write_ogip(tmp_path, data.response, data.counts, area=data.exposure, live_time=1))
+    np.testing.assert_allclose(again.response.true_bins.edges, EDGES[:4])
+
+
+def test_an_energy_scale_moves_its_own_runs_and_another_instrument_measures_it(tmp_path):
+    edges = np.geomspace(0.3, 30, 81)
+    paths = [simulate(tmp_path, name, edges, (0.3, 30, 13), 1e9, 1e6) for name in ("low", "high")]
+    data = read_ogip(paths, unit="TeV")
+    scale = data.energy_scale("scale", 0.1, "high")
+    model = ju.Model(data.response, systematics=scale)
+    for xi in (-1, 0.5, 1):
+        # For E^-2.5, also the photons from below the true range.
+        ratios = model.fold(photons(edges), [xi]) / model.fold(photons(edges))
+        np.testing.assert_allclose(ratios, np.repeat([1, 1.1 ** (1.5 * xi)], 12), rtol=0.006)
+
+    shifted = data._replace(counts=data.counts * np.repeat([1, 1.08**1.5], 12))
+    fit = shifted.fit(ju.shapes.PowerLaw(), {"norm": 2e-11, "index": 2}, systematics=scale)
+    assert 1.1 ** fit.nuisances["scale"] == pytest.approx(1.08, abs=0.003)
+    np.testing.assert_allclose(fit.shape_params, [1e-11, 2.5], rtol=3e-3)
+    for arguments, cause in (((15,), "at most 0.5"), ((0.1, "lost"), "'low', 'high'"), ((0.1, [0, 2]), "numbers")):
+        with pytest.raises(ju.InputError, match=cause):
+            data.energy_scale("scale", *arguments)
+
+
 def test_many_grids_make_no_slivers(tmp_path):
     edges = np.geomspace(0.1, 100, 61)
     shifts = [1, 1 + 1e-7, *np.random.default_rng(0).uniform(0.9, 1.1, 8)]
@@ -255,12 +301,35 @@ CRAB = {
 @pytest.mark.parametrize("instrument", CRAB)
 def test_the_published_log_parabolas_of_the_crab(public_data, instrument):
     energy_range, published, errors = CRAB[instrument]
-    data = read_ogip(sorted((public_data / "crab" / instrument).glob("pha*")), energy_range=energy_range, unit="TeV")
+    paths = sorted((public_data / "crab" / instrument).glob("pha*"))
+    data = read_ogip(paths, energy_range=energy_range, unit="TeV", grouped=False)
     scale = np.array([1e-11 * data.exposure, 1, 1])
     spectrum = ju.ShapedSplines(ju.shapes.LogParabola(), scale * [1, 2, 0])
     fit = ju.fit(ju.Model(data.response, spectrum=spectrum, background=data.background), data.counts)
     np.testing.assert_allclose((fit.shape_params / scale - published) / errors, 0, atol=0.05)
     np.testing.assert_allclose(np.sqrt(np.diag(fit.shape_covariance)) / scale, errors, rtol=0.02)
+
+
+@pytest.mark.parametrize("instruments", [*([name] for name in CRAB), list(CRAB)], ids="+".join)
+def test_the_default_flux_points_of_the_crab_agree_with_the_published_curves(public_data, instruments):
+    runs = {path: CRAB[name][0] for name in instruments for path in (public_data / "crab" / name).glob("pha*")}
+    data = read_ogip(sorted(runs), energy_range=[runs[path] for path in sorted(runs)], unit="TeV")
+    edges = data.energy_bins()
+    points = data.flux(ju.unfold(data.response, data.counts, data.background, bins=edges))
+
+    def mean_flux(norm, a, b):
+        def density(energy):
+            return 1e-11 * norm * energy ** (-a - b * np.log10(energy))
+
+        return np.array([scipy.integrate.quad(density, *ends)[0] for ends in pairwise(edges)]) / np.diff(edges)
+
+    # Together, each point must agree with the curve of an instrument that covers it.
+    curves = np.array([mean_flux(*CRAB[name][1]) for name in instruments])
+    covers = [(CRAB[name][0][0] < points.energies) & (points.energies < CRAB[name][0][1]) for name in instruments]
+    low, high = points.interval(0.997)
+    assert (covers & (low < curves) & (curves < high)).any(axis=0).all()
+    assert np.count_nonzero(points.significance > 3) >= 3
+    assert points.is_limit[points.energies > 20].all() and points.is_limit[-1] == (instruments != ["fermi"])
 
 
 def test_the_spectra_of_x_ray_observatories(public_data):

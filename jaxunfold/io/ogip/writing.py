@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxunfold._core.arrays import ArrayLike, as_floats
 from jaxunfold._core.sparse import dense
+from jaxunfold._core.units import convert
 from jaxunfold.detector.binning import Grid
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
@@ -36,7 +37,7 @@ def write_ogip(
 
     Args:
         folder: made if it does not exist.
-        response: with edges, in `unit`, on both sides.
+        response: with edges on both sides, in their own unit or else in `unit`.
         counts: the on counts.
         background: the off counts, and their alpha.
         area: in cm2; the effective area is this times the response's efficiency.
@@ -48,7 +49,8 @@ def write_ogip(
 
     if not (isinstance(response.true_bins, Grid) and isinstance(response.reco_bins, Grid)):
         raise InputError("response must have true and reco edges")
-    true, reco = (bins.edges * units.Unit(unit).to("keV") for bins in (response.true_bins, response.reco_bins))
+    sides = (response.true_bins, response.reco_bins)
+    true, reco = (convert("the response's edges", bins.edges, bins.units[0] or unit, "keV") for bins in sides)
     size, true_size = response.shape
     area = units.Quantity(area, "cm2").value
     live_time = units.Quantity(live_time, "s").value

@@ -18,6 +18,7 @@ from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.outside import Outside, Shells
 from jaxunfold.detector.power_law import GeneratedPowerLaw
 from jaxunfold.detector.response import Response
+from jaxunfold.io.flux_points import FluxPoints
 from jaxunfold.io.storage import builders
 from jaxunfold.io.storage.average import PriorAverage
 from jaxunfold.io.storage.missing import Answers, IncompleteModel, RecordedFit
@@ -259,6 +260,7 @@ _TABLE = [
     ),
     Kind("prior average", PriorAverage, _LINEARISED_ESTIMATE + "model weights failures"),
     Kind("derived", Derived, _LINEARISED_ESTIMATE + "parent step area_variance"),
+    Kind("flux points", FluxPoints, _LINEARISED_ESTIMATE + "parent step area_variance"),
     Kind("step", Step, "matrix total_weights merges shift"),
     Kind("refolding", Refolding, "counts expected variance goodness=goodness.numbers"),
     Kind("fitted nuisances", FittedNuisances, "values errors centres sigmas"),
