@@ -25,6 +25,8 @@ from jaxunfold.methods.unfold.trends import Trends
 # What the slope inside a cell does falls with the square of its width: to 1/16 on one axis, and to 1/4 on several.
 WAYS_ON_ONE_AXIS = 4
 WAYS_ON_SEVERAL_AXES = 2
+# Few bins are wide ones, whose shape matters wherever a reported edge cuts them, however few those edges are.
+FEWEST_SPLIT_BINS = 16
 # So many cells take half a second. Bins that would pass it are narrow enough as they are.
 MOST_PARTS = 1024
 # So many take minutes, and a few GB.
@@ -188,6 +190,7 @@ def _merged(response: Response, bins: Binning | None) -> Response:
 def _ways(bins: Binning, reported: int) -> int:
     """Into how many parts each bin is split along each axis."""
     axes = max(map(axis_count, bins.species))
+    reported = max(reported, min(bins.size, FEWEST_SPLIT_BINS))
     wanted = (WAYS_ON_ONE_AXIS if axes == 1 else WAYS_ON_SEVERAL_AXES) * (reported / bins.size) ** (1 / axes)
     return max(min(round(wanted), int((MOST_PARTS / bins.size) ** (1 / axes) + 1e-9)), 1)
 
