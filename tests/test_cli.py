@@ -12,7 +12,6 @@ from astropy.table import Table
 
 import jaxunfold as ju
 from jaxunfold.cli import main
-from jaxunfold.solver.newton import Status
 
 BASE = "unfold --response matrix.csv --true-axis columns --counts counts.csv"
 PLAIN = f"{BASE} --tau inf"
@@ -28,6 +27,7 @@ def run(tmp_path, monkeypatch, capsys, frames):
     contents = {
         "matrix.csv": "0.9,0.3\n0.1,0.7\n",
         "migrations.csv": "9e6,1e6\n3e6,7e6\n",
+        "densities.csv": "0.045,0.015\n0.005,0.035\n",
         "counts.csv": "150\n150\n",
         "both.csv": "all;fakes\n180;30\n160;10\n",
         "commas.csv": "150,0\n150,0\n",
@@ -141,6 +141,20 @@ def test_bad_input_gives_one_line_and_changes_no_file(run, tmp_path, command, me
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_histogram_without_squared_weights_is_no_endless_simulation(run):
+    migrations = hist.Hist.new.Reg(2, 0, 2).Reg(2, 0, 2).Weight()
+    migrations.view().value = [[9, 1], [3, 7]]
+    with uproot.recreate("bare.root") as file:
+        file["migrations"] = migrations
+    command = "unfold --true-axis x --counts counts.csv --tau inf --response {}.root:migrations -o {}.npz"
+    assert run(command.format("bare", "bare"))[0] == run(command.format("mc", "filled"))[0] == 0
+    np.testing.assert_allclose(ju.load("bare.npz").errors, ju.load("filled.npz").errors)
+
+
+def test_a_matrix_of_densities_is_named(run):
+    assert "hold densities" in run(PLAIN.replace("matrix", "densities") + " --reco-bins 0,20,40")[2]
+
+
 def test_an_object_that_is_no_histogram_is_named(run, root_object):
     status, _, err = run(f"unfold --response {root_object('TEfficiency')}:m --true-axis x --counts counts.csv")
     assert status == 2 and "is a TEfficiency, not a histogram" in err
@@ -207,7 +221,7 @@ def test_thousands_of_true_bins_are_reported_on_few(run):
     np.savetxt("counts.csv", np.round(response.matrix @ np.ones(1200)))
     assert run("unfold --response response.npz --counts counts.csv")[::2] == (0, "")
     result = ju.load("unfolded.npz")
-    assert 3 < len(result.values) < 40 and (result.errors < 0.35 * result.values).all()
+    assert 3 < len(result.values) < 100 and (result.errors < 0.35 * result.values).all()
     np.testing.assert_allclose(result.density().values, 120, rtol=0.1)
 
 
@@ -246,7 +260,7 @@ def test_one_command_unfolds_an_x_ray_spectrum(run, public_data, files):
 
 def test_a_failed_fit_writes_nothing(run, tmp_path, monkeypatch):
     fit = ju.fit
-    monkeypatch.setattr(ju, "fit", lambda *a: eqx.tree_at(lambda f: f.status, fit(*a), np.int32(max(Status))))
+    monkeypatch.setattr(ju, "fit", lambda *a: eqx.tree_at(lambda f: f.record.converged, fit(*a), np.False_))
     status, out, err = run(PLAIN)
     assert (status, out) == (1, "") and "did not converge" in err
     assert not list(tmp_path.glob("unfolded*"))

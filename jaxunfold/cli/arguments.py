@@ -166,7 +166,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="FILE",
         action="append",
-        help="the result: .npz, .csv or .root, or with --pha flux points as .fits or .ecsv; may be repeated (unfolded.npz)",
+        help="the result: .npz, .csv or .root, with --pha also .fits or .ecsv flux points; repeatable (unfolded.npz)",
     )
     add("--plot", metavar="FILE", help="the figure: .png, .pdf or .svg (the output's name with .png)")
     add("--power", metavar="P", type=finite_number, help="weight the figure's spectrum by x^P (2 with --pha, else 0)")

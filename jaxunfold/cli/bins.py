@@ -31,7 +31,9 @@ def automatic(problem: Problem) -> ju.Grid:
     background = problem.background
     likelihood = problem.likelihood
     with quietly():
-        smooth = ju.unfold(response, problem.counts, background, (), own.edges[[0, -1]], "smooth", likelihood=likelihood)
+        smooth = ju.unfold(
+            response, problem.counts, background, (), own.edges[[0, -1]], "smooth", likelihood=likelihood
+        )
     expected = np.where(smooth.expected > LEAST_EXPECTED, smooth.expected, 0.0)
     edges = ju.choose_bins(response, expected, background=background, likelihood=likelihood)
     return ju.Grid(edges, labels=own.labels, units=own.units)

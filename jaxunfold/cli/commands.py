@@ -90,7 +90,9 @@ def _default(problem: Problem, options: Namespace) -> tuple[ju.Estimate, Validat
     result = _converged(ju.unfold(response, counts, background, bins=edges, assume=assume, likelihood=likelihood))
     if not options.validate:
         return result, None
-    return result, ju.validate(response, counts, background=background, likelihood=likelihood, bins=edges, assume=assume)
+    return result, ju.validate(
+        response, counts, background=background, likelihood=likelihood, bins=edges, assume=assume
+    )
 
 
 def _fixed_penalty(problem: Problem, options: Namespace) -> tuple[ju.Estimate, Validation | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -47,7 +47,7 @@ class FluxPoints(Derived):
         derivation = operations.scale(density, 1 / as_floats("exposure", exposure, (), positive=True), "dN/dE")
         labels = derivation.labels._replace(unit=f"cm-2 s-1 {unit}-1")
         points = cls.of(density, derivation._replace(bins=replace(bins, units=(unit,)), labels=labels))
-        return replace(points, labels=labels._replace(title="Flux points"))
+        return cast(Self, replace(points, labels=labels._replace(title="Flux points")))
 
     @property
     def _grid(self) -> Grid:
@@ -132,8 +132,11 @@ class FluxPoints(Derived):
     ) -> Callable[[Array], tuple[Array, Array]] | None:
         if model is None:
             return None
-        if callable(model):
-            return lambda energies: (as_floats("model", model(energies), energies.shape, unit=self.unit), 0 * energies)
+        if callable(function := model):
+            return lambda energies: (
+                as_floats("model", function(energies), energies.shape, unit=self.unit),
+                0 * energies,
+            )
         if isinstance(model, Fit):
             if not np.array_equal(model.counts, self.counts):
                 raise InputError("model is a fit of other data, on another exposure: pass their flux(model)")

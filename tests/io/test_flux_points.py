@@ -83,7 +83,7 @@ def test_the_plot_has_log_axes_a_limit_a_band_and_residuals(data, points):
 
     residuals = points.plot(model=lambda energy: 1e-9 / energy**2).figure.axes[1]
     np.testing.assert_allclose(residuals.lines[0].get_ydata()[:3], 1600 / 1500 - 1, rtol=1e-5)
-    other = data._replace(counts=2 * COUNTS).fit(ju.shapes.CutoffPowerLaw(), [1e-9, 2, 0.01])
+    other = data._replace(counts=COUNTS / 2 // 3).fit(ju.shapes.CutoffPowerLaw(), [1e-9, 2, 0.01])
     with pytest.raises(ju.InputError, match="a fit of other data"):
         points.plot(model=other)
     plt.close("all")

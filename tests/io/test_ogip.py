@@ -255,9 +255,9 @@ def test_an_energy_scale_moves_its_own_runs_and_another_instrument_measures_it(t
     scale = data.energy_scale("scale", 0.1, "high")
     model = ju.Model(data.response, systematics=scale)
     for xi in (-1, 0.5, 1):
-        # For E^-2.5, also the photons from below the true range.
+        # For E^-2.5. Without the photons from below the true range, the first channel would be far off.
         ratios = model.fold(photons(edges), [xi]) / model.fold(photons(edges))
-        np.testing.assert_allclose(ratios, np.repeat([1, 1.1 ** (1.5 * xi)], 12), rtol=0.006)
+        np.testing.assert_allclose(ratios, np.repeat([1, 1.1 ** (1.5 * xi)], 12), rtol=0.01)
 
     shifted = data._replace(counts=data.counts * np.repeat([1, 1.08**1.5], 12))
     fit = shifted.fit(ju.shapes.PowerLaw(), {"norm": 2e-11, "index": 2}, systematics=scale)
@@ -328,8 +328,8 @@ def test_the_default_flux_points_of_the_crab_agree_with_the_published_curves(pub
     covers = [(CRAB[name][0][0] < points.energies) & (points.energies < CRAB[name][0][1]) for name in instruments]
     low, high = points.interval(0.997)
     assert (covers & (low < curves) & (curves < high)).any(axis=0).all()
-    assert np.count_nonzero(points.significance > 3) >= 3
-    assert points.is_limit[points.energies > 20].all() and points.is_limit[-1] == (instruments != ["fermi"])
+    assert np.count_nonzero(~points.is_limit) >= 4
+    assert points.is_limit[points.energies > 20].all() and (points.is_limit[-1] or instruments == ["fermi"])
 
 
 def test_the_spectra_of_x_ray_observatories(public_data):

@@ -119,7 +119,9 @@ class Observation(NamedTuple):
         """
         size = float(as_floats("uncertainty", uncertainty, (), positive=True))
         if size > LARGEST_SCALE_ERROR:
-            raise InputError(f"uncertainty is a fraction of at most {LARGEST_SCALE_ERROR:g}, such as 0.15, not {size:g}")
+            raise InputError(
+                f"uncertainty is a fraction of at most {LARGEST_SCALE_ERROR:g}, such as 0.15, not {size:g}"
+            )
         import scipy.sparse
 
         chosen = np.repeat(self._chosen(runs), [part.size for part in self.response.reco_bins.species])

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxunfold._core.arrays import ArrayLike, as_floats
 from jaxunfold._core.sparse import dense
-from jaxunfold._core.units import convert
 from jaxunfold.detector.binning import Grid
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
@@ -50,7 +49,7 @@ def write_ogip(
     if not (isinstance(response.true_bins, Grid) and isinstance(response.reco_bins, Grid)):
         raise InputError("response must have true and reco edges")
     sides = (response.true_bins, response.reco_bins)
-    true, reco = (convert("the response's edges", bins.edges, bins.units[0] or unit, "keV") for bins in sides)
+    true, reco = (bins.edges * units.Unit(bins.units[0] or unit).to("keV") for bins in sides)
     size, true_size = response.shape
     area = units.Quantity(area, "cm2").value
     live_time = units.Quantity(live_time, "s").value
