@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
+from jaxunfold.detector.matrices import ratio
 from jaxunfold.results.covariances import along_last_axis, finite_part, sigmas
 from jaxunfold.results.steps import Step
 
@@ -53,11 +55,13 @@ class CountIntervals(Intervals):
     Attributes:
         gain: d centre / d counts.
         growth: d (variance of the counts) / d content.
+        one_count: the content that gives one count. No upper end lies below the limit for none seen.
     """
 
     centre: Float[Array, "... bin"]
     gain: Float[Array, "... bin reco"]
     growth: Float[Array, "... bin reco"]
+    one_count: Float[Array, "... bin"]
 
     @property
     def slope(self) -> Float[Array, "... bin"]:
@@ -84,6 +88,7 @@ class CountIntervals(Intervals):
         # The upper end is that of one more count. A deficit does not lower it, so that no limit is ever empty.
         wider = xp.sqrt(1 + skew**2)
         high = xp.maximum(self.centre, 0.0) + error * (skew + wider * quantile(z, skew / wider))
+        high = xp.maximum(high, -np.log1p(-level) * self.one_count)
         return xp.minimum(low, values), xp.where(xp.isinf(errors), np.inf, xp.maximum(high, values))
 
     def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
@@ -105,7 +110,8 @@ class CountIntervals(Intervals):
             return None
         centre = step(values) + step.push(values, (self.centre - values)[..., None, :])[..., 0, :]
         gain = step.push(values, self.gain.swapaxes(-1, -2)).swapaxes(-1, -2)
-        return CountIntervals(centre, gain, step.lift(values).swapaxes(-1, -2) @ self.growth)
+        spread = step.lift(values).swapaxes(-1, -2)
+        return CountIntervals(centre, gain, spread @ self.growth, ratio(1.0, times(spread, ratio(1.0, self.one_count))))
 
 
 class EmptyBinIntervals(Intervals):

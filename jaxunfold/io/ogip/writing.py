@@ -36,7 +36,7 @@ def write_ogip(
 
     Args:
         folder: made if it does not exist.
-        response: with edges, in `unit`, on both sides.
+        response: with edges on both sides, in their own unit or else in `unit`.
         counts: the on counts.
         background: the off counts, and their alpha.
         area: in cm2; the effective area is this times the response's efficiency.
@@ -48,7 +48,8 @@ def write_ogip(
 
     if not (isinstance(response.true_bins, Grid) and isinstance(response.reco_bins, Grid)):
         raise InputError("response must have true and reco edges")
-    true, reco = (bins.edges * units.Unit(unit).to("keV") for bins in (response.true_bins, response.reco_bins))
+    sides = (response.true_bins, response.reco_bins)
+    true, reco = (bins.edges * units.Unit(bins.units[0] or unit).to("keV") for bins in sides)
     size, true_size = response.shape
     area = units.Quantity(area, "cm2").value
     live_time = units.Quantity(live_time, "s").value

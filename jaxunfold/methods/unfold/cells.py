@@ -25,6 +25,8 @@ from jaxunfold.methods.unfold.trends import Trends
 # What the slope inside a cell does falls with the square of its width: to 1/16 on one axis, and to 1/4 on several.
 WAYS_ON_ONE_AXIS = 4
 WAYS_ON_SEVERAL_AXES = 2
+# Few bins are wide ones, whose shape matters wherever a reported edge cuts them, however few those edges are.
+FEWEST_SPLIT_BINS = 16
 # So many cells take half a second. Bins that would pass it are narrow enough as they are.
 MOST_PARTS = 1024
 # So many take minutes, and a few GB.
@@ -188,6 +190,7 @@ def _merged(response: Response, bins: Binning | None) -> Response:
 def _ways(bins: Binning, reported: int) -> int:
     """Into how many parts each bin is split along each axis."""
     axes = max(map(axis_count, bins.species))
+    reported = max(reported, min(bins.size, FEWEST_SPLIT_BINS))
     wanted = (WAYS_ON_ONE_AXIS if axes == 1 else WAYS_ON_SEVERAL_AXES) * (reported / bins.size) ** (1 / axes)
     return max(min(round(wanted), int((MOST_PARTS / bins.size) ** (1 / axes) + 1e-9)), 1)
 
@@ -275,6 +278,8 @@ def _report(bins: Binning, inner: Binning, geometry: Geometry) -> Float[Array, "
     try:
         shares = bins.overlap(inner)
     except InputError as error:
+        if inner.ends is None:
+            raise InputError("bins= needs a response with edges: give it true_bins") from None
         raise InputError(f"bins must lie inside the response's true edges: {error}") from None
     if not is_traced(shares) and (shares.data == 1).all():
         return dense(shares)
@@ -292,7 +297,7 @@ def _positions(
     geometry: Geometry, species: Array, outer: _Outer, from_anchors: Array
 ) -> tuple[Float[Array, "cell axis"], Float[Array, "cell axis"]]:
     """From -1 to 1 along each axis; and the same in x on a logarithmic axis, and in ln x on a positive linear one."""
-    xp = namespace(geometry, outer)
+    xp = namespace(geometry, outer, from_anchors)
 
     def extent(low: Array, high: Array) -> tuple[Array, Array]:
         """The middle and half the length of each cell's species."""

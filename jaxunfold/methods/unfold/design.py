@@ -119,13 +119,16 @@ def _design(plan: Plan, problem: Problem, held: Array, root: Array) -> tuple[Des
 
     in_counts = prior.through(cells.detail)
     shares = jnp.maximum(cells.report, 0.0) * (pilot.spectrum + 1e-100 * cells.reference / cells.reference.max())
+    folding = ratio(matrix @ shares.T, shares.sum(axis=1))
+    efficiency = folding.sum(axis=0)
+    per_count = ratio((misfit.dispersion * folding.T).sum(axis=1), efficiency) * plan.prior.allows_lone_counts
     spectrum = Modes(
         in_true_bins=prior.through(cells.to_true),
         in_counts=in_counts._replace(mean=in_counts.mean + cells.inside_share[0] * inside),
         in_bins=prior.through(cells.report),
         bins=None,
         view=Reporting(
-            ratio(matrix @ shares.T, shares.sum(axis=1)), cells.inside_share[1] * weights * inside, cells.unmeasured
+            folding, cells.inside_share[1] * weights * inside, cells.unmeasured, ratio(per_count, efficiency)
         ),
         assumed="",
     )

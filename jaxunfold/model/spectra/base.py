@@ -28,11 +28,13 @@ class Reporting(NamedTuple):
         folding: the signal that one more event in a bin gives.
         bin_width_shift: one standard deviation of what the response's bin width may do to the signal.
         unmeasured: the bins that the response does not see.
+        one_count: the events in a bin that give one count, below which no limit is scaled; or zero.
     """
 
     folding: Float[Array, "reco bin"]
     bin_width_shift: Float[Array, " reco"]
     unmeasured: Bool[Array, " bin"]
+    one_count: Float[Array, " bin"]
 
 
 class Spectrum(Pytree):
