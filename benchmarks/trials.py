@@ -45,7 +45,7 @@ def measure(trial: Trial, toys: int, seed: int = 0, **options) -> Outcome:
     bayes = ju.toys(wide, trial.truth, toys, seed, expected=trial.expected, using=ju.iterative_bayes, **background)
     ends = (bayes.values - bayes.errors, bayes.values + bayes.errors)
     with np.errstate(divide="ignore"):
-        widths = (high[0] - low[0]).mean(axis=0) / (2 * bayes.errors.mean(axis=0))
+        widths = np.median(high[0] - low[0], axis=0) / np.median(2 * bayes.errors, axis=0)
     scores = interval_score(low[0], high[0], trial.truth) / interval_score(*ends, trial.truth)
     return Outcome(
         *covered.min(axis=1),

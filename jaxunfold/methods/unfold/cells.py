@@ -144,9 +144,10 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     )
     steps, borders = _steps(fine, positions, species)
     # With under one reco bin for two reported ones, most of the spectrum's freedom is out of the counts' sight.
-    unseen_share = max(1 - 2 * reco / reported.size, 0.0)
+    # The cells that share one reco bin are then free, together, by that share of their content.
+    unseen = max(1 - 2 * reco / reported.size, 0.0) ** 2 * inner.parts.bins.size / reco
     noise = 0 * reference if source.generated_variance is None else xp.minimum(source.generated_variance, 1.0)
-    looseness = xp.concatenate([noise[inner.parts.parents] + unseen_share**2, outer.sides.sum(axis=0) ** 2])
+    looseness = xp.concatenate([noise[inner.parts.parents] + unseen, outer.sides.sum(axis=0) ** 2])
     # Real counts need all of the correction, and those folded with the matrix itself none. Without `simulated` the
     # matrix may hold up to one and a half times the slope already. Parts of bins hold all of the correction.
     mean, spread = (0.3, 0.9) if source.simulated is None else (0.6, 0.7)
@@ -196,14 +197,20 @@ def _ways(bins: Binning, reported: int) -> int:
 
 
 def _reference(response: Response, geometry: Geometry) -> Float[Array, " bin"]:
-    """The simulated spectrum, with its least density in the bins that it left empty."""
+    """The simulated spectrum. A bin that it left empty gets the density of the nearest others."""
     volumes = geometry.volumes
-    if response.simulated is None:
+    if (simulated := response.simulated) is None:
         return volumes
-    xp = namespace(response.simulated, volumes)
-    density = response.simulated / volumes
-    least = xp.where(density > 0, density, np.inf).min()
-    return xp.where(density > 0, density, xp.where(least < np.inf, least, 1.0)) * volumes
+    xp = namespace(simulated, volumes)
+    filled = simulated > 0
+    if xp is np and filled.all():
+        return simulated
+    empty = np.flatnonzero(~filled) if xp is np else np.arange(len(filled))
+    distances = (((geometry.middles[empty, None] - geometry.middles) / geometry.widths) ** 2).sum(axis=2)
+    weights = filled * (geometry.species[empty, None] == geometry.species) / (distances + 1e-9) ** 3
+    logarithms = xp.log(xp.where(filled, simulated / volumes, 1.0))
+    nearby = xp.exp(ratio(weights @ logarithms, weights.sum(axis=1)))
+    return xp.where(filled, simulated, nearby[np.searchsorted(empty, np.arange(len(filled))) % len(empty)] * volumes)
 
 
 def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) -> _Inner:

@@ -105,7 +105,7 @@ def _lines(sight: Sight, features: _Features) -> Float[Array, " cell"]:
     size, explained, energy, noise = features.match(None, features.windows)
     # A bump as wide as the resolution leaves a tenth unexplained, and gets a twentieth of the weight.
     weight = jnp.exp(-30 * jnp.maximum(energy - explained - noise, 0.0) / explained)
-    return weight * jnp.maximum(1 - 2 * noise / explained, 0.0) * (size * sight.alone) ** 2 / sight.neighbours
+    return weight * jnp.maximum(1 - NOISE * noise / explained, 0.0) * (size * sight.alone) ** 2 / sight.neighbours
 
 
 def _edges(cells: Cells, pilot: Array, sight: Sight, features: _Features) -> Float[Array, "cell cell"]:
