@@ -18,6 +18,7 @@ BENCHMARKS = [
     fits.single_fits,
     fits.toys,
     fits.default_unfolding,
+    fits.default_toys,
     fits.nuisance_fit,
     fits.spline_scans,
     fits.gaussian_scan,

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
 import jaxunfold as ju
-from benchmarks import peers
+from benchmarks import peers, scenarios
 from benchmarks.measure import ROOT, Row, log_model, once, one_thread, seconds, stored
 from benchmarks.newton import newton_fit
 from benchmarks.spline_newton import shaped_scan
@@ -29,7 +29,7 @@ def newton_seconds(problem):
 
 
 def scans():
-    for name, target in {"small": 25, "low_counts": 25, "medium": 6, "large": 2}.items():
+    for name, target in {"small": 80, "low_counts": None, "medium": 20, "large": 6}.items():
         problem = stored(name)
         yield Row(f"scan, {name}, per fit | NumPy Newton", scan_seconds(problem), newton_seconds(problem), target)
 
@@ -42,12 +42,12 @@ def funfolding_scan():
 
 
 def single_fits():
-    for name in ("small", "medium", "large"):
+    for name, target in {"small": 2, "medium": 2, "large": 3}.items():
         problem = stored(name)
         model, inputs = log_model(problem), (problem["response"], problem["counts"], problem["acceptance"])
         ours = seconds(lambda model=model, inputs=inputs: ju.fit(model, inputs[1]), 51)
         theirs = one_thread(lambda inputs=inputs: newton_fit(*inputs, 1e-2, 1.0), 51)
-        yield Row(f"one fit with covariance, {name} | NumPy Newton without", ours, theirs)
+        yield Row(f"one fit with covariance, {name} | NumPy Newton without", ours, theirs, target)
 
 
 def toys():
@@ -56,7 +56,7 @@ def toys():
     counts = np.random.default_rng(0).poisson(problem["response"] @ problem["truth"], (400, 60)).astype(float)
     theirs = one_thread(lambda: [newton_fit(problem["response"], c, problem["acceptance"], 1e-2, 1.0) for c in counts])
     ours = seconds(lambda: ju.toys(model, problem["truth"], n).coverage)
-    yield Row("toys with errors, 60x15, per toy | NumPy Newton", ours / n, theirs / len(counts), 20)
+    yield Row("toys with errors, 60x15, per toy | NumPy Newton", ours / n, theirs / len(counts), 30)
 
 
 def default_unfolding():
@@ -65,7 +65,18 @@ def default_unfolding():
     response = ju.Response(matrix, problem["true_edges"], problem["reco_edges"], problem["simulated"])
     ours = seconds(lambda: [ju.unfold(response, counts).interval() for counts in toys])
     theirs = one_thread(lambda: [newton_fit(matrix / efficiency, 1.0 * c, efficiency, 1e-2, 1.0) for c in toys], 7)
-    yield Row("unfold with intervals, 45x15 | one NumPy Newton fit", ours / len(toys), theirs / len(toys), 50, True)
+    yield Row("unfold with intervals, 45x15 | one NumPy Newton fit", ours / len(toys), theirs / len(toys), 5, True)
+
+
+def default_toys():
+    case = scenarios.build(
+        lambda x: np.exp(-x / 3), lambda x: np.exp(-x / 2.5), np.arange(15.0), np.linspace(-1, 15, 49), lambda x: 0.7, 3e4
+    )
+    response, n = ju.Response(case.matrix, case.true_edges, case.reco_edges, case.simulated), 2000
+    efficiency = response.efficiency
+    ours = seconds(lambda: ju.toys(response, case.truth, n).coverage)
+    theirs = one_thread(lambda: [newton_fit(case.matrix / efficiency, c, efficiency, 1e-2, 1.0) for c in case.toys])
+    yield Row("toys of unfold, 48x14, per toy | one NumPy Newton fit", ours / n, theirs / len(case.toys), 1, True)
 
 
 def nuisance_fit():
@@ -94,7 +105,7 @@ def spline_scans():
     assert same, "the two minimise different objectives"
     theirs = one_thread(lambda: [shaped_scan(matrix, each, alphas) for each in counts[:8]]) / 8
     ours = seconds(lambda: ju.scan_each(model, counts, alpha=alphas)) / len(counts)
-    yield Row("71-point spline scan, per toy | NumPy Newton with continuation", ours, theirs, 10)
+    yield Row("71-point spline scan, per toy | NumPy Newton with continuation", ours, theirs, 15)
 
 
 def gaussian_scan():

@@ -33,7 +33,7 @@ def _small():
 
 def stock_blackjax():
     problem, fit, own = _small()
-    yield Row("effective sample, small | stock blackjax", own, cost(peers.stock_nuts(problem, fit.values)), 8)
+    yield Row("effective sample, small | stock blackjax", own, cost(peers.stock_nuts(problem, fit.values)), 20)
 
 
 def funfolding_sampling():

@@ -25,7 +25,7 @@ def start_up():
     times = np.median(
         [[once(lambda code=code: new_process(code)) for code in (UNFOLD, BARE)] for _ in range(5)], axis=0
     )
-    yield Row("new process that unfolds 45x15 | one that runs a trivial jit", *times, 3, True)
+    yield Row("new process that unfolds 45x15 | one that runs a trivial jit", *times, 2.5, True)
 
 
 def events():
