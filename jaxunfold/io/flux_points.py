@@ -125,7 +125,7 @@ class FluxPoints(Derived):
 
         own = self._weighted_unit(power)
         factor = float(convert("the flux", 1.0, own, unit or own))  # type: ignore[arg-type]
-        return sed(self, truth, self._curve_of(model), power, factor, unit or own, **options)
+        return sed(self, self.energies, truth, self._curve_of(model), power, factor, unit or own, **options)
 
     def _curve_of(
         self, model: Fit | FluxPoints | Callable[[Array], ArrayLike] | None

@@ -35,6 +35,7 @@ LARGEST_RESIDUAL = 2.0
 
 def sed(
     points: Estimate,
+    middles: Float[Array, " bin"],
     truth: CountsLike | None,
     model: Curve | None,
     power: float,
@@ -48,21 +49,23 @@ def sed(
     yscale: str = "log",
     **options: Any,
 ) -> Axes:
-    """`factor` E^power dN/dE, which is in `unit`, with the band of a `model` and the residuals from it."""
+    """`factor` `middles`^power dN/dE, which is in `unit`, with the band of a `model` and the residuals from it."""
     require_single(points)
     assert points.bins is not None
     if truth is not None and model is not None:
         raise InputError("give truth or model, not both: the lower panel compares the points with one of them")
     if ax is None and model is not None:
         ax, ratio_ax = new_axes(2, 1, (6.4, 5.4), sharex=True, height_ratios=(3, 1)).flat
-    scaled_truth = None if truth is None else factor * per_bin("truth", truth, points)
-    shown = points.scale(factor)
+    axis = BinAxis.of(points.bins, len(points.values))
+    # Equal bins are marked at their plain middles, but the weight is that of the table.
+    factors = factor * (middles / axis.centers) ** power
+    scaled_truth = None if truth is None else factors * per_bin("truth", truth, points)
+    shown = points.scale(factors)
     earlier_lines = 0 if ax is None else len(ax.lines)
     ax = spectrum(shown, scaled_truth, ax=ax, ratio_ax=ratio_ax, power=power, level=level, yscale=yscale, **options)
     if "ylabel" not in options:
         weight = "" if power == 0 else r"E\," if power == 1 else rf"E^{{{power:g}}}\,"
         ax.set_ylabel(f"${weight}dN/dE$ ({_with_exponents(unit)})")
-    axis = BinAxis.of(points.bins, len(points.values))
     drawn = axis._replace(scale="log" if axis.edges[0] > 0 else "linear", label=ax.get_xlabel())
     drawn.apply(ax)
     if model is None:

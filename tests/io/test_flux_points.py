@@ -87,3 +87,10 @@ def test_the_plot_has_log_axes_a_limit_a_band_and_residuals(data, points):
     with pytest.raises(ju.InputError, match="a fit of other data"):
         points.plot(model=other)
     plt.close("all")
+
+
+def test_equal_bins_are_drawn_with_the_weights_of_the_table(data):
+    points = data.flux(ju.Estimate(np.array([900.0, 400]), 100 * np.eye(2), ju.Grid([1, 3, 5]), "given"))
+    heights = points.plot(power=2).lines[0].get_ydata()
+    np.testing.assert_allclose([heights, points.to_table()["e2dnde"]], [np.array([1350, 3000]) / EXPOSURE] * 2)
+    plt.close("all")

@@ -71,7 +71,7 @@ def test_weighted_events_get_the_errors_of_their_squared_weights():
 def test_an_off_region_equals_a_fit_of_every_background_bin():
     off, alpha = np.array([900.0, 0, 400, 380, 0, 200, 90, 0, 40, 3, 0, 1]), 0.2
     on = COUNTS + np.round(alpha * off)
-    fit = ju.fit(ju.Model(ju.Response(MATRIX), background=ju.OffRegion(off, alpha)), on)
+    fit = ju.fit(ju.Model(ju.Response(MATRIX), background=ju.OffRegion(off, alpha, grouped=False)), on)
 
     def objective(x):
         return half_deviance(MATRIX @ (x[:6] ** 2) + alpha * x[6:] ** 2, on) + half_deviance(x[6:] ** 2, off)
