@@ -59,7 +59,7 @@ def outcome(problem: Problem, x: Array, status: Array, normal: laplace.Laplace |
         if unfitted is not None:
             statistic = jnp.maximum(statistic - laplace.unfitted_relief(problem, x, normal, unfitted), 0.0)
         if (reporting := model.spectrum.reporting) is not None and gain is not None:
-            intervals = CountIntervals(values, gain, misfit.dispersion * reporting.folding.T)
+            intervals = CountIntervals(values, gain, misfit.dispersion * reporting.folding.T, reporting.one_count)
             normalisation = None if (shifts := misfit.unfitted(expected)) is None else shifts @ gain.T
             # No bin is known to better than one event.
             least = jnp.maximum(intervals.slope**2 - hessian_diagonal(covariance), 0.0)

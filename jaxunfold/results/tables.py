@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, name_bins
 from jaxunfold._core.display import Rows, per_bin_table, rounded
 from jaxunfold.results.operations import lacks_density
 from jaxunfold.results.record import ASSUMPTIONS
@@ -27,6 +27,8 @@ def summary(result: Estimate, own: dict[str, str]) -> dict[str, str]:
         return facts
     if result.record.refolding is not None:
         facts["goodness of fit"] = str(result.record.refolding.goodness)
+    if result.unmeasured.any():
+        facts["unmeasured"] = name_bins(result.unmeasured)
     facts["covariance"] = result.covariance_kind
     if result.unit:
         facts["unit"] = result.unit

@@ -214,7 +214,7 @@ _TABLE = [
         "linear modes",
         Modes,
         """in_true_bins in_counts in_bins bins folding=view.folding bin_width_shift=view.bin_width_shift
-        unmeasured=view.unmeasured assume=assumed""",
+        unmeasured=view.unmeasured one_count=view.one_count assume=assumed""",
     ),
     Kind("affine map", Affine, "mean modes"),
     Kind("exponential", shapes.Exponential, "pivot"),
@@ -266,7 +266,7 @@ _TABLE = [
     Kind("fitted nuisances", FittedNuisances, "values errors centres sigmas"),
     Kind("linearisation", Linearisation, "smearing offset scatter shifts turns sources"),
     Kind("answers", Answers, "levels ends nonnegative facts shape_params shape_covariance"),
-    Kind("count intervals", intervals.CountIntervals, "centre gain growth"),
+    Kind("count intervals", intervals.CountIntervals, "centre gain growth one_count"),
     Kind("empty-bin intervals", intervals.EmptyBinIntervals, "at_zero"),
     Kind("draw intervals", intervals.DrawIntervals, "draws"),
     Kind("mixture intervals", intervals.MixtureIntervals, "weights log_modes widths powers detection one_event"),

@@ -81,7 +81,7 @@ def direct_estimate(
         at_zero=found.at_zero,
         efficiency=efficiency,
         refolding=Refolding(counts, expected, variance, Goodness.of(deviance, linear.smearing.trace())),
-        linearisation=linear._replace(scatter=total),
+        linearisation=linear._replace(scatter=None),
         intervals=EmptyBinIntervals(found.at_zero),
     )
     return Estimate(found.values, total, None, "propagated", record=record)

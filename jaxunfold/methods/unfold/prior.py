@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -60,6 +60,9 @@ class Sight(NamedTuple):
 
 class Prior(Pytree):
     """A normal prior about the pilot, whose covariance follows the counts. Its constants are leaves."""
+
+    # Whether a bin may hold a few events on its own, so that its limit is at least that for no count seen.
+    allows_lone_counts: ClassVar[bool]
 
     @abc.abstractmethod
     def freedom(

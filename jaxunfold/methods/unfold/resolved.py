@@ -22,6 +22,8 @@ WINDOW_REACH = 1e-4
 class Resolved(Prior):
     """The constants of `assume="resolved"`. `python -m benchmarks.calibrate` shows what each one trades."""
 
+    allows_lone_counts = True
+
     # Everything as wide as the resolution is free by so many times what the counts can measure,
     floor: float = 5.5
     # and by so many times more for each standard deviation of a feature nearby, or of any residual.
@@ -30,7 +32,7 @@ class Resolved(Prior):
     # The pilot hides a feature that it can mimic, as near the ends of the range. The floor grows by up to this there.
     hidden: float = 3.0
     # The standard deviations of a line and of an edge, in units of the size that the counts suggest.
-    line: float = 40.0
+    line: float = 20.0
     edge: float = 5.0
     # The standard deviation of the third and fourth polynomial, and that of single cells relative to the floor.
     waves: float = 0.08
@@ -103,7 +105,7 @@ def _lines(sight: Sight, features: _Features) -> Float[Array, " cell"]:
     size, explained, energy, noise = features.match(None, features.windows)
     # A bump as wide as the resolution leaves a tenth unexplained, and gets a twentieth of the weight.
     weight = jnp.exp(-30 * jnp.maximum(energy - explained - noise, 0.0) / explained)
-    return weight * jnp.maximum(1 - 2 * noise / explained, 0.0) * (size * sight.alone) ** 2 / sight.neighbours
+    return weight * jnp.maximum(1 - NOISE * noise / explained, 0.0) * (size * sight.alone) ** 2 / sight.neighbours
 
 
 def _edges(cells: Cells, pilot: Array, sight: Sight, features: _Features) -> Float[Array, "cell cell"]:

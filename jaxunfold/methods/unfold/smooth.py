@@ -35,6 +35,8 @@ class Smooth(Prior):
     `python -m benchmarks.calibrate` shows what each constant trades.
     """
 
+    allows_lone_counts = False
+
     # The hyperprior: the median amplitude, the standard deviation of its logarithm, and the power of the length.
     amplitude: float = 0.3
     amplitude_spread: float = 1.5
