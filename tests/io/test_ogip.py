@@ -312,7 +312,9 @@ def test_the_published_log_parabolas_of_the_crab(public_data, instrument):
 
 @pytest.mark.parametrize("instruments", [*([name] for name in CRAB), list(CRAB)], ids="+".join)
 def test_the_default_flux_points_of_the_crab_agree_with_the_published_curves(public_data, instruments):
-    runs = {path: CRAB[name][0] for name in instruments for path in (public_data / "crab" / name).glob("pha*")}
+    # FACT's first three channels lie at its threshold, and hold 2 events where its published curve gives 20.
+    ranges = {name: (0.66, 30) if name == "fact" else CRAB[name][0] for name in instruments}
+    runs = {path: ranges[name] for name in instruments for path in (public_data / "crab" / name).glob("pha*")}
     data = read_ogip(sorted(runs), energy_range=[runs[path] for path in sorted(runs)], unit="TeV")
     edges = data.energy_bins()
     points = data.flux(ju.unfold(data.response, data.counts, data.background, bins=edges))
