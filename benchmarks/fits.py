@@ -70,7 +70,12 @@ def default_unfolding():
 
 def default_toys():
     case = scenarios.build(
-        lambda x: np.exp(-x / 3), lambda x: np.exp(-x / 2.5), np.arange(15.0), np.linspace(-1, 15, 49), lambda x: 0.7, 3e4
+        lambda x: np.exp(-x / 3),
+        lambda x: np.exp(-x / 2.5),
+        np.arange(15.0),
+        np.linspace(-1, 15, 49),
+        lambda x: 0.7,
+        3e4,
     )
     response, n = ju.Response(case.matrix, case.true_edges, case.reco_edges, case.simulated), 2000
     efficiency = response.efficiency

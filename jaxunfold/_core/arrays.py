@@ -28,11 +28,13 @@ Module = TypeVar("Module")
 Value = TypeVar("Value")
 
 _LONG_LIST = 10_000
+_CONCRETE = {np.ndarray, np.float64, np.bool_, float, int, bool}
 
 
 def is_traced(*trees: object) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    kinds = set(map(type, jax.tree.leaves(trees))) - _CONCRETE
+    return bool(kinds) and any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
 def namespace(*trees: object) -> ModuleType:
@@ -75,9 +77,12 @@ def as_floats(
         per_bin: put a pandas object into the order of its index. Turn it off for events and points, whose rows
             keep their order.
     """
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if type(value) is np.ndarray and value.dtype.kind in "fiu":
+        array: Array = value.astype(np.float64, copy=False)
+    elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"{name} is masked in {name_bins(np.ma.getmaskarray(value))}: fill or drop these")
-    array = as_numbers(name, in_bin_order(name, value) if per_bin else value, unit)
+    else:
+        array = as_numbers(name, in_bin_order(name, value) if per_bin else value, unit)
     if shape is not None and (
         array.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, array.shape, strict=True))
     ):
@@ -105,7 +110,7 @@ def as_numbers(name: str, value: object, unit: str | None = None) -> Array:
 
 
 def _refuse(name: str, array: Array, bad: Array, wanted: str) -> None:
-    if bad.any():
+    if np.count_nonzero(bad):
         place = f" in {name_bins(bad)}" if array.ndim else ""
         raise InputError(f"{name} must be {wanted}, but is {array[bad][0]:g}{place}")
 

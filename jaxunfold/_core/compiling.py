@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxunfold._core.arrays import is_traced
+from jaxunfold._core.arrays import Array, is_traced
 from jaxunfold.errors import InputError
 
 Arguments = ParamSpec("Arguments")
@@ -41,25 +45,73 @@ def _options() -> dict[str, int | bool | str]:
     """On a CPU these compile our programs up to three times faster, and run them no slower."""
     if jax.default_backend() != "cpu":
         return {}
-    options: dict[str, int | bool | str] = {"xla_backend_optimization_level": 1}
+    # That pass splits each sum of over 32 numbers into several kernels.
+    options: dict[str, int | bool | str] = {
+        "xla_backend_optimization_level": 1,
+        "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    }
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 
-class compiled(Generic[Arguments, Result]):
+class jitted(Generic[Arguments, Result]):
     """A jitted function. Only the outermost `jit` may have compiler options, so there are two versions."""
 
     def __init__(self, function: Callable[Arguments, Result], static_argnums: tuple[int, ...] = ()):
         functools.update_wrapper(self, function)
-        self.jit = functools.partial(jax.jit, function, static_argnums=static_argnums)
-        self.nested = self.jit()
+        self.function = function
+        self.static_argnums = static_argnums
+        self.nested = jax.jit(function, static_argnums=static_argnums)
 
     @functools.cached_property
     def outermost(self) -> jax.stages.Wrapped:
         # Asking for the backend starts it, which an import must not do.
-        return self.jit(compiler_options=_options())
+        return jax.jit(self.function, static_argnums=self.static_argnums, compiler_options=_options())
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         refuse_fork()
         return (self.nested if is_staging(arguments, keywords) else self.outermost)(*arguments, **keywords)
+
+
+class compiled(jitted[Arguments, Result]):
+    """A jitted function whose concrete results are NumPy's.
+
+    They come back as one array, since each output of a program costs as much as a step of a small fit.
+    """
+
+    @functools.cached_property
+    def packing(self) -> jax.stages.Wrapped:
+        def packed(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> _Packed:
+            return _Packed.of(self.function(*arguments, **keywords))
+
+        return jitted(functools.update_wrapper(packed, self.function), self.static_argnums).outermost
+
+    def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        refuse_fork()
+        if is_staging(arguments, keywords):
+            return self.nested(*arguments, **keywords)
+        return self.packing(*arguments, **keywords).unpacked()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Packed(Generic[Result]):
+    """The leaves of a pytree, one after another. `layout` holds where each lies, its shape, and its type."""
+
+    numbers: Array
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
+    layout: tuple[tuple[int, int, tuple[int, ...], np.dtype], ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Result) -> _Packed[Result]:
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+        ends = itertools.pairwise(itertools.accumulate((leaf.size for leaf in leaves), initial=0))
+        layout = tuple((*span, leaf.shape, leaf.dtype) for span, leaf in zip(ends, leaves, strict=True))
+        return cls(jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, leaves)], dtype=float), structure, layout)
+
+    def unpacked(self) -> Result:
+        numbers = np.asarray(self.numbers)
+        return self.structure.unflatten(
+            [numbers[start:stop].reshape(shape).astype(dtype) for start, stop, shape, dtype in self.layout]
+        )

@@ -98,6 +98,17 @@ _solve_stack = _on_stacks(_solve_one, _solve_in_lanes)
 _invert_stack = _on_stacks(_invert_one, _invert_in_lanes)
 
 
+@custom_vmap
+def in_any_lane(flag: Array) -> Array:
+    """One answer for all lanes of a `vmap`, so that a branch on it stays a branch."""
+    return flag
+
+
+@in_any_lane.def_vmap
+def _over_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return in_any_lane(flags.any()), False
+
+
 def weigh(weights: Array, x: Array) -> Array:
     """`weights @ x`, where a vector of weights stands for a diagonal matrix."""
     return weights @ x if weights.ndim == 2 else (weights * x.T).T

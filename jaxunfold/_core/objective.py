@@ -57,6 +57,14 @@ class Expansion(NamedTuple):
     hessian: Float[Array, "parameter parameter"] | Operator
 
 
+class Memory(NamedTuple):
+    """A costly `part` of a Hessian, the `weights` that it was made with, and by what share it may be off now."""
+
+    part: Float[Array, "own own"]
+    weights: Float[Array, " weight"]
+    drift: Float[Array, ""]
+
+
 class Objective(Pytree):
     """A function to minimise. Its arrays are leaves, so the minimum can be differentiated by them."""
 
@@ -68,6 +76,16 @@ class Objective(Pytree):
     @abc.abstractmethod
     def expand(self, x: Float[Array, " parameter"], exact: Bool[Array, ...] | bool) -> Expansion:
         """Value, gradient and Hessian. Where not `exact`, the Hessian may be a more convex stand-in."""
+
+    def empty_memory(self) -> Memory | None:
+        """What `expand_recalling` starts with, or None if nothing is worth keeping from one point to the next."""
+        return None
+
+    def expand_recalling(
+        self, x: Float[Array, " parameter"], exact: Bool[Array, ...], memory: Memory | None, wanted: Bool[Array, ""]
+    ) -> tuple[Expansion, Memory | None]:
+        """`expand`, with a part of the Hessian from `memory` while that is near enough, or the result not `wanted`."""
+        return self.expand(x, exact), memory
 
     def gradient(self, x: Float[Array, " parameter"]) -> Float[Array, " parameter"]:
         return self.expand(x, True).gradient

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, assembled, is_traced, name_bins
 from jaxunfold._core.indexes import is_pandas
 from jaxunfold.detector.binning import Binning, Numbered, Stacked
 from jaxunfold.detector.counts import Counts
@@ -48,7 +48,7 @@ def as_measured(name: str, counts: CountsLike, binning: Binning, *, nonnegative:
         return Counts(values.ravel(), None if given.variance is None else given.variance.ravel(), given.left_out)
     if nonnegative and name.partition("[")[0] == "counts" and not is_traced(values):
         _warn_of_thousands(name, values)
-    return Counts(values.ravel())
+    return assembled(Counts, counts=values.ravel(), variance=None, left_out=np.zeros(()))
 
 
 def as_flat_counts(name: str, counts: CountsLike, *, nonnegative: bool = False) -> Counts:
@@ -65,7 +65,7 @@ def _warn_of_thousands(name: str, counts: Array) -> None:
     Expected counts are fractional too, but have more digits or just one decimal; steps for finite differences lie next
     to whole numbers.
     """
-    if (counts == np.rint(counts)).all():
+    if not np.count_nonzero(counts % 1):
         return
     possible = (counts == np.round(counts, 3)) & (counts < 1000) & ((counts >= 1) | (counts == 0))
     suspect = (counts != np.round(counts, 1)) & (np.abs(counts - np.round(counts)) > 0.0105)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, replace, to_host
+from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, replace
 from jaxunfold._core.compiling import compiled
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError, warn
@@ -34,7 +34,7 @@ def fit(model: Model, counts: CountsLike, *, covariance: str = "hessian") -> Fit
         raise InputError(f'covariance must be "hessian" or "propagated", not {covariance!r}')
     trial = Trial.single(model, counts)
     with blas_threads_for(model.size):
-        result = Fit.of(model, trial, finished(model, to_host(_solved(model.bare, trial))))
+        result = Fit.of(model, trial, finished(model, _solved(model.bare, trial)))
     if covariance == "propagated":
         result = replace(result, covariance=result.propagated(), covariance_kind="propagated (no bias term)")
     return checked(result)

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array
+from jaxunfold._core.objective import Memory
 from jaxunfold.model.problem import Problem
 from jaxunfold.results.laplace import laplace
 from jaxunfold.results.outcome import Outcome, outcome
 from jaxunfold.solver.implicit import implicit, minimum
-from jaxunfold.solver.newton import TOLERANCE, Minimum, Status, minimize
+from jaxunfold.solver.newton import EXACT_GOAL, Minimum, Status, minimize
 
 # A spline fit first visits these multiples of its penalty, which keep it from a false minimum.
 LADDER = np.array([1e5, 1e3, 30.0])
-# A minimum is extrapolated from the last two only over strides of less than this in the logarithm,
+# A minimum is extrapolated only over strides of less than this in the logarithm,
 # and by less than so many of the last stride.
 LONGEST_STRIDE = 2.5
 FURTHEST_AHEAD = 3.0
+# Along strides that are equal to within this, a polynomial of this order predicts a minimum so well that one step ends
+# the search.
+EVEN = 1e-3
+ORDER = 4
 
 
-def solved(problem: Problem) -> Outcome:
+def solved(problem: Problem, goal: float = EXACT_GOAL) -> Outcome:
     """The numbers of a fit, with exact derivatives with respect to every array in the problem."""
     if not problem.is_quadratic or problem.model.hessian_free:
-        x, status, _ = optimum(problem)
+        x, status, _ = optimum(problem, goal)
         return outcome(problem, x, status)
     # The Hessian is the same everywhere, so one inverse serves the step and the covariance. A second step
     # mends the rounding of the first.
@@ -37,19 +44,45 @@ def solved(problem: Problem) -> Outcome:
     return outcome(problem, x, jnp.asarray(Status.CONVERGED.value), normal)
 
 
-def optimum(problem: Problem) -> Minimum:
+def optimum(problem: Problem, goal: float = EXACT_GOAL) -> Minimum:
     regularizer = problem.model.penalizer
     if not problem.model.spectrum.needs_continuation or regularizer.strength is None:
-        return minimum(problem, problem.start())
+        return minimum(problem, problem.start(), goal)
     path = {regularizer.strength: jnp.reshape(regularizer.numbers()[regularizer.strength], 1)}
-    found = jax.tree.map(lambda leaf: leaf[0], follow(problem, path))
+    found = jax.tree.map(lambda leaf: leaf[0], follow(problem, path, goal))
     return found._replace(x=implicit(problem, found.x))
 
 
-def follow(
-    problem: Problem, path: dict[str, Float[Array, " point"]], tolerance: float = TOLERANCE, keep_hessian: bool = False
-) -> Minimum:
-    """The minima for a sequence of values of the regularizer's numbers, each extrapolated from the last two.
+class _Trail(NamedTuple):
+    """The last minimum and its backward differences, of which the first `length` are known."""
+
+    differences: Float[Array, "order parameter"]
+    length: Int[Array, ""]
+    memory: Memory | None
+
+    def stride(self, ahead: Array) -> Float[Array, " parameter"]:
+        """To the next minimum, by Newton's backward formula for as long as its terms shrink."""
+        orders = np.arange(1, ORDER + 1)
+        sizes = jnp.abs(self.differences[1:]).max(axis=1)
+        stride = ahead * (self.length > 1) * self.differences[1]
+        trusted = jnp.abs(ahead - 1) < EVEN
+        for order in orders[1:]:
+            trusted &= (self.length > order) & (sizes[order - 1] < sizes[order - 2])
+            stride += trusted * self.differences[order]
+        return stride
+
+    def extended(self, found: Minimum, ahead: Array) -> _Trail:
+        rows = [found.x]
+        for row in self.differences[:-1]:
+            rows.append(rows[-1] - row)
+        good = found.status == Status.CONVERGED
+        length = jnp.minimum(self.length + 1, jnp.where(jnp.abs(ahead - 1) < EVEN, ORDER + 1, 2))
+        differences = jnp.where(good, jnp.stack(rows), self.differences)
+        return _Trail(differences, jnp.where(good, length, jnp.minimum(self.length, 1)), None)
+
+
+def follow(problem: Problem, path: dict[str, Float[Array, " point"]], goal: float) -> Minimum:
+    """The minima for a sequence of values of the regularizer's numbers, each extrapolated from the last few.
 
     Not differentiable: pass each minimum through `implicit`.
     """
@@ -69,16 +102,14 @@ def follow(
     ahead = jnp.nan_to_num(strides / jnp.roll(strides, 1), posinf=0.0)
     ahead = jnp.where((strides < LONGEST_STRIDE) & (ahead < FURTHEST_AHEAD), ahead, 0.0)
 
-    def visit(
-        carry: tuple[Array, Array, Array], point: tuple[dict[str, Array], Array]
-    ) -> tuple[tuple[Array, Array, Array], Minimum]:
-        last, stride, warm = carry
+    def visit(trail: _Trail, point: tuple[dict[str, Array], Array]) -> tuple[_Trail, Minimum]:
         numbers, ahead = point
         here = problem.with_numbers(numbers)
-        found = minimize(here, jnp.where(warm, last, here.start()), ahead * stride, warm, tolerance, keep_hessian)
-        good = found.status == Status.CONVERGED
-        return (jnp.where(good, found.x, last), jnp.where(good & warm, found.x - last, 0.0), good | warm), found
+        warm = trail.length > 0
+        start = jnp.where(warm, trail.differences[0], here.start())
+        found, memory = minimize(here, start, trail.stride(ahead), warm, goal, trail.memory)
+        return trail.extended(found, ahead)._replace(memory=memory), found
 
-    nothing = jnp.zeros(problem.model.size)
-    _, minima = lax.scan(visit, (nothing, nothing, jnp.asarray(False)), (path, ahead))
+    first = _Trail(jnp.zeros((ORDER + 1, problem.model.size)), jnp.asarray(0, int), problem.empty_memory())
+    _, minima = lax.scan(visit, first, (path, ahead))
     return jax.tree.map(lambda leaf: leaf[rungs:], minima)

@@ -21,7 +21,6 @@ from jaxunfold._core.arrays import (
     memoized,
     name_bins,
     replace,
-    to_host,
 )
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.display import Displayed
@@ -265,7 +264,7 @@ class Model(Displayed, Pytree):
             for name in nuisances.keys() - set(self.nuisance_names):
                 raise InputError(f"the model has no nuisance {name!r}, only {self.nuisance_names}")
             xi = [nuisances.get(*pair) for pair in zip(self.nuisance_names, self.sources.centres, strict=True)]
-        return to_host(fold_at(self.bare, spectrum, as_floats("nuisances", xi, (self.sources.size,))))
+        return fold_at(self.bare, spectrum, as_floats("nuisances", xi, (self.sources.size,)))
 
     def smear(
         self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None

@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, Scalar, replace
-from jaxunfold._core.linalg import diagonal_of, weigh
-from jaxunfold._core.objective import Domain, Expansion, Objective, Operator, Walls
+from jaxunfold._core.linalg import diagonal_of, in_any_lane, weigh
+from jaxunfold._core.objective import Domain, Expansion, Memory, Objective, Operator, Walls
 from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.detector.counts import Counts
 from jaxunfold.model.likelihoods.base import NEXT_TO_NOTHING, Misfit, Observed
@@ -26,6 +26,8 @@ from jaxunfold.model.systematics.effects import Change
 FIRST_STEPS = 4
 # A Hessian that takes no more multiplications than this is cheap, and its terms fit in a CPU's cache.
 CHEAP_HESSIAN = 2**15
+# A costly one is kept until some bin's weight has changed by this share, which bounds the error of a step.
+MOST_DRIFT = 0.2
 
 
 class Terms(NamedTuple):
@@ -139,6 +141,21 @@ class Problem(Objective):
         return self._first_order(x)[1]
 
     def expand(self, x: Float[Array, " parameter"], exact: Bool[Array, ...] | bool) -> Expansion:
+        return self.expand_recalling(x, jnp.asarray(exact), None, np.True_)[0]
+
+    def empty_memory(self) -> Memory | None:
+        """A'WA changes only as the expected counts do, and those settle long before the spectrum."""
+        model = self.model
+        reco, true = model.response.shape
+        fixed = model.spectrum.is_binned and model.sources.matrix_change(model.sources.centres, true) is None
+        diagonal = jax.eval_shape(self.misfit.curvature, jnp.ones(reco)).ndim == 1
+        if not (fixed and diagonal and self.has_costly_hessian):
+            return None
+        return Memory(jnp.zeros((true, true)), jnp.zeros(reco), jnp.zeros(()))
+
+    def expand_recalling(
+        self, x: Float[Array, " parameter"], exact: Bool[Array, ...], memory: Memory | None, wanted: Bool[Array, ""]
+    ) -> tuple[Expansion, Memory | None]:
         model = self.model
         size = model.spectrum.size
         value, gradient, expected = self._first_order(x)
@@ -153,9 +170,13 @@ class Problem(Objective):
         (pull,) = jax.vjp(lambda values: model.smear(values, xi), model.values(x))[1](slope)
         rows = self._nuisance_rows(x, slope, weights, exact[size:].all()) if model.size > size else None
         if model.hessian_free:
-            return Expansion(value, gradient, self._operator(x, weights, pull, exact[:size], rows))
-        hessian = model.spectrum.hessian(x[:size], model.penalizer, lambda: self._data(x, weights), pull, exact[:size])
-        return Expansion(value, gradient, hessian if rows is None else jnp.block([[hessian, rows[:, :size].T], [rows]]))
+            return Expansion(value, gradient, self._operator(x, weights, pull, exact[:size], rows)), None
+        if memory is not None:
+            memory = _refreshed(memory, weights * model.signal_weights(xi) ** 2, lambda: self._data(x, weights), wanted)
+        data = (lambda: self._data(x, weights)) if memory is None else (lambda: memory.part)
+        hessian = model.spectrum.hessian(x[:size], model.penalizer, data, pull, exact[:size])
+        hessian = hessian if rows is None else jnp.block([[hessian, rows[:, :size].T], [rows]])
+        return Expansion(value, gradient, hessian), memory
 
     def _data(self, x: Array, weights: Array) -> Array:
         """The Gauss-Newton matrix of the misfit: in the values of a binned spectrum, or else in its parameters."""
@@ -278,6 +299,15 @@ class Problem(Objective):
         data = (model.response.matrix**2).T @ reco_weights * stretch**2
         diagonal = data + jnp.abs(curvature) + model.penalizer.diagonal_at(own)
         return Operator(product, jnp.append(diagonal, jnp.diagonal(nuisance_rows[:, size:])))
+
+
+def _refreshed(memory: Memory, weights: Array, compute: Callable[[], Array], wanted: Array) -> Memory:
+    """`memory`, or what `compute` gives if the weights have moved on."""
+    changes = jnp.abs(weights - memory.weights) / (jnp.abs(weights) + jnp.abs(memory.weights) + NEXT_TO_NOTHING)
+    drift = 2 * changes.max()
+    stale = in_any_lane(wanted & ~(drift < MOST_DRIFT))
+    part = lax.cond(stale, compute, lambda: memory.part)
+    return Memory(part, jnp.where(stale, weights, memory.weights), jnp.where(stale, 0.0, drift))
 
 
 def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array, " true"]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, assembled, is_traced, memoized, namespace, to_host
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, assembled, is_traced, memoized, namespace
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.linalg import weigh
 from jaxunfold._core.sparse import Sparse
@@ -189,7 +189,7 @@ class Fit(Estimate):
         if not (len(model.sources.fixed) or model.likelihood.signed or self.assume):
             return None
         if self.params.ndim == 1:
-            return to_host(_unfitted_shifts(model.bare, (self.trial, self.params)))
+            return _unfitted_shifts(model.bare, (self.trial, self.params))
         return map_batched(
             _unfitted_shifts, model.bare, (self.trial, self.params), lanes=lanes_for(model.floats_per_fit)
         )
@@ -207,7 +207,7 @@ class Fit(Estimate):
     @memoized
     def linearisation(self) -> Linearisation:
         own = variances(self.full_covariance)
-        found = to_host(_linearise(self.model.bare, self._single(), self.params, self.values))
+        found = _linearise(self.model.bare, self._single(), self.params, self.values)
         assert found.scatter is not None
         xp = namespace(own, found)
         # A bin that is at zero or unmeasured does not scatter to first order, and keeps its variance.
@@ -219,7 +219,7 @@ class Fit(Estimate):
         """The shape's parameters, and their derivatives with respect to the model's."""
         if not self.model.spectrum.shape_names:
             raise InputError("this fit has no shape: that takes a Model with ShapedSplines")
-        return to_host(_shape(self.model.spectrum, self.params))
+        return _shape(self.model.spectrum, self.params)
 
     @property
     def shape_params(self) -> Float[Array, "... shape"]:
@@ -279,7 +279,7 @@ class Fit(Estimate):
         """The density of a spline or shaped spectrum at x, and its error; [species, x] for several."""
         self._single()
         points = as_floats("x", x, unit=self.model.response.true_bins.axis_units[0], per_bin=False)
-        found = to_host(_curve(self.model.spectrum, self.params, self._whole_parameter_covariance, points.ravel()))
+        found = _curve(self.model.spectrum, self.params, self._whole_parameter_covariance, points.ravel())
         density, error = (each.reshape((*each.shape[:-1], *points.shape)) for each in found)
         return density, error
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, is_traced, to_host
+from jaxunfold._core.arrays import Array, is_traced
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.objective import Domain, Expansion, Objective, Operator, add_diagonal
 from jaxunfold.results.covariances import LIMIT_LEVEL, finite_part, sigmas, variances
@@ -43,7 +43,7 @@ def nonnegative(found: Outcome, folding: Float[Array, "reco bin"]) -> Outcome:
 
     The covariance and the intervals stay those of the linear fit.
     """
-    return to_host(_project(found, folding)) if is_traced(found) or (found.values < 0).any() else found
+    return _project(found, folding) if is_traced(found) or (found.values < 0).any() else found
 
 
 @compiled

@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxunfold._core.arrays import Array, namespace
-from jaxunfold._core.compiling import compiled, is_staging, refuse_fork
+from jaxunfold._core.compiling import is_staging, jitted, refuse_fork
 from jaxunfold._core.progress import Progress
 from jaxunfold.errors import InputError
 from jaxunfold.solver.checkpoints import Checkpoints
@@ -31,6 +31,8 @@ MOST_CPU_LANES = 32
 # On a GPU the compiler keeps about four copies of each working array, and half of the memory is left to the caller.
 DEVICE_MEMORY_SHARE = 1 / 8
 MOST_DEVICE_LANES = 2**17
+# From so many calls on, it pays to hand the shared arrays to JAX once.
+FEW_CALLS = 8
 
 _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
 
@@ -100,6 +102,8 @@ def map_batched(
     rounds = min(rounds, 1 << ((each // lanes) or 1).bit_length() - 1) if on_cpu else 1
     size = lanes * rounds * devices
     shared = _placed(shared, mesh, PartitionSpec())
+    if mesh is None and count > FEW_CALLS * size:
+        shared = jax.device_put(shared)
     rows = jax.tree.map(np.asarray, rows)
 
     def inputs(start: int) -> Rows:
@@ -141,7 +145,7 @@ def _map_lanes(
     return lax.with_sharding_constraint(results, NamedSharding(mesh, whole)) if mesh.is_multi_process else results
 
 
-_run: compiled = compiled(_map_lanes, static_argnums=(0, 1, 2))
+_run = jitted(_map_lanes, static_argnums=(0, 1, 2))
 
 
 def _padded(rows: Rows, start: int, size: int) -> Rows:

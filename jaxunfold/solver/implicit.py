@@ -12,13 +12,13 @@ from jaxtyping import Bool, Float
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.objective import Objective, Operator, formed, hessian_diagonal
 from jaxunfold.solver.barrier import barrier_gradient, barrier_hessian
-from jaxunfold.solver.newton import Minimum, minimize
+from jaxunfold.solver.newton import EXACT_GOAL, Minimum, minimize
 from jaxunfold.solver.steps import solve_free
 
 
-def minimum(objective: Objective, start: Float[Array, " parameter"], warm: bool = False) -> Minimum:
+def minimum(objective: Objective, start: Float[Array, " parameter"], goal: float = EXACT_GOAL, warm: bool = False) -> Minimum:
     """`minimize`, with exact derivatives with respect to every array in the objective."""
-    found = minimize(lax.stop_gradient(objective), lax.stop_gradient(start), warm=warm)
+    found, _ = minimize(lax.stop_gradient(objective), lax.stop_gradient(start), warm=warm, goal=goal)
     return found._replace(x=implicit(objective, found.x))
 
 

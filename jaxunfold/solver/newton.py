@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.objective import Expansion, Objective, damped, formed, hessian_diagonal
+from jaxunfold._core.objective import Domain, Memory, Objective, Operator, damped, formed, hessian_diagonal
 from jaxunfold.solver import barrier
 from jaxunfold.solver.barrier import Barrier
 from jaxunfold.solver.steps import LEAST_CURVATURE, bounded_step
@@ -22,6 +21,10 @@ from jaxunfold.solver.steps import LEAST_CURVATURE, bounded_step
 MOST_ITERATIONS = 500
 # Of the Newton decrement: the minimum is then within 1e-5 standard deviations, before a last step.
 TOLERANCE = 1e-10
+# A search also ends if that step is predicted to leave less than a goal. The first keeps finite differences of a fit
+# smooth. The second, 1e-4 standard deviations, spares one in many fits a step.
+EXACT_GOAL = 1e-18
+ROUGH_GOAL = 3e-9
 # The data make valleys that are straight in f, and in ln f a fit would creep along them. After this many
 # iterations its steps are therefore straight in f, and take at most this share of a bin.
 PATIENCE = 3
@@ -30,9 +33,6 @@ DEEPEST_FALL = 0.95
 # What is added to the diagonal of the Hessian's stand-in, relative to it, at each level of caution.
 RIDGES = np.array([0, 1e-12, 1e-8, 1e-4, 1e-2, 1, 1e2, 1e5])
 LARGEST_RIDGE_TO_CONVERGE = 1e-12
-# A kept Hessian serves from this decrement down, for as long as each step shrinks the decrement this much.
-KEEP_BELOW = 1.0
-KEPT_SHRINKAGE = 1e-3
 
 
 class Status(enum.IntEnum):
@@ -62,14 +62,6 @@ class Minimum(NamedTuple):
     iterations: Int[Array, ""]
 
 
-class _Kept(NamedTuple):
-    """The last Hessian, the decrement that it gave, and whether it will do for the next step."""
-
-    hessian: Array
-    decrement: Array
-    serves: Array
-
-
 class _State(NamedTuple):
     """The best point so far, and the share `length` of `step` to try from it."""
 
@@ -80,7 +72,7 @@ class _State(NamedTuple):
     exact: Array
     caution: Array
     barrier: Barrier | None
-    kept: _Kept | None
+    memory: Memory | None
     status: Array
     iterations: Array
 
@@ -90,14 +82,15 @@ def minimize(
     start: Float[Array, " parameter"],
     hint: Float[Array, " parameter"] | None = None,
     warm: Bool[Array, ""] | bool = False,
-    tolerance: float = TOLERANCE,
-    keep_hessian: bool = False,
-) -> Minimum:
-    """The nearest minimum, to a Newton decrement below `tolerance`. Not differentiable: see `implicit`.
+    goal: float = EXACT_GOAL,
+    memory: Memory | None = None,
+) -> tuple[Minimum, Memory | None]:
+    """The nearest minimum. Not differentiable: see `implicit`.
 
     The search begins at `start + hint`, or as near to it as the objective is finite. A `warm` start is
     close enough for the exact Hessian. Each pass of the one loop evaluates one point, so that lanes of
-    a `vmap` that backtrack do not hold up the others. With `keep_hessian`, the last steps share a Hessian.
+    a `vmap` that backtrack do not hold up the others. The `memory` that is returned can serve
+    the search for a nearby minimum.
     """
     domain = objective.domain
     lower, upper, longest, logarithms, walls = domain
@@ -108,7 +101,8 @@ def minimize(
             straight = logarithms & (state.iterations > PATIENCE)
             move = jnp.where(straight, jnp.log1p(jnp.maximum(move, -DEEPEST_FALL)), move)
         trial = jnp.clip(state.x + move, lower, upper)
-        value, gradient, hessian = expansion = _expand(objective, trial, state)
+        running = state.status == _RUNNING
+        (value, gradient, hessian), memory = objective.expand_recalling(trial, state.exact, state.memory, running)
         ceiling = state.value + 1e-10 * (10 + jnp.abs(state.value))
         moved = None
         if walls is not None and state.barrier is not None:
@@ -122,10 +116,14 @@ def minimize(
         hessian = damped(hessian, ridge * jnp.abs(hessian_diagonal(hessian)) + LEAST_CURVATURE)
         step = bounded_step(hessian, gradient, trial, domain, accepted)
         decrement = -gradient @ step
-        usable = jnp.isfinite(decrement) & (decrement > -tolerance)
+        usable = jnp.isfinite(decrement) & (decrement > -TOLERANCE)
         step = jnp.where(usable, step, 0.0)
         length = 1 / jnp.maximum(jnp.max(jnp.abs(step) / longest), 1.0)
-        converged = usable & (decrement < tolerance) & (ridge <= LARGEST_RIDGE_TO_CONVERGE)
+        near = decrement < TOLERANCE
+        if not isinstance(hessian, Operator):
+            error = _step_error(domain, trial, step) + (0.0 if memory is None else memory.drift)
+            near |= state.exact & (decrement * (decrement + error**2) < goal)
+        converged = usable & near & (ridge <= LARGEST_RIDGE_TO_CONVERGE)
         if walls is not None and moved is not None:
             room = barrier.reach(walls, trial, step)
             length = jnp.minimum(length, room)
@@ -137,10 +135,6 @@ def minimize(
         caution = jnp.where(state.exact, state.caution, jnp.maximum(state.caution + 1 - 2 * usable, 0))
         status = jnp.where(caution >= len(RIDGES), Status.STALLED, _RUNNING)
         status = jnp.where(converged, Status.CONVERGED, status)
-        kept = state.kept
-        if kept is not None:
-            near = decrement < jnp.where(kept.serves, KEPT_SHRINKAGE * kept.decrement, KEEP_BELOW)
-            kept = _Kept(formed(expansion.hessian), decrement, accepted & usable & state.exact & near)
         forward = _State(trial, value, step, length, exact, caution, moved, None, status, state.iterations + 1)
 
         # A step that fails even when short came from a poor Hessian: stay, and take a more cautious one.
@@ -149,12 +143,12 @@ def minimize(
         back = state._replace(
             length=jnp.where(hopeless, 0.0, 0.3 * state.length),
             exact=state.exact & ~hopeless,
-            kept=None,
+            memory=None,
             caution=jnp.where(hopeless, jnp.minimum(state.caution + 3, len(RIDGES) - 1), state.caution),
             status=jnp.where(state.length == 0, stuck, _RUNNING),
             iterations=state.iterations + 1,
         )
-        return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), forward, back)._replace(kept=kept)
+        return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), forward, back)._replace(memory=memory)
 
     hint = jnp.zeros_like(start) if hint is None else hint
     first = _State(
@@ -165,37 +159,19 @@ def minimize(
         jnp.asarray(warm, bool),
         jnp.asarray(0, int),
         None if walls is None else Barrier.at(walls, start),
-        _Kept(jnp.zeros((len(start),) * 2), jnp.zeros(()), jnp.asarray(False)) if keep_hessian else None,
+        objective.empty_memory() if memory is None else memory,
         jnp.asarray(_RUNNING, int),
         jnp.asarray(0, int),
     )
     last = lax.while_loop(lambda s: (s.status == _RUNNING) & (s.iterations < MOST_ITERATIONS), iterate, first)
-    # The step that proved convergence squares the remaining error.
     polish = jnp.where(last.status == Status.CONVERGED, last.length, 0.0)
     status = jnp.where(last.status == _RUNNING, Status.OUT_OF_ITERATIONS, last.status)
-    return Minimum(jnp.clip(last.x + polish * last.step, lower, upper), status, last.iterations)
+    return Minimum(jnp.clip(last.x + polish * last.step, lower, upper), status, last.iterations), last.memory
 
 
-def _expand(objective: Objective, trial: Array, state: _State) -> Expansion:
-    if (kept := state.kept) is None:
-        return objective.expand(trial, state.exact)
-    # Jitted so that it is traced once; the compiler drops the Hessian from the branch that ignores it.
-    expand = jax.jit(lambda: objective.expand(trial, state.exact))
-
-    def anew() -> Expansion:
-        value, gradient, hessian = expand()
-        return Expansion(value, gradient, jnp.where(kept.serves, kept.hessian, formed(hessian)))
-
-    needed = _in_any_lane(~kept.serves & (state.status == _RUNNING))
-    return lax.cond(needed, anew, lambda: expand()._replace(hessian=kept.hessian))
-
-
-@custom_vmap
-def _in_any_lane(flag: Array) -> Array:
-    """One answer for all lanes of a `vmap`, so that a branch on it stays a branch."""
-    return flag
-
-
-@_in_any_lane.def_vmap
-def _over_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _in_any_lane(flags.any()), False
+def _step_error(domain: Domain, x: Array, step: Array) -> Float[Array, ""]:
+    """The share by which logarithms and walls change the Hessian along a step; 1 where a bound may yet let go."""
+    changes = [jnp.abs(step) * domain.logarithms + domain.at_bound(x)]
+    if domain.walls is not None:
+        changes.append(jnp.abs(domain.walls.matrix @ step) / domain.walls.clearance(x))
+    return jnp.concatenate(changes).max()

@@ -84,7 +84,7 @@ def limit(
 
     def refine(search: _Search) -> _Search:
         tethered = Tethered(objective, quantity, is_linear, centre + side * search.distance, SLACK * sigma)
-        x, status, _ = minimize(tethered, search.x, tolerance=1e-8)
+        (x, status, _), _ = minimize(tethered, search.x, goal=1e-14)
         pull = side * (tethered.target - quantity(x))
         height = jnp.sqrt(2 * jnp.maximum(objective.expand(x, False).value - lowest, 0.0))
         good = status == Status.CONVERGED

@@ -23,6 +23,7 @@ from jaxunfold.errors import InputError, UnfoldingWarning
 from jaxunfold.methods.classic.iterative_bayes import bayes_trial, checked_prior, floats_per_run, iterative_bayes
 from jaxunfold.methods.classic.wiener import wiener_svd
 from jaxunfold.methods.fit import ROUNDS, fit, fit_trial
+from jaxunfold.methods.minimum import solved
 from jaxunfold.methods.scan.scan import scan, scan_each
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfold_trial
 from jaxunfold.model.likelihoods.gaussian import Gaussian
@@ -34,7 +35,7 @@ from jaxunfold.results.intervals import Ends
 from jaxunfold.results.limits import Minima, bounded_interval
 from jaxunfold.results.outcome import Outcome
 from jaxunfold.solver.batching import gather, lanes_for, map_batched
-from jaxunfold.solver.newton import Status
+from jaxunfold.solver.newton import ROUGH_GOAL, Status
 from jaxunfold.validation.truths import folded_finely, refined
 
 Shared = TypeVar("Shared")
@@ -43,6 +44,9 @@ Levels: TypeAlias = tuple[float, ...]
 # A user's method returns an `Estimate`, or values with their errors or covariance.
 Method: TypeAlias = Callable[..., Estimate | tuple[ArrayLike, ArrayLike]]
 Options: TypeAlias = Mapping[str, object]
+
+# Sets of lanes in each call: enough to pay for it, and few enough that a short study compiles the same program.
+UNFOLDING_ROUNDS = 4
 
 
 class Findings(NamedTuple):
@@ -185,7 +189,8 @@ class Unfolding(Analysis):
             return super().each(counts, off, levels, size)
         trials = Trial.stacked(self.model, counts, off)
         lanes = lanes_for(self.unfolder.floats_per_toy)
-        return map_batched(_findings_of(unfold_trial, levels), self.unfolder.plan, trials, lanes=lanes, progress="toys")
+        findings = _findings_of(unfold_trial, levels)
+        return map_batched(findings, self.unfolder.plan, trials, lanes=lanes, rounds=UNFOLDING_ROUNDS, progress="toys")
 
     @property
     def bins(self) -> Binning:
@@ -295,7 +300,7 @@ def _bayes_findings(iterations: int, levels: Levels) -> Callable[[tuple[Model, A
 
 def _minimum(model: Model, trial: Trial) -> tuple[Array, Array, Array, Array, Array]:
     """The fields of `Minima` after the trial. The compiler drops the rest of the fit."""
-    found = fit_trial(model, trial)
+    found = solved(trial.problem(model), ROUGH_GOAL)
     assert found.parameter_covariance is not None and found.covariance is not None
     parameter_errors, errors = (variances(each) ** 0.5 for each in (found.parameter_covariance, found.covariance))
     return found.params, parameter_errors, found.values, errors, found.status == Status.CONVERGED

@@ -188,7 +188,7 @@ def test_a_derived_result_is_saved_whole(tmp_path):
     ("operation", "cause"),
     [
         (lambda r: r.rebin([0, 2, 8]), "2 .* is no edge"),
-        (lambda r: r.rebin([0, 3, 9]), "9 .* is no edge"),
+        (lambda r: r.rebin([0, 3, 9]), "9.* is no edge"),
         (lambda r: r.rebin([0, 3], [0, 1]), "each of the 1 axes"),
         (lambda r: r.project("energy"), "axes to keep"),
         (lambda r: r.select("p"), "no species 'p'"),

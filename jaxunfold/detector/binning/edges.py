@@ -129,7 +129,7 @@ def overlap(edges: Float[Array, " edge"], other: Float[Array, " other_edge"]) ->
     if edges[0] < other[0] or edges[-1] > other[-1]:
         raise InputError(
             f"the bins reach from {edges[0]:g} to {edges[-1]:g}, which is outside the range of those that they "
-            f"are made from, {other[0]:g} to {other[-1]:g}, and so is no edge of theirs"
+            f"are made from, {other[0]:g} to {other[-1]:g}: beyond it there is no edge"
         )
     cuts = np.union1d(edges, other[(other > edges[0]) & (other < edges[-1])])
     rows = np.searchsorted(edges, cuts[:-1], side="right") - 1

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, name_bins, to_host
+from jaxunfold._core.arrays import Array, is_traced, name_bins
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.measured import CountsLike, as_measured
@@ -50,7 +50,7 @@ def iterative_bayes(
     model = Model(response, background=background)
     start = checked_prior(model, iterations, prior)
     found = _compiled(iterations)((model.bare, start), Trial.single(model, counts))
-    return labelled(to_host(found), model, f"iterative Bayes, {iterations} iteration{'s' * (iterations != 1)}")
+    return labelled(found, model, f"iterative Bayes, {iterations} iteration{'s' * (iterations != 1)}")
 
 
 def checked_prior(model: Model, iterations: int, prior: CountsLike | None) -> Float[Array, " true"]:

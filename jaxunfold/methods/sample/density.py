@@ -12,7 +12,7 @@ from jax.nn import log_sigmoid, softplus
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, to_host
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.linalg import diagonal_of, inverse_and_logdet
 from jaxunfold._core.objective import Walls, add_diagonal, formed, hessian_diagonal
@@ -225,7 +225,7 @@ def density_and_mode(model: Model, trial: Trial, upper: ArrayLike | None) -> tup
         raise InputError(
             f"true {name_bins(model.efficiency == 0)} unmeasured, so a posterior needs upper= or a regularizer"
         )
-    density, found = to_host(_build(model.bare, trial, ceiling))
+    density, found = _build(model.bare, trial, ceiling)
     mode = Fit.of(model, trial, found)
     if is_traced(density):
         return density, mode

@@ -72,7 +72,7 @@ def sample(
                 break
             running.step_size *= SHORTER
 
-    r_hat, ess = to_host(diagnose(np.concatenate([stretch.values, stretch.nuisances], axis=-1)))
+    r_hat, ess = diagnose(np.concatenate([stretch.values, stretch.nuisances], axis=-1))
     result = _posterior(mode, _with_unfitted(mode, stretch, running.random), names, r_hat, ess, method.lower(), warmup)
     for problem in result.problems():
         warn(problem)

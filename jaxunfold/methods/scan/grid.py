@@ -16,10 +16,9 @@ from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.implicit import implicit
+from jaxunfold.solver.newton import ROUGH_GOAL
 from jaxunfold.solver.threads import cores
 
-# One more Newton step follows, so the minima are good to about the square of this.
-SCAN_TOLERANCE = 1e-8
 # A cold start costs as much as several warm ones; longer paths gain nothing more, and make checkpoints rare.
 SHORTEST_CPU_PATH = 8
 LONGEST_PATH = 64
@@ -90,7 +89,7 @@ def _fit_path(shared: tuple[Model, Trial], row: tuple[Array | None, dict[str, Ar
     model, trial = shared
     toy, fixed, path = row
     problem = trial.pick(toy).problem(model).with_numbers(fixed)
-    minima = follow(problem, path, SCAN_TOLERANCE, keep_hessian=problem.has_costly_hessian)
+    minima = follow(problem, path, ROUGH_GOAL)
 
     def point(numbers: dict[str, Array], x: Array, status: Array) -> Points:
         here = problem.with_numbers(numbers)

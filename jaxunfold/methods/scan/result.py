@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, memoized, namespace, to_host
+from jaxunfold._core.arrays import Array, is_traced, memoized, namespace
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.display import Displayed
 from jaxunfold._core.pytree import Pytree
@@ -249,7 +249,7 @@ class Scan(Displayed, Pytree):
         if lead:
             lanes = lanes_for(self.model.floats_per_fit)
             return Fit.of(self.model, row[0], map_batched(_refit, self.model.bare, row, lanes=lanes))
-        return checked(Fit.of(self.model.with_numbers(fields), self.trial, to_host(_refit(self.model.bare, row))))
+        return checked(Fit.of(self.model.with_numbers(fields), self.trial, _refit(self.model.bare, row)))
 
     def _check_choice(self, name: str, scores: Array, place: tuple[Array, ...], cornerless: bool) -> None:
         if not np.isfinite(scores).any():

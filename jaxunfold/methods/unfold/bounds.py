@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, replace, to_host
+from jaxunfold._core.arrays import Array, is_traced, replace
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.linalg import diagonal_of
 from jaxunfold._core.sparse import dense
@@ -78,10 +78,10 @@ def strict_bounds(start: Fit, plan: Plan, inner: Binning) -> Estimate:
     free = replace(model.bare, sources=plan.model.sources, likelihood=plan.model.likelihood)
     shares = np.maximum(cells.report, 0.0)
     contents = start.values @ ratio(shares, shares.sum(axis=1, keepdims=True))
-    without_signal = to_host(_inputs(free, cells, start.trial, 0 * contents)).shifts
+    without_signal = _inputs(free, cells, start.trial, 0 * contents).shifts
     signed = model.likelihood.signed
     for _ in range(MOST_ROUNDS):
-        inputs = to_host(_inputs(free, cells, start.trial, contents))
+        inputs = _inputs(free, cells, start.trial, contents)
         bounds = StrictBounds(
             np.maximum(inputs.matrix, 0.0),
             start.counts,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxunfold._core.arrays import is_traced, memoized, name_bins, replace, to_host
+from jaxunfold._core.arrays import is_traced, memoized, name_bins, replace
 from jaxunfold._core.compiling import compiled
 from jaxunfold.detector.binning import Binning, BinsLike, as_binning
 from jaxunfold.detector.measured import CountsLike
@@ -104,7 +104,7 @@ class Unfolder:
             return strict_bounds(result, self.plan, self.inner_bins)
 
     def designed(self, trial: Trial) -> tuple[Design, Outcome]:
-        return to_host(_unfolded(self.plan, trial))
+        return _unfolded(self.plan, trial)
 
     @property
     def floats_per_toy(self) -> int:
