@@ -16,7 +16,9 @@ from jaxunfold.solver.newton import EXACT_GOAL, Minimum, minimize
 from jaxunfold.solver.steps import solve_free
 
 
-def minimum(objective: Objective, start: Float[Array, " parameter"], goal: float = EXACT_GOAL, warm: bool = False) -> Minimum:
+def minimum(
+    objective: Objective, start: Float[Array, " parameter"], goal: float = EXACT_GOAL, warm: bool = False
+) -> Minimum:
     """`minimize`, with exact derivatives with respect to every array in the objective."""
     found, _ = minimize(lax.stop_gradient(objective), lax.stop_gradient(start), warm=warm, goal=goal)
     return found._replace(x=implicit(objective, found.x))

@@ -38,7 +38,7 @@ def choose_bins(
 ) -> Float[np.ndarray, " edge"]:
     """The most of the response's true edges that leave `unfold` a relative error below `precision` in every bin.
 
-    Unmeasured bins at the ends of the range are left out.
+    The ends of the range are left out where no bin could reach that precision with them.
 
     Args:
         expected_counts: the mean counts, background included, such as `Model.fold` of a prediction. Bins that are
@@ -79,17 +79,16 @@ def _relative_errors(values: Float[Array, " bin"], covariance: Float[Array, "bin
 
 
 def _most_edges(errors: Float[Array, "edge edge"], precision: float) -> Int[np.ndarray, " kept"] | None:
-    """The longest chain from the first edge to the last; of equally long ones, that with the most even errors."""
-    # A bin gains one, less a share for its squared error that all bins together cannot make up to one.
-    gains = np.where(errors <= precision, 1 - (errors / precision) ** 2 / len(errors), -np.inf)
-    best = np.append(0.0, np.full(len(errors) - 1, -np.inf))
-    previous = np.zeros(len(errors), int)
-    for end in range(1, len(errors)):
+    """The longest chain of edges; of equally long ones the widest, and of those the one with the most even errors."""
+    size = len(errors)
+    widths = np.arange(size) - np.arange(size)[:, None]
+    gains = np.where(errors <= precision, 1 + (widths - (errors / precision) ** 2 / size) / size, -np.inf)
+    best = np.zeros(size)
+    previous = np.zeros(size, int)
+    for end in range(1, size):
         previous[end] = np.argmax(best[:end] + gains[:end, end])
-        best[end] = best[previous[end]] + gains[previous[end], end]
-    if best[-1] == -np.inf:
-        return None
-    chain = [len(errors) - 1]
-    while chain[-1]:
+        best[end] = max(best[previous[end]] + gains[previous[end], end], 0.0)
+    chain = [best.argmax()]
+    while best[chain[-1]] > 0:
         chain.append(previous[chain[-1]])
-    return np.array(chain[::-1])
+    return np.array(chain[::-1]) if len(chain) > 1 else None

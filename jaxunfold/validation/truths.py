@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, memoized
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning
 from jaxunfold.detector.matrices import ratio
@@ -20,6 +20,11 @@ def finest(response: Response) -> Response:
 
 def parents(response: Response) -> Int[np.ndarray, " fine"]:
     """The true bin that holds each of the finest."""
+    return _parents.fget(response)
+
+
+@memoized
+def _parents(response: Response) -> Int[np.ndarray, " fine"]:
     shares = response.true_bins.overlap(finest(response).true_bins)
     return np.asarray(shares.rows)[np.argsort(shares.columns)]
 

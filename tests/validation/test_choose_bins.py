@@ -20,6 +20,12 @@ def test_the_chosen_bins_have_the_precision_and_more_counts_give_more():
     assert 2 < len(few) < len(many) and (result.errors < 0.2 * result.values).all()
 
 
+def test_ends_that_are_hardly_seen_are_left_out():
+    efficiency = np.array([1e-6, 1, 1, 1e-6])
+    response = ju.Response(np.diag(efficiency), np.arange(5), simulated=np.ones(4))
+    assert ju.choose_bins(response, 200 * efficiency, 0.1).tolist() == [1, 2, 3]
+
+
 def test_what_cannot_be_done_is_named():
     with pytest.warns(ju.UnfoldingWarning, match="even the total"):
         assert ju.choose_bins(RESPONSE, 1e-4 * PROMPT.expected, 0.01).tolist() == [4, 7]

@@ -1,8 +1,10 @@
 """Running blackjax's NUTS or HMC in whitened coordinates, in compiled chunks."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +19,27 @@ from jaxunfold.methods.sample.density import Density
 from jaxunfold.methods.sample.reflection import bouncing_leapfrog
 from jaxunfold.solver.batching import map_batched
 
+if TYPE_CHECKING:
+    from blackjax.mcmc.hmc import HMCState
+
+# The density, the centre and scale of its coordinates, the step size, the target acceptance, and the number of steps.
+_Shared: TypeAlias = tuple[Density, Array, Array, float, float, int]
+
+# Steps in one compiled call, between which the bar moves and a divergence is noticed.
 CHUNK = 500
-FIRST_WINDOW, WINDOW, MOST_WINDOWS = 60, 150, 8
+# Warm-up goes on in windows. The metric starts from the fit's Hessian, so the first is often the last.
+FIRST_WINDOW = 60
+WINDOW = 150
+MOST_WINDOWS = 8
+# Stan's default.
 TARGET_ACCEPTANCE = 0.8
 # A metric is good enough when the draws would rescale no direction by more than this factor.
 SETTLED = 1.35
+# Three such steps take a unit normal just past its U-turn, which NUTS then cannot miss.
+LONGEST_STEP = 1.3
+# As many as NUTS takes at most.
 MOST_HMC_STEPS = 1000
+# Their widths span three decades, a factor of 1.26 apart.
 START_CANDIDATES = 32
 
 
@@ -40,12 +57,14 @@ class Chains:
     """Chains at `position` p, where the density's own coordinates are `centre + p @ scale`."""
 
     def __init__(self, density: Density, method: str, count: int, seed: int, progress: Progress):
-        self.density, self.method, self.progress = density, method, progress
+        self.density = density
+        self.method = method
+        self.progress = progress
         self.random = np.random.default_rng(seed)
         start, covariance = density.approximation()
         self.centre = np.asarray(start)
         self.scale = np.linalg.cholesky(covariance).T
-        self.step_size = len(self.centre) ** -0.25 * 1.4
+        self.step_size = min(len(self.centre) ** -0.25 * (1.4 if density.has_walls else 2.8), LONGEST_STEP)
         self.position = self._scattered(count)
 
     def _scattered(self, count: int) -> np.ndarray:
@@ -58,7 +77,8 @@ class Chains:
 
     def advance(self, steps: int, target: float = 0.0, give_up: bool = False) -> Stretch:
         """Take steps. With a `target` acceptance, tune their size; with `give_up`, stop at a divergence."""
-        parts, count = [], len(self.position)
+        parts = []
+        count = len(self.position)
         lanes = 1 if jax.default_backend() == "cpu" else count
         for done in range(0, steps, CHUNK):
             now = min(CHUNK, steps - done)
@@ -67,7 +87,7 @@ class Chains:
             stretch, tuned = map_batched(_chunk(self.method), shared, rows, lanes=lanes)
             parts.append(jax.tree.map(lambda leaf, now=now: leaf[:, :now], stretch))
             self.position = parts[-1].position[:, -1]
-            self.step_size = np.exp(np.log(tuned).mean())
+            self.step_size = min(np.exp(np.log(tuned).mean()), LONGEST_STEP)
             self.progress.at(0 if target else done + now)
             if give_up and parts[-1].diverged.any():
                 break
@@ -75,14 +95,17 @@ class Chains:
 
     def warm_up(self, least: int) -> int:
         """Tune the step size and, until it fits, the metric. Returns the number of steps taken."""
-        taken, steps = 0, FIRST_WINDOW
+        taken = 0
+        steps = FIRST_WINDOW
         while True:
-            stretch, taken = self.advance(steps, TARGET_ACCEPTANCE), taken + steps
-            rescaling, steps = _rescaling(stretch), WINDOW
+            rescaling = _rescaling(self.advance(steps, TARGET_ACCEPTANCE))
+            taken += steps
+            steps = WINDOW
             settled = np.abs(np.log(np.linalg.eigvalsh(rescaling))).max() < np.log(SETTLED)
             if taken >= least and (settled or taken > MOST_WINDOWS * WINDOW):
                 return taken
-            self.position, self.scale = np.linalg.solve(rescaling, self.position.T).T, rescaling @ self.scale
+            self.position = np.linalg.solve(rescaling, self.position.T).T
+            self.scale = rescaling @ self.scale
 
 
 def _rescaling(stretch: Stretch) -> np.ndarray:
@@ -115,7 +138,7 @@ def _chunk(method: str) -> Callable:
     import blackjax
     from blackjax.adaptation.step_size import dual_averaging_adaptation
 
-    def transition(key: Array, state: Any, height: Callable, step_size: Array, integrator: Callable) -> tuple:
+    def transition(key: Array, state: HMCState, height: Callable, step_size: Array, integrator: Callable) -> tuple:
         metric = jnp.ones_like(state.position)
         if method == "nuts":
             state, info = blackjax.nuts.build_kernel(integrator)(key, state, height, step_size, metric)
@@ -133,12 +156,14 @@ def _chunk(method: str) -> Callable:
         at_wall = jnp.stack([end.logdensity == -jnp.inf for end in ends]).any()
         return state, info.acceptance_rate, (info.is_divergent, at_wall)
 
-    def chunk(shared: tuple, row: tuple) -> tuple[Stretch, Array]:
-        (density, centre, scale, step_size, target, steps), (position, seed) = shared, row
+    def chunk(shared: _Shared, row: tuple[Array, Array]) -> tuple[Stretch, Array]:
+        density, centre, scale, step_size, target, steps = shared
+        position, seed = row
         begin, tune, tuned = dual_averaging_adaptation(target, gamma=0.2)
         keys = jax.random.split(jax.random.key(seed), CHUNK)
         walls = density.flat_walls
-        integrator = blackjax.mcmc.integrators.velocity_verlet
+        # Two gradients a step, but steps twice as long: that halves the cost of building the tree.
+        integrator = blackjax.mcmc.integrators.mclachlan
         # With the strength as a parameter the walls are curved, and a chain turns back from them instead.
         if walls is not None:
             integrator = bouncing_leapfrog(Walls(walls.matrix @ scale.T, walls.clearance(centre)))
@@ -148,7 +173,7 @@ def _chunk(method: str) -> Callable:
 
         def step(k: Array, carry: tuple) -> tuple:
             state, tuning, records = carry
-            size = jnp.where(target > 0, jnp.exp(tuning.log_step_size), step_size)
+            size = jnp.minimum(jnp.where(target > 0, jnp.exp(tuning.log_step_size), step_size), LONGEST_STEP)
             state, acceptance, (diverged, at_wall) = transition(keys[k], state, height, size, integrator)
             record = (state.position, state.logdensity_grad, diverged & ~(at_wall & density.has_walls))
             records = jax.tree.map(lambda column, entry: column.at[k].set(entry), records, record)
@@ -160,9 +185,8 @@ def _chunk(method: str) -> Callable:
         first = (blackjax.hmc.init(position, height), tuning, (empty, empty, jnp.zeros(CHUNK, bool)))
         _, tuning, (positions, gradients, diverged) = lax.fori_loop(0, steps, step, first)
         points = centre + positions @ scale
-        values, nuisances = jax.vmap(density.values)(points), jax.vmap(density.nuisances)(points)
-        return Stretch(positions, gradients, values, nuisances, diverged), jnp.where(
-            target > 0, tuned(tuning), step_size
-        )
+        values = jax.vmap(density.values)(points)
+        stretch = Stretch(positions, gradients, values, jax.vmap(density.nuisances)(points), diverged)
+        return stretch, jnp.where(target > 0, tuned(tuning), step_size)
 
     return chunk

@@ -46,7 +46,7 @@ class Linearised(Likelihood):
         # Where nothing is expected, the slope would be 0 / 0.
         start = self.pilot + NEXT_TO_NOTHING
         excess = start - misfit.slope(start) / misfit.information(start)
-        return LinearisedMisfit(misfit.counts, misfit, excess, 1 / (variance + self.least_variance))
+        return LinearisedMisfit(misfit.counts, misfit, excess, 1 / (variance + self.least_variance), variance)
 
 
 class LinearisedMisfit(Misfit):
@@ -55,6 +55,7 @@ class LinearisedMisfit(Misfit):
     misfit: Misfit
     excess: Float[Array, " reco"]
     weights: Float[Array, " reco"]
+    pilot_variance: Float[Array, " reco"]
 
     is_quadratic: ClassVar[bool] = True
 
@@ -86,7 +87,10 @@ class LinearisedMisfit(Misfit):
 
     def deviance(self, expected: Float[Array, " reco"]) -> Deviance:
         """Pearson's statistic, with the pilot's variance or the fit's, whichever is larger."""
-        weights = jnp.minimum(self.weights, self.misfit.information(jnp.maximum(expected, 0.0)))
-        bins = 1.0 * len(expected)
+        information = self.misfit.information(jnp.maximum(expected, 0.0))
+        weights = jnp.minimum(self.weights, information)
+        # A bin with far less than one count expected adds next to nothing, and is that share of a degree of freedom.
+        shares = weights * jnp.maximum(1 / information, self.pilot_variance)
         kurtosis = jnp.minimum(self.dispersion**2 * weights, 10.0)
-        return Deviance(weights @ (expected - self.excess) ** 2, bins, jnp.sum(2 + kurtosis), bins)
+        value = weights @ (expected - self.excess) ** 2
+        return Deviance(value, shares.sum(), shares @ (2 * shares + kurtosis), shares.sum())

@@ -127,7 +127,7 @@ class Regularizer(Pytree):
         return f"{type(self).__name__}({numbers})"
 
     def spectrum_at(self, x: Float[Array, " cell"]) -> Float[Array, " cell"]:
-        return x if self.offset is None else self.offset * (jnp.exp(x) - 1)
+        return x if self.offset is None else self.offset * jnp.expm1(x)
 
     def penalty_at(self, x: Float[Array, " cell"]) -> Float[Array, ""]:
         return self.penalty(self.spectrum_at(x))

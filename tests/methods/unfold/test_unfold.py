@@ -164,6 +164,12 @@ def test_derivatives_by_the_counts_and_the_response_match_finite_differences():
         np.testing.assert_allclose(found, wanted, rtol=1e-2, atol=1e-4 * abs(wanted).max())
 
 
+def test_the_p_value_is_fair_also_in_nearly_empty_channels():
+    response = ju.Response(np.repeat(PROMPT.matrix, 20, axis=0) / 20, PROMPT.true_edges, simulated=PROMPT.simulated)
+    counts = np.random.default_rng(0).poisson(response.matrix @ PROMPT.truth / 300, (40, 900))
+    assert 0.3 < np.mean([ju.unfold(response, toy).p_value for toy in counts]) < 0.8
+
+
 def test_a_smeared_truth_has_a_fair_chi2():
     counts = np.random.default_rng(0).poisson(PROMPT.matrix @ PROMPT.truth, (20, 45))
     tests = [ju.unfold(RESPONSE, toy).compare(PROMPT.truth) for toy in counts]
