@@ -70,7 +70,7 @@ def finished(model: Model, found: Outcome) -> Outcome:
 
 def checked(result: Fit) -> Fit:
     """Warns of all that is wrong with a concrete fit."""
-    if is_traced(result.status, result.record.unmeasured):
+    if is_traced(result.status, result.record.unmeasured, result.refolding.goodness):
         return result
     model = result.model
     if (model.spectrum.is_binned or result.assume) and result.unmeasured.any():

@@ -110,3 +110,9 @@ def test_gradients_through_a_scan_and_its_criterion():
 
     both = compiled(jax.jacrev(lambda p: (function(p),) * 2, has_aux=True))
     assert_matches_finite_differences(lambda p: both(p)[1], both(INPUTS)[0], INPUTS)
+
+
+def test_grad_needs_no_jit_around_it():
+    matrix = np.array([[0.9, 0.3], [0.1, 0.7]])
+    by_counts = jax.grad(lambda counts: ju.fit(ju.Model(ju.Response(matrix)), counts).values[0])(np.full(2, 150.0))
+    np.testing.assert_allclose(by_counts, np.linalg.inv(matrix)[0])
