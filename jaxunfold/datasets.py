@@ -107,7 +107,11 @@ class Muons:
 
 
 def muons(seed: int = 0, simulated: int = 200_000, measured: int = 50_000) -> Muons:
-    """`simulated` generated muons, and a measurement long enough to detect about `measured`."""
+    """`simulated` generated muons, and a measurement long enough to detect about `measured`.
+
+    Args:
+        seed: of the simulation and the measurement.
+    """
     for name, count in (("simulated", simulated), ("measured", measured)):
         if not 1 <= count <= MAX_EVENTS:
             raise InputError(f"{name} must be a number of events from 1 to {MAX_EVENTS:,}, but is {count}")

@@ -1,5 +1,9 @@
 """The manual's examples and the notebooks run as they are written."""
 
+from __future__ import annotations
+
+import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -36,10 +40,10 @@ def test_a_notebook_runs_and_draws(name, tmp_path):
     assert not [output for output in outputs if "UnfoldingWarning" in output.get("text", "")]
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", PAGES[page].read_text("utf-8")):
-        path = PAGES[page].parent / (target or PAGES[page].name)
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
+        path = page.parent / (target or page.name)
         assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
@@ -51,3 +55,11 @@ def test_the_reference_lists_every_public_name(module):
     words = re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", PAGES["api"].read_text("utf-8"))))
     for name in module.__all__:
         assert getattr(module, name) is not None and name in words
+
+
+def test_the_site_shows_the_docstring_of_every_public_name():
+    pages = "\n".join(path.read_text("utf-8") for path in ROOT.glob("docs/reference/*.md"))
+    shown = {pkgutil.resolve_name(name) for name in re.findall(r"^::: (\S+)", pages, re.MULTILINE)}
+    for module in {ju, ju.model, ju.io, ju.plot} - shown:
+        public = [getattr(module, name) for name in module.__all__]
+        assert not [each for each in public if each not in shown and not inspect.ismodule(each)]

@@ -36,13 +36,14 @@ if TYPE_CHECKING:
 class Response(Displayed, ResponseParts):
     """`matrix[i, j]` is the probability that an event of true bin j is measured in reco bin i.
 
+    The `from_...` and `join_...` constructors fill in the arguments after `variance`.
+
     Args:
         matrix: [reco, true], dense or `scipy.sparse`. A column sums to its efficiency.
-        true_bins, reco_bins: edges, a list with the edges of each axis, or a binning.
+        true_bins: edges, a list with the edges of each axis, or a binning.
+        reco_bins: likewise.
         simulated: the generated spectrum, per true bin.
         variance: of each entry of the matrix, from the simulation's finite size.
-
-    The `from_...` and `join_...` constructors fill in the other arguments:
         generated_variance: the relative variance of `simulated`, where the matrix is from a subset of the same events.
         outside: the events that come from no true bin.
         fine: the same response on subdivided true bins.
@@ -109,7 +110,10 @@ class Response(Displayed, ResponseParts):
         """From simulated events: matrix[i, j] = (reco weights measured in i from j) / (weights generated in j).
 
         Args:
-            true, reco: a row for each event. One whose truth is NaN is a fake.
+            true: a row for each event. One whose truth is NaN is a fake.
+            reco: what was measured of the same events.
+            true_bins: edges, a list with the edges of each axis, or a binning.
+            reco_bins: likewise.
             weights: of the events, at the true level and, unless `reco_weights` are given, at the reco level too.
             detected: a mask. The other events, whose `reco` may be NaN, lower the efficiency, as do those that fall
                 outside the reco bins.
@@ -143,7 +147,8 @@ class Response(Displayed, ResponseParts):
             generated: all events per true bin, the lost ones included.
             measured: all of the simulation's events per reco bin, as RooUnfold takes them. Those that `migrations`
                 lacks are fakes.
-            outside_uncertainty, fakes_uncertainty: as in `from_events`.
+            outside_uncertainty: as in `from_events`.
+            fakes_uncertainty: likewise.
         """
         parts = from_histogram(migrations, true_axis, generated, measured, outside_uncertainty, fakes_uncertainty)
         return Response.from_parts(parts)
@@ -190,6 +195,7 @@ class Response(Displayed, ResponseParts):
         They are called with plain numbers, in the unit of the true bins.
 
         Args:
+            efficiency: a number, or a function that gives the chance of being detected.
             resolution: gives a Gaussian's sigma, or the distribution of the reco value: a CDF, or an object with
                 `cdf` and `sf` such as SciPy's.
             spectrum: the density that weights the mean; flat by default.
@@ -221,6 +227,10 @@ class Response(Displayed, ResponseParts):
         """Several measurements of one spectrum, each scaled by its exposure. Counts may then be a dict.
 
         A control region, which no signal reaches, is a response whose matrix is all zeros.
+
+        Args:
+            responses: by name, all with the same true bins.
+            exposures: a factor for each, by the same names.
         """
         return Response.from_parts(join_datasets(responses, exposures))
 

@@ -24,7 +24,11 @@ MAX_SOFT_SHARES = 200_000_000
 
 
 def soft_cut(x: ArrayLike, threshold: ArrayLike, width: ArrayLike) -> Float[Array, "*event"]:
-    """A smooth `x > threshold`: 1 / (1 + exp((threshold - x) / width)). For the opposite cut, take 1 minus this."""
+    """A smooth `x > threshold`: 1 / (1 + exp((threshold - x) / width)). For the opposite cut, take 1 minus this.
+
+    Args:
+        width: the scale of the step, in the units of x.
+    """
     unit = split_unit(x, "x")[1]
     if np.ndim(threshold):
         x, threshold = aligned(x=x, threshold=threshold)

@@ -63,7 +63,11 @@ def to_hepdata(
     What is not finite, such as a bin with an infinite error, is written as "-".
 
     Args:
-        name, units: of the values; by default the result's own.
+        name: of the values; by default the result's own.
+        units: likewise.
+        description: of the spectrum's table.
+        location: where that table stands in the paper.
+        comment: on the whole submission.
         keywords: one or several for any of "cmenergies", "observables", "phrases" and "reactions".
         qualifiers: of the values, by name: a word, a number, or a pair of that and its unit.
         matrices: False writes only the spectrum and the shifts.

@@ -48,7 +48,8 @@ def read_response(
         entries: "probabilities" (the default for a matrix), "events" (simulated events per cell; the default
             for a histogram), or "units" (such as areas).
         generated: the simulated events per true bin, detected or not, as numbers or a histogram.
-        true_bins, reco_bins: for a matrix; a histogram has its own.
+        true_bins: for a matrix; a histogram has its own.
+        reco_bins: likewise.
         measured: for a histogram of events, all of the simulation's events per reco bin. Those that it lacks are fakes.
         layout: for text: `decimal`, `header` and `index`.
     """
@@ -104,8 +105,10 @@ def response_from_events(
 
     Args:
         source: `file`, or `file:name` for a tree, group, dataset or array in it.
-        true, reco: the column, or the columns, of each side.
-        true_bins, reco_bins: edges, a list with the edges of each axis, or a binning.
+        true: the column, or the columns, of the true values.
+        reco: those of the measured values.
+        true_bins: edges, a list with the edges of each axis, or a binning.
+        reco_bins: likewise.
         weights: the column of the events' weights.
         reco_weights: the column of their whole weights at the reco level, where those differ.
         detected: the column that is true, or 1, for the events that were detected.

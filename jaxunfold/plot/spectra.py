@@ -99,9 +99,10 @@ def spectrum(
     Args:
         truth: an array or a histogram, in the units of the values. A new figure then gets a ratio panel.
         ratio_ax: for that panel, beside your own `ax`.
-        power: weights the spectrum by x**power.
+        power: weights the spectrum by `x**power`.
         density: divides by the bin widths. By default it does with a `power`, and where the bins look unequal and
             none is open. An open bin has no density.
+        level: of the intervals.
     """
     require_single(result)
     runs = series(result.bins)

@@ -231,6 +231,7 @@ class Estimate(Displayed, Pytree):
 
     @property
     def nuisance_errors(self) -> dict[str, Array]:
+        """The error of each nuisance parameter, in its own units."""
         return self._by_nuisance(lambda fitted: fitted.errors)
 
     @property

@@ -43,6 +43,7 @@ def choose_bins(
     Args:
         expected_counts: the mean counts, background included, such as `Model.fold` of a prediction. Bins that are
             chosen on the measured counts themselves follow their fluctuations.
+        precision: the largest error over value that a bin may have.
         background: as for `unfold`, like `systematics` and `likelihood`.
     """
     if not isinstance(response, Response) or not isinstance(own := response.true_bins, Grid) or own.ndim != 1:

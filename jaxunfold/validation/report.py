@@ -56,6 +56,7 @@ class Validation:
 
     @property
     def verdict(self) -> str:
+        """One line, which names the checks that failed or gave a caution."""
         if not self.passed:
             return f"FAILED: {', '.join(self._named('FAIL'))}"
         cautions = self._named("caution")

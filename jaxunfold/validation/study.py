@@ -70,10 +70,12 @@ class Study(Displayed, Pytree):
 
     @property
     def pull_mean(self) -> Array:
+        """The mean of `pulls` in each bin."""
         return self._mean(self.pulls)
 
     @property
     def pull_width(self) -> Array:
+        """Their standard deviation: below 1 where the errors allow for more than the scatter."""
         return self._deviation(self.pulls)
 
     @property
@@ -87,6 +89,7 @@ class Study(Displayed, Pytree):
         return self.score_at(ONE_SIGMA)
 
     def coverage_at(self, level: float) -> Array:
+        """`coverage` at one of the `levels` that the toys kept."""
         low, high = self._interval(level)
         return self._mean((low <= self.truth) & (self.truth <= high))
 

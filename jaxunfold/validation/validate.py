@@ -58,7 +58,7 @@ def validate(
         independent: a response with the same bins, from other simulated events, for the closure test.
         stresses: more reweightings of the truth by name: a factor for each true bin, or a function of
             the true value (one argument for each axis).
-        n: toys for each truth.
+        n: toys for each truth; at least 50.
     """
     if not isinstance(method, Model | Response):
         raise InputError(f"method must be a Model or a Response, but is a {type(method).__name__}")

@@ -168,8 +168,10 @@ def read_ogip(
 
     Args:
         pha: the on counts: a file, or several. Each keeps its own exposure, channels and background.
-        arf, rmf, background: one file for all runs, or a list with one for each. None stands for the file that
-            the PHA's header names. False goes without the ARF, or without the background.
+        arf: one file for all runs, or a list with one for each. None stands for the file that the PHA's header
+            names, and False goes without.
+        rmf: likewise, but it is always needed.
+        background: the off counts, as for `arf`.
         energy_range: (low, high) for all runs, or a list with a pair for each; in `unit`, or astropy quantities.
         unit: of the range and the bins.
         grouped: as for `OffRegion`; False gives the W statistic of published fits.

@@ -30,16 +30,18 @@ def wiener_svd(
 ) -> Estimate:
     """Unfold with the linear filter that has the least mean squared error if the truth is `signal`.
 
-    The filter is that of Tang et al., arXiv:1705.03568.
+    The filter is that of Tang et al., arXiv:1705.03568. With C the differences of `order`, each singular value d of the
+    whitened A C^-1 is inverted as d s^2 / (d^2 s^2 + 1), where s is the part of C `signal` along its vector.
+
+    The values estimate `smearing @ truth`, not the truth: publish `smearing` with them, and test a theory
+    with `compare`.
 
     Args:
         covariance: of the counts (a matrix, or variances), with the simulation's own errors if they matter.
         signal: the expected true events per bin, normalised to the data; by default the simulated ones.
         order: 0, 1 or 2, the differences of neighbouring bins in which the filter acts; or an invertible
             [true, true] matrix of your own.
-
-    The values estimate `smearing @ truth`, not the truth: publish `smearing` with them, and test a theory
-    with `compare`.
+        background: expected counts per reco bin, which are subtracted.
     """
     noise = Gaussian(covariance)
     model = Model(response, likelihood=noise, background=background)

@@ -26,8 +26,10 @@ class Posterior(Estimate):
 
     Attributes:
         names: the nuisances, then the strength if it was sampled; `other_draws` has a column for each.
-        r_hat, ess: for each bin.
-        nuisance_r_hat, nuisance_ess: for each of `names`.
+        r_hat: split R-hat for each bin (Vehtari et al., arXiv:1903.08008).
+        ess: the effective sample size for each bin.
+        nuisance_r_hat: the same for each of `names`.
+        nuisance_ess: likewise.
     """
 
     model: Model
@@ -48,6 +50,7 @@ class Posterior(Estimate):
 
     @property
     def median(self) -> Float[Array, " bin"]:
+        """Of the draws in each bin."""
         return np.median(np.asarray(self.draws), axis=(0, 1))
 
     @property
@@ -56,6 +59,7 @@ class Posterior(Estimate):
 
     @property
     def divergences(self) -> int:
+        """The number of transitions that diverged."""
         return int(self.diverging.sum())
 
     def _worst(self) -> tuple[float, float]:

@@ -43,7 +43,11 @@ def sample(
     Warns, and sets `.converged` to False, if the chains have not mixed or have diverged.
 
     Args:
-        method: "nuts" or "hmc".
+        counts: as for `fit`.
+        seed: the same one gives the same draws.
+        chains: how many run side by side.
+        draws: of each chain, after its warm-up.
+        method: "nuts" or "hmc", both from blackjax.
         upper: a bound N on each bin, for a prior that is flat on [0, N].
         strength: (low, high), to sample tau or alpha too, with a prior flat in its logarithm.
         warmup: the least number of warm-up steps. Warm-up goes on until the metric fits.

@@ -75,6 +75,7 @@ class Scan(Displayed, Pytree):
 
     @property
     def grid(self) -> dict[str, Array]:
+        """The values of each scanned field, by name."""
         return dict(zip(self.names, self.axes, strict=True))
 
     @property

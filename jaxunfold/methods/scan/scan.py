@@ -34,8 +34,10 @@ def scan(
     adding an axis. Works under `jit`, `vmap` and `grad`.
 
     Args:
+        counts: as for `fit`.
         progress: show a bar on long runs.
         checkpoint: a folder for finished parts; the same call resumes from it after an interruption.
+        **fields: the values of each field to scan.
     """
     result = scan_trial(model, Trial.single(model, counts), fields, progress, checkpoint)
     if not is_traced(result) and not result.converged.all():

@@ -47,6 +47,10 @@ class Regularizer(Pytree):
 
     Binned fits move in the coordinates x = f or, if `offset` is set, x = ln(1 + f / offset). The methods
     that take x have defaults from autodiff, and are there to be made faster.
+
+    Attributes:
+        strength: the name of the field that sets the strength, which scans and criteria need.
+        power: the penalty is proportional to that field to this power.
     """
 
     # The field that sets the strength, and the power of it that multiplies the penalty.

@@ -87,5 +87,5 @@ def _divergence_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 @jax.jit
 def maxent_penalty(f: ArrayLike, alpha: ArrayLike, reference: ArrayLike | None = None) -> Array:
-    """The penalty of `MaxEnt` on equal bins."""
+    """alpha sum q ln(q / r): the penalty of `MaxEnt`, with its arguments, on equal bins."""
     return MaxEnt(alpha, reference)(f)

@@ -73,6 +73,7 @@ class Tikhonov(_Smoothing):
     """norm(C (f - bias))^2 / (2 tau): a smaller tau smooths more. On unequal bins C acts on the density.
 
     Args:
+        tau: the variance that a difference is allowed.
         ends: "flat" also penalises the slope at both ends, which biases a falling spectrum.
         order: of the differences in C: 0 penalises size, 1 slope, 2 curvature.
         bias: the spectrum that costs nothing, per true bin.
@@ -109,9 +110,11 @@ class LogTikhonov(_Smoothing):
     """norm(C log10((f + d) / reference))^2 / (2 tau): a smaller tau smooths more.
 
     Args:
+        tau: the variance that a difference of the logarithms is allowed.
         d: keeps the logarithm finite in an empty bin.
         reference: an acceptance, or a spectrum such as the simulated one, per true bin.
-        ends, order: as for `Tikhonov`.
+        ends: as for `Tikhonov`.
+        order: likewise.
         per_bin: on unequal bins, whether `reference` holds counts per bin, which cancel the bin widths.
             By default it does if it is the simulated spectrum, or is smoother once divided by the widths.
     """
@@ -177,7 +180,7 @@ def _holds_counts(log_reference: Array, log_widths: Array, cells: Cells) -> Arra
 
 @functools.partial(jax.jit, static_argnames=("ends", "order"))
 def tikhonov_penalty(f: ArrayLike, tau: ArrayLike, ends: str = "free", order: int = 2) -> Array:
-    """The penalty of `Tikhonov` on equal bins."""
+    """norm(C f)^2 / (2 tau): the penalty of `Tikhonov`, with its arguments, on equal bins."""
     return Tikhonov(tau, ends, order)(f)
 
 
@@ -190,5 +193,5 @@ def log_tikhonov_penalty(
     ends: str = "free",
     order: int = 2,
 ) -> Array:
-    """The penalty of `LogTikhonov` on equal bins."""
+    """norm(C log10((f + d) / reference))^2 / (2 tau): the penalty of `LogTikhonov` on equal bins."""
     return LogTikhonov(tau, d, reference, ends, order)(f)

@@ -37,7 +37,9 @@ class ShapedSplines(SmoothSpectrum):
     Args:
         shape: one of `jaxunfold.shapes`, or a JAX function of the points and a vector of parameters.
         initial: where the fit starts: a vector, or a dict by name. A function gets a dict's values in its order.
-        breaks, degree, log_x: as for `Splines`.
+        breaks: the knots of phi, as for `Splines`.
+        degree: of the splines.
+        log_x: make them functions of ln x.
         bounds: (low, high) by name, with None for an open end.
         frozen: the names of the parameters that keep their initial values.
         exposure: true events for each unit of the shape's integral, so that the shape can be a flux.

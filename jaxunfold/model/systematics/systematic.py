@@ -111,9 +111,12 @@ class Systematic(Pytree):
     ) -> Systematic:
         """Fit a polynomial, 1 at `nominal`, to each reco bin of simulation sets made at `points`.
 
-        `histograms[point, reco bin]` must be normalised to the same exposure. The sets' errors are
-        `variances`, or those that the histograms carry, or else Poisson. With several names, `points`
-        is [point, parameter] and each parameter has its own powers.
+        `histograms[point, reco bin]` must be normalised to the same exposure.
+
+        Args:
+            points: the parameter of each set. With several names it is [point, parameter], and each has its own powers.
+            degree: of the polynomial.
+            variances: of the histograms; by default those that they carry, or else Poisson.
         """
         label = f"systematic {name!r}"
         count = len(_names(name))
@@ -149,8 +152,14 @@ class Systematic(Pytree):
     ) -> Systematic:
         """From the detected events of one simulation in which the parameter varies event by event.
 
-        `values` holds each event's parameter, and `sampled` is the distribution that the generated events
-        drew it from. `prior` defaults to `sampled`, and `nominal` to its centre.
+        Args:
+            values: each event's parameter.
+            reco: each event's measured values, which are sorted into `reco_bins`.
+            sampled: the distribution from which the generated events drew the parameter.
+            weights: of the events.
+            nominal: where the weight is 1; by default the centre of `sampled`.
+            prior: by default `sampled`.
+            degree: of the polynomial in each reco bin.
         """
         label = f"systematic {name!r}"
         bins = as_binning("reco_bins", reco_bins)
