@@ -158,11 +158,12 @@ class Fit(Estimate):
     def profile_interval(self, level: float = ONE_SIGMA, nuisance: str | None = None) -> Ends:
         """Where the objective, minimised over all else, rises by z^2 / 2: for each bin, or for one `nuisance`.
 
-        Sources that are not profiled are added in quadrature.
+        Sources that are not profiled are added in quadrature. The model of `unfold` profiles no nuisance, and its
+        objective is a parabola, so its bins get `interval`, which follows the counts' skew.
         """
         self._single()
-        if self.assume:
-            raise InputError("the intervals of unfold follow the counts' skew already: use interval(level)")
+        if self.assume and nuisance is None:
+            return self.interval(level)
         size = len(self.values)
         z = sigmas(level)
         names = [self.model.nuisance_names[k] for k in self.model.sources.free]

@@ -181,6 +181,7 @@ def test_the_result_s_model_gives_it_again(tmp_path, assume):
     fit = ju.fit(loaded.model, PROMPT.toys[0])
     assert fit.converged
     np.testing.assert_allclose([fit.values, *fit.interval()], [result.values, *result.interval()], rtol=1e-6)
+    np.testing.assert_allclose(fit.profile_interval(0.9), result.interval(0.9), rtol=1e-6)
 
 
 def test_a_flat_rate_that_the_counts_cannot_measure_stays_at_its_centre():
