@@ -23,7 +23,7 @@ from jaxunfold.model.systematics.weights import keep_positive, polynomial_weight
 class Change(NamedTuple):
     """What an effect adds to each part of the expected counts, or None. The changes of all effects add up:
 
-        exp(log_weights) * (A f + signal) + sum over backgrounds of (1 + factors) * (1 + rates) * (b + shifts)
+    exp(log_weights) * (A f + signal) + sum over backgrounds of (1 + factors) * (1 + rates) * (b + shifts)
     """
 
     log_weights: Float[Array, " reco"] | None = None
