@@ -22,8 +22,8 @@ MOST_ITERATIONS = 500
 # Of the Newton decrement: the minimum is then within 1e-5 standard deviations, before a last step.
 TOLERANCE = 1e-10
 # A search also ends if that step is predicted to leave less than a goal. The first keeps finite differences of a fit
-# smooth. The second, 1e-4 standard deviations, spares one in many fits a step.
-EXACT_GOAL = 1e-18
+# smooth. The second, 1e-4 standard deviations, spares each fit of a scan or toy study a step.
+EXACT_GOAL = 0.0
 ROUGH_GOAL = 3e-9
 # The data make valleys that are straight in f, and in ln f a fit would creep along them. After this many
 # iterations its steps are therefore straight in f, and take at most this share of a bin.
@@ -120,7 +120,7 @@ def minimize(
         step = jnp.where(usable, step, 0.0)
         length = 1 / jnp.maximum(jnp.max(jnp.abs(step) / longest), 1.0)
         near = decrement < TOLERANCE
-        if not isinstance(hessian, Operator):
+        if goal and not isinstance(hessian, Operator):
             error = _step_error(domain, trial, step) + (0.0 if memory is None else memory.drift)
             near |= state.exact & (decrement * (decrement + error**2) < goal)
         converged = usable & near & (ridge <= LARGEST_RIDGE_TO_CONVERGE)
