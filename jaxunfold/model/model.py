@@ -118,6 +118,7 @@ class Model(Displayed, Pytree):
         self.dataset_sizes = tuple(part.size for part in response.reco_bins.species)
         signed = likelihood.signed and (regularizer is None or not regularizer.needs_positive)
         spectrum = spectrum.bind(response.true_bins, signed)
+        spectrum = spectrum.unpenalised(response.efficiency) if regularizer is None else spectrum
         self.spectrum = spectrum.normalised() if regularizer is None or regularizer.scale_free else spectrum
         self.regularizer = None if regularizer is None else _bound(regularizer, self.spectrum, response)
         parts = as_backgrounds(background, response.reco_bins, likelihood.signed)

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.linalg import inverse_and_logdet, weigh
 from jaxunfold._core.objective import Operator, add_diagonal, damped, formed, hessian_diagonal
+from jaxunfold.detector.matrices import ratio
 from jaxunfold.model.problem import Problem
 from jaxunfold.results.covariances import square_root, symmetric_power
 from jaxunfold.results.linearisation import BIN_WIDTH, SIMULATION, Linearisation, shared_out
@@ -116,6 +117,12 @@ def propagate(problem: Problem, x: Float[Array, " parameter"], normal: Laplace) 
             covariance += turns.T @ turns
     if model.spectrum.is_binned:
         covariance = add_diagonal(covariance, jnp.where(normal.blind[: len(covariance)], jnp.inf, 0.0))
+    elif model.spectrum.profiles_limits:
+        # A logarithm's error vanishes with its bin. One that may be empty is known to one event, as a free bin is.
+        values = model.reported(x)
+        variance = hessian_diagonal(covariance)
+        missing = jnp.maximum(ratio(1.0, model.efficiency) ** 2 - variance, 0.0)
+        covariance = add_diagonal(covariance, jnp.where(variance > values**2, missing, 0.0))
     return Propagation(covariance, gain, unfitted, turns)
 
 

@@ -12,12 +12,16 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array, namespace
+from jaxunfold.detector.matrices import ratio
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.covariances import sigmas
 from jaxunfold.results.intervals import Ends
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.profile import limit
+
+# Keeps the logarithm of a bin outside the splines finite.
+TINY = 1e-100
 
 
 class Minima(NamedTuple):
@@ -53,6 +57,9 @@ def bounded_interval(model: Model, minima: Minima, level: float) -> Ends:
                 spread[places] = found
             everywhere = spread if xp is np else found.reshape(near.shape)
             high = xp.where(near & ~xp.isnan(everywhere), everywhere, high)
+            if not model.spectrum.is_binned:
+                # Stiff splines cannot raise one bin alone, but nature can.
+                high = xp.maximum(high, near * ratio(rise, model.efficiency))
     return (xp.maximum(low, 0.0) if model.spectrum.nonnegative_values else low), high
 
 
@@ -83,14 +90,20 @@ def _limit(shared: tuple[Model, Minima, float], row: tuple[Array | None, Array, 
     )
     size = model.spectrum.size
     binned = model.spectrum.is_binned
+    # Splines of the logarithm may lie so many decades below their upper limit that a pull on the value does nothing.
+    climbs = (side > 0) & (model.spectrum.profiles_limits and not binned)
 
     def shape(x: Array) -> Array:
         return model.spectrum.shape_params(x[:size])
 
     def quantity(x: Array) -> Array:
         """Something that grows with what is profiled, and is as linear in x as can be had."""
-        return (x if binned else jnp.concatenate([model.reported(x), x[size:], shape(x)]))[which]
+        if binned:
+            return x[which]
+        values = model.reported(x)
+        return jnp.concatenate([jnp.where(climbs, jnp.log(jnp.abs(values) + TINY), values), x[size:], shape(x)])[which]
 
+    errors = jnp.where(climbs, jnp.minimum(errors / (model.reported(best) + TINY), 1.0), errors)
     shape_errors = jnp.abs(jax.jacfwd(shape)(best)) @ parameter_errors
     sigma = (parameter_errors if binned else jnp.concatenate([errors, parameter_errors[size:], shape_errors]))[which]
     if model.spectrum.is_logarithmic(model.penalizer):

@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ from scipy import stats
 from scipy.linalg import null_space
 
 import jaxunfold as ju
-from tests.problems import COUNTS, MATRIX, TRUTH, workload_model
+from tests.problems import COUNTS, MATRIX, TRUTH, smearing, workload_model
 
 TAUS = np.geomspace(1e2, 1e8, 13)
 VARIANCE = MATRIX @ TRUTH
@@ -146,3 +148,19 @@ def test_steps_that_share_a_hessian_end_where_a_fit_does(stored, events):
     assert (
         max((abs(row - fit.values) / fit.errors).max() for row, fit in zip(scan.values[8::2], fits, strict=True)) < 1e-3
     )
+
+
+@pytest.mark.filterwarnings("ignore:poor goodness")
+@pytest.mark.parametrize(("sigma", "has_corner"), [(1.2, True), (0.3, False)])
+def test_the_unregularised_tip_of_an_l_curve_is_no_corner(sigma, has_corner):
+    matrix = smearing(sigma=sigma)
+    counts = np.random.default_rng(0).poisson(matrix @ TRUTH)
+    scan = ju.scan(ju.Model(ju.Response(matrix), ju.MaxEnt(1.0)), counts, alpha=np.geomspace(1e-6, 1e6, 61))
+    curve = scan.l_curve()
+    # At the sharpest turn the penalty has taken next to nothing from the fit.
+    tip = np.nanargmax(curve.curvature)
+    assert scan.deviance[tip] - scan.deviance[0] < 0.01
+    with contextlib.nullcontext() if has_corner else pytest.warns(ju.UnfoldingWarning, match="no corner"):
+        best = scan.best("l_curve")
+    assert np.isfinite(curve.corner) == has_corner
+    assert best.model.regularizer.alpha > 10 * curve.strengths[tip] and best.effective_dof < 5

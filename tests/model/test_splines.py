@@ -73,3 +73,20 @@ def test_two_species_seen_in_two_observables():
 def test_bad_spectra_are_named(build, cause):
     with pytest.raises(ju.InputError, match=cause):
         ju.Model(RESPONSE, spectrum=build())
+
+
+@pytest.mark.parametrize(("slope", "end"), [(1.0, 10), (2.0, 10), (0.5, 5)])
+def test_unpenalised_logarithms_keep_their_intervals_in_an_empty_tail(slope, end):
+    edges = np.linspace(0, 10, 11)
+    response = ju.Response.from_functions(0.8, 0.3, edges, np.linspace(0, 10, 21))
+    truth = 300 * np.exp(-slope * edges[:-1]) * (edges[:-1] < end)
+    model = ju.Model(response, spectrum=ju.Splines(np.linspace(0, 10, 5), log_f=True))
+    for counts in np.random.default_rng(0).poisson(response.matrix @ truth, (3, 20)):
+        counts[14:] = 0
+        fit = ju.fit(model, counts)
+        high = fit.interval(0.95)[1]
+        assert (truth < high)[3:].all()
+        # With no count seen, Poisson's limit is ln(20) measured events.
+        limits = (high * response.efficiency)[8:] / np.log(20)
+        assert (limits > 0.999).all() and (limits < 1.5).all() and (fit.errors[8:] > 1).all()
+        assert fit.expected.sum() == pytest.approx(counts.sum(), abs=0.1)

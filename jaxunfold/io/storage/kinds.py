@@ -193,7 +193,7 @@ _TABLE = [
     Kind("ridge", Ridge, "tau"),
     Kind("log-normal", LogNormal, "tau log_reference root floor description"),
     Kind("free bins", Bins, "nonnegative", caches="bounded count"),
-    Kind("splines", Splines, f"{_BASIS} log_f", caches="quadrature at_nodes control span bin_count"),
+    Kind("splines", Splines, f"{_BASIS} log_f", caches="quadrature at_nodes control efficiency span bin_count"),
     Kind(
         "shaped splines",
         ShapedSplines,

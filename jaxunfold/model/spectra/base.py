@@ -77,6 +77,10 @@ class Spectrum(Pytree):
         """The same family of spectra, in the parameters that suit a penalty blind to the normalisation."""
         return self
 
+    def unpenalised(self, efficiency: Float[Array, " true"]) -> Self:
+        """This spectrum with whatever it needs to have a minimum when there is no regularizer."""
+        return self
+
     def detail(self, x: Float[Array, " own"]) -> Float[Array, " reco"] | None:
         """What the shape inside the response's bins adds to the signal, if this spectrum knows it."""
         return None

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, namespace, replace
+from jaxunfold._core.arrays import Array, Scalar, is_traced, namespace, replace
 from jaxunfold._core.objective import Walls
 from jaxunfold.detector.binning import Binning, Stacked, is_logarithmic
 from jaxunfold.errors import InputError
@@ -67,7 +67,11 @@ class SmoothSpectrum(Spectrum):
         return self.integrals(x)
 
     def penalty(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, ""]:
-        return regularizer.penalty(self.penalised(x))
+        return regularizer.penalty(self.penalised(x)) + self.floor_cost(x)
+
+    def floor_cost(self, x: Float[Array, " own"]) -> Scalar:
+        """What `unpenalised` adds to the objective."""
+        return 0.0
 
 
 class Species(SmoothSpectrum):
@@ -156,6 +160,13 @@ class Species(SmoothSpectrum):
 
     def normalised(self) -> Self:
         return replace(self, parts=tuple(part.normalised() for part in self.parts))
+
+    def unpenalised(self, efficiency: Float[Array, " true"]) -> Self:
+        own = zip(self.parts, _spans(self.bin_counts), strict=True)
+        return replace(self, parts=tuple(part.unpenalised(efficiency[span]) for part, span in own))
+
+    def floor_cost(self, x: Float[Array, " own"]) -> Scalar:
+        return sum(part.floor_cost(x[span]) for part, span in self._placed())
 
     def penalty_rank(self, regularizer: Regularizer) -> int:
         return sum(part.penalty_rank(regularizer) for part in self.parts)

@@ -7,14 +7,18 @@ from typing import Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, replace
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, replace
 from jaxunfold._core.objective import Walls
 from jaxunfold.detector.binning import Binning
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.spectra.base import LONGEST_LOG_STEP
 from jaxunfold.model.spectra.basis import Basis, cells_of, edges_of
 from jaxunfold.model.spectra.smooth import Quadrature, SmoothSpectrum
+
+# Measured events for each spline, below which the floor acts: far too few to move a bin that holds any.
+FLOOR_EVENTS = 0.01
 
 
 class Splines(SmoothSpectrum):
@@ -30,13 +34,14 @@ class Splines(SmoothSpectrum):
     quadrature: Quadrature | None
     at_nodes: Array | None
     control: Array | None
+    efficiency: Float[Array, " cell"] | None
     log_f: bool = eqx.field(static=True)
     span: tuple[int, int] = eqx.field(static=True)
     bin_count: int = eqx.field(static=True)
 
     def __init__(self, breaks: ArrayLike, degree: int = 3, *, log_x: bool = False, log_f: bool = False):
         self.basis, self.log_f = Basis(breaks, degree, log_x), bool(log_f)
-        self.quadrature = self.at_nodes = self.control = None
+        self.quadrature = self.at_nodes = self.control = self.efficiency = None
         self.span, self.bin_count = (0, 0), 0
 
     def bind(self, bins: Binning, signed: bool) -> Self:
@@ -47,9 +52,26 @@ class Splines(SmoothSpectrum):
             quadrature=quadrature,
             at_nodes=self.basis(quadrature.nodes.ravel()),
             control=None if self.log_f else self.basis.control_points(),
+            efficiency=None,
             span=span,
             bin_count=bins.size,
         )
+
+    def unpenalised(self, efficiency: Float[Array, " true"]) -> Self:
+        return replace(self, efficiency=efficiency[slice(*self.span)]) if self.log_f else self
+
+    def floor_cost(self, x: Float[Array, " own"]) -> Scalar:
+        """Over an empty tail the logarithm would fall without end, and take the errors with it.
+
+        So a bin that expects n measured events, fewer than its share c of the floor, costs n - c - c ln(n / c).
+        """
+        if self.efficiency is None:
+            return 0.0
+        least = FLOOR_EVENTS * self.size / len(self.efficiency)
+        seen = self.efficiency > 0
+        ratio = jnp.where(seen, self.efficiency * self.penalised(x) / least, 1.0)
+        ratio = jnp.where(ratio < 1, ratio, 1.0)
+        return least * jnp.sum(ratio - 1 - jnp.log(ratio))
 
     @property
     def size(self) -> int:
