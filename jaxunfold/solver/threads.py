@@ -32,25 +32,28 @@ def _blas() -> ThreadpoolController:
 class _OneBlasThread:
     """A context without BLAS's own threads, which spin between calls on cores that XLA needs.
 
-    The setting is the process's, so the first of several threads to enter makes it, and the last to leave undoes it.
+    The setting may be the process's, but only the thread that made it can undo it. So one thread at a time makes it.
     """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.users = 0
+        self.owner: int | None = None
+        self.depth = 0
         self.setting = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self.lock:
-            if not self.users:
+            if self.owner is None:
                 self.setting.enter_context(_blas().limit(limits=1))
-            self.users += 1
+                self.owner = threading.get_ident()
+            self.depth += self.owner == threading.get_ident()
 
     def __exit__(self, *exception: object) -> None:
         with self.lock:
-            self.users -= 1
-            if not self.users:
+            self.depth -= self.owner == threading.get_ident()
+            if not self.depth:
                 self.setting.close()
+                self.owner = None
 
 
 one_blas_thread = _OneBlasThread()
