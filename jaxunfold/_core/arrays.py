@@ -104,6 +104,16 @@ def as_numbers(name: str, value: object, unit: str | None = None) -> Array:
         raise InputError(f"{name} must be an array of numbers, but is a {type_name(value)}: {error}") from None
 
 
+def unlabelled(name: str, tree: Value) -> Value:
+    """For what goes to JAX unchecked, which would strip a quantity: `as_floats` of the leaves with a unit or axes."""
+
+    def plain(leaf: object) -> object:
+        is_labelled = any(hasattr(leaf, label) for label in ("unit", "units", "axes"))
+        return as_floats(name, leaf, infinite=True) if is_labelled else leaf
+
+    return jax.tree.map(plain, tree)
+
+
 def _refuse(name: str, array: Array, bad: Array, wanted: str) -> None:
     if bad.any():
         place = f" in {name_bins(bad)}" if array.ndim else ""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 import os
 from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
@@ -10,7 +12,7 @@ from typing import Generic, ParamSpec, TypeVar
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxunfold._core.arrays import is_traced
+from jaxunfold._core.arrays import is_traced, unlabelled
 from jaxunfold.errors import InputError
 
 Arguments = ParamSpec("Arguments")
@@ -35,6 +37,24 @@ def refuse_fork() -> None:
             'JAX cannot run in a process that was forked after a fit: use multiprocessing.get_context("spawn"), '
             "or fit_each, scan and toys, which use every core"
         )
+
+
+def jit_for_users(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`jax.jit` for a public function of arrays, which may be given Series or quantities.
+
+    The arguments whose defaults are texts or integers are static.
+    """
+    parameters = inspect.signature(function).parameters
+    static = [name for name, parameter in parameters.items() if isinstance(parameter.default, str | int)]
+    jitted = jax.jit(function, static_argnames=static)
+
+    @functools.wraps(function)
+    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        refuse_fork()
+        names = itertools.chain(parameters, itertools.repeat(""))
+        return jitted(*map(unlabelled, names, arguments), **{k: unlabelled(k, v) for k, v in keywords.items()})
+
+    return checked
 
 
 def _options() -> dict[str, int | bool | str]:

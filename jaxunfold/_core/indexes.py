@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeGuard
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from jaxunfold.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Value = TypeVar("Value")
 
 
 def is_pandas(value: object) -> TypeGuard[pd.Series | pd.DataFrame]:
@@ -21,15 +23,18 @@ def is_pandas(value: object) -> TypeGuard[pd.Series | pd.DataFrame]:
 def in_bin_order(name: str, value: object) -> object:
     """A Series or DataFrame with one entry per bin, in the order of its index and columns. Others pass as they are.
 
-    An index of intervals or of consecutive numbers names the bins. One of text or with repeats does not.
+    An index of intervals, ordered categories or consecutive numbers names the bins. One of text or with repeats does
+    not. A list of Series has each put in order.
     """
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], float | int):
+        return [in_bin_order(name, row) for row in value] if any(map(is_pandas, value)) else value
     if not is_pandas(value):
         return value
     table: pd.DataFrame = value
     if table.ndim == 2 and table.index.is_unique and set(table.index) == set(table.columns):
         table = table[table.index]
     for axis, index in enumerate(table.axes):
-        levels = [np.asarray(index.get_level_values(level)) for level in range(index.nlevels)]
+        levels = [_labels(index.get_level_values(level)) for level in range(index.nlevels)]
         if len(index) < 2 or not index.is_unique or not all(map(_has_order, levels)):
             continue
         order = np.lexsort([np.unique(level, return_inverse=True)[1] for level in reversed(levels)])
@@ -43,6 +48,27 @@ def in_bin_order(name: str, value: object) -> object:
             )
         table = ordered
     return table
+
+
+def text_labels(value: object, axis: int = 0) -> tuple[str, ...] | None:
+    """The labels along one axis of a pandas object, if they are all different texts."""
+    if not is_pandas(value) or not (index := value.axes[axis]).is_unique:
+        return None
+    return tuple(index) if all(isinstance(label, str) for label in index) else None
+
+
+def in_name_order(value: Value, names: Sequence[str], axis: int = 0) -> Value:
+    """A pandas object whose labels along `axis` are these `names`, in their order. Others pass as they are."""
+    labels = text_labels(value, axis)
+    if labels is None or set(labels) != set(names) or not is_pandas(value):
+        return value
+    return value.reindex(list(names), axis=axis % value.ndim)
+
+
+def _labels(level: pd.Index) -> np.ndarray:
+    """Ordered categories, as `pandas.cut` makes from its `labels`, stand for their numbers."""
+    labels = np.asarray(level)
+    return np.asarray(level.codes) if getattr(level, "ordered", False) and not _has_order(labels) else labels
 
 
 def holds_intervals(labels: np.ndarray) -> bool:

@@ -69,8 +69,8 @@ def convert(name: str, numbers: ArrayLike, own: str | None, unit: str | None) ->
         return numbers
     if unit is None:
         raise InputError(
-            f"{name} is in {own}, but plain numbers are needed here: convert it to numbers yourself or, "
-            "if it lies along an axis, give that axis' edges a unit too"
+            f"{name} is in {own}, but plain numbers are needed here: give it in the units of the other inputs, "
+            "without a unit. Events and edges are converted if the axis that they lie along has a unit too"
         )
     from astropy.units import Unit
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, as_numbers, is_traced, namespace, replace
+from jaxunfold._core.indexes import is_pandas
 from jaxunfold._core.pytree import Pytree
+from jaxunfold.errors import InputError
 
 # These move or add up bins, so they do the same to the variances.
 _REARRANGING_METHODS = {"copy", "cumsum", "flatten", "ravel", "reshape", "squeeze", "sum", "take", "transpose"}
@@ -36,7 +38,7 @@ class Counts(NDArrayOperatorsMixin, Pytree):
     as a root, a ratio of counts or a single number, is a plain array.
 
     Args:
-        counts: the number of events, or the sum of their weights.
+        counts: the number of events, or the sum of their weights. Histograms bring their variances along.
         variance: the sum of squared weights; None for unweighted events, whose variance is their count.
         left_out: the number of events outside every bin.
     """
@@ -45,10 +47,14 @@ class Counts(NDArrayOperatorsMixin, Pytree):
     variance: Float[Array, "*bin"] | None
     left_out: Float[Array, ""]
 
-    def __init__(self, counts: ArrayLike, variance: ArrayLike | None = None, left_out: ArrayLike = 0.0):
+    # Above a DataFrame's, so that pandas leaves `series + counts` to this class.
+    __pandas_priority__: ClassVar[int] = 5000
+
+    def __init__(self, counts: object, variance: ArrayLike | None = None, left_out: ArrayLike = 0.0):
+        if has_variances(counts):
+            counts, own = _split(counts)
+            variance = own if variance is None else variance
         self.counts = as_floats("counts", counts)
-        if variance is None and isinstance(counts, Counts):
-            variance = counts.variance
         shape = self.counts.shape
         self.variance = None if variance is None else as_floats("variance", variance, shape, nonnegative=True)
         self.left_out = as_floats("left_out", left_out)
@@ -71,6 +77,13 @@ class Counts(NDArrayOperatorsMixin, Pytree):
     def variances(self) -> Float[Array, "*bin"]:
         """The variance of each count, weighted or not."""
         return namespace(self.counts).abs(self.counts) if self.variance is None else self.variance
+
+    def mean_weights(self) -> Float[Array, "*bin"]:
+        """The weight that events would all have, to give each bin its variance. An empty bin takes that of all."""
+        filled = self.counts > 0
+        overall = self.variances()[filled].sum() / self.counts[filled].sum() if filled.any() else 1.0
+        usable = filled & (self.variances() > 0)
+        return np.where(usable, self.variances() / np.where(usable, self.counts, 1.0), overall or 1.0)
 
     def __repr__(self) -> str:
         return f"Counts({self.counts!r}, variance={self.variance!r}, left_out={self.left_out})"
@@ -128,6 +141,7 @@ class Counts(NDArrayOperatorsMixin, Pytree):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any) -> object:
         name = ufunc.__name__
+        inputs = tuple(map(_operand, inputs))
         function = getattr(namespace(inputs), name, ufunc)
         # `counts += more` makes new counts. An array that is added to is filled, and counts take its place.
         out = options.pop("out", (None,))[0]
@@ -196,6 +210,34 @@ class Counts(NDArrayOperatorsMixin, Pytree):
             variance = None
         left_out = xp.asarray(self.left_out if left_out is None else left_out, dtype=np.float64)
         return replace(self, counts=counts, variance=variance, left_out=left_out)
+
+
+def has_variances(value: object) -> bool:
+    """Whether `value` is `Counts` or a histogram, or a list of rows among which there is one."""
+    if isinstance(value, list | tuple):
+        return bool(value) and not isinstance(value[0], float | int) and any(map(has_variances, value))
+    return callable(getattr(type(value), "variances", None))
+
+
+def _split(value: Any) -> tuple[Array, Array | None]:
+    """The values and, if they are weighted, the variances of what `has_variances`."""
+    if isinstance(value, list | tuple):
+        rows = [Counts(row) for row in value]
+        if len({row.counts.shape for row in rows}) > 1:
+            raise InputError(f"rows of counts must have one shape, not {[row.counts.shape for row in rows]}")
+        value = Counts.join([row[None] for row in rows])
+    if isinstance(value, Counts):
+        return value.counts, value.variance
+    variances = value.variances()
+    is_weighted = variances is not None and variances.any() and not np.array_equal(variances, value.values())
+    return value.values(), variances if is_weighted else None
+
+
+def _operand(value: Any) -> Any:
+    """What counts are combined with, in the order of its bins and with its variances."""
+    if _is_counts(value) or not (has_variances(value) or is_pandas(value)):
+        return value
+    return Counts(value) if has_variances(value) else as_floats("what counts are combined with", value)
 
 
 def _is_counts(value: object) -> bool:

@@ -88,7 +88,8 @@ def is_histogram(value: object) -> TypeGuard[HistogramLike]:
     return hasattr(value, "axes") and callable(getattr(value, "values", None))
 
 
-def read_histogram(name: str, histogram: object) -> Histogram:
+def read_histogram(name: str, histogram: object, *, predicted: bool = False) -> Histogram:
+    """A histogram of `predicted` values needs no variances."""
     if not is_histogram(histogram):
         raise InputError(f"{name} must be a histogram (hist, boost-histogram, uproot), not a {type_name(histogram)}")
     if getattr(histogram, "kind", "COUNT") == "MEAN":
@@ -104,10 +105,11 @@ def read_histogram(name: str, histogram: object) -> Histogram:
     is_count = (values == np.round(values)) & (values >= 0)
     edges = [_edges(axis) for axis in histogram.axes]
     if variances is None or (not keeps_variances and np.array_equal(variances, values) and not is_count.all()):
-        warn(
-            f"{name} is weighted but holds no variances, so the errors cannot allow for its weights: "
-            "fill it with Weight storage (Sumw2 in ROOT)"
-        )
+        if not predicted:
+            warn(
+                f"{name} is weighted but holds no variances, so the errors cannot allow for its weights: "
+                "fill it with Weight storage (Sumw2 in ROOT)"
+            )
         return Histogram(values, None, edges)
     return Histogram(values, as_floats(f"the variances of {name}", variances, nonnegative=True), edges)
 

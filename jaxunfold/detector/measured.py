@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, replace
 from jaxunfold._core.indexes import is_pandas
 from jaxunfold.detector.binning import Binning, Numbered, Stacked
-from jaxunfold.detector.counts import Counts
+from jaxunfold.detector.counts import Counts, has_variances
 from jaxunfold.detector.histograms import HistogramLike, is_histogram, read_histogram
 from jaxunfold.detector.series import by_index
 from jaxunfold.errors import InputError, warn
@@ -19,22 +21,26 @@ Measured = Counts
 CountsLike: TypeAlias = ArrayLike | HistogramLike | Mapping[str, "CountsLike"]
 
 
-def as_measured(name: str, counts: CountsLike, binning: Binning, *, nonnegative: bool = False) -> Counts:
+def as_measured(
+    name: str, counts: CountsLike, binning: Binning, *, nonnegative: bool = False, predicted: bool = False
+) -> Counts:
     """Flat, checked counts from an array, a Series, `Counts`, a UHI histogram or, for stacked bins, a dict.
 
     An argument named "counts" that must be `nonnegative` holds observed events, and is checked for looking like them.
+    A histogram of `predicted` values needs no variances.
     """
     if isinstance(counts, Mapping):
         if not isinstance(binning, Stacked):
             raise InputError(f"{name} can be a dict only for a response from Response.join_datasets")
         by_part: list[CountsLike] = binning.in_order(name, counts)
         parts = zip(binning.names, by_part, binning.binnings, strict=True)
-        return Counts.join(
-            [as_measured(f"{name}[{n!r}]", part, bins, nonnegative=nonnegative) for n, part, bins in parts]
-        )
-    given = counts if isinstance(counts, Counts) else None
+        read = functools.partial(as_measured, nonnegative=nonnegative, predicted=predicted)
+        return Counts.join([read(f"{name}[{n!r}]", part, bins) for n, part, bins in parts])
+    given = None
     if is_histogram(counts):
-        given = read_histogram(name, counts).counts(name, binning)
+        given = read_histogram(name, counts, predicted=predicted).counts(name, binning)
+    elif has_variances(counts):
+        given = counts if isinstance(counts, Counts) else Counts(counts)
     elif is_pandas(counts) and counts.ndim == 1:
         given = by_index(name, counts, binning)
     values = as_floats(name, counts if given is None else given.counts, nonnegative=nonnegative)
@@ -51,12 +57,33 @@ def as_measured(name: str, counts: CountsLike, binning: Binning, *, nonnegative:
     return Counts(values.ravel())
 
 
-def as_flat_counts(name: str, counts: CountsLike, *, nonnegative: bool = False) -> Counts:
+def as_values(name: str, values: CountsLike, binning: Binning, *, nonnegative: bool = False) -> Float[Array, " bin"]:
+    """`as_measured` for what is taken as exact, such as a truth, a prior or a mean."""
+    return as_measured(name, values, binning, nonnegative=nonnegative, predicted=True).counts
+
+
+def as_flat_counts(name: str, counts: CountsLike, *, nonnegative: bool = False, predicted: bool = False) -> Counts:
     """`as_measured`, where the bins are not known yet."""
     if is_histogram(counts):
-        return as_measured(name, counts, Numbered(np.size(counts.values())), nonnegative=nonnegative)
-    given = counts if isinstance(counts, Counts) else Counts(as_floats(name, counts))
-    return as_measured(name, given.ravel(), Numbered(given.counts.size), nonnegative=nonnegative)
+        size = np.size(counts.values())
+    elif is_pandas(counts) and counts.ndim == 1:
+        size = len(counts)
+    else:
+        counts = Counts(counts if has_variances(counts) else as_floats(name, counts)).ravel()
+        size = len(counts)
+    return as_measured(name, counts, Numbered(size), nonnegative=nonnegative, predicted=predicted)
+
+
+def as_rows(name: str, rows: ArrayLike | Sequence[CountsLike], binning: Binning, *, nonnegative: bool) -> Counts:
+    """Counts as [row, bin]. The rows keep their order, and each may be in any form that `as_measured` takes."""
+    if is_pandas(rows):
+        rows = rows.reset_index(drop=True)
+    elif isinstance(rows, list | tuple) and not all(type(row) in (list, tuple, np.ndarray) for row in rows):
+        rows = [as_measured(f"row {k} of {name}", row, binning) for k, row in enumerate(rows)]
+    given = Counts(rows) if has_variances(rows) else None
+    values = as_floats(name, rows if given is None else given.counts, (None, binning.size), nonnegative=nonnegative)
+    variance = None if given is None else given.variance
+    return replace(Counts(0.0), counts=values, variance=variance, left_out=values[:, 0] * 0)
 
 
 def _warn_of_thousands(name: str, counts: Array) -> None:

@@ -12,7 +12,7 @@ from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, namespace
 from jaxunfold._core.sparse import Matrix, Sparse, dense
 from jaxunfold.detector.binning import Binning, BinsLike, Grid, Numbered
 from jaxunfold.detector.binning.boxes import side_of
-from jaxunfold.detector.counts import Counts
+from jaxunfold.detector.counts import Counts, has_variances
 from jaxunfold.detector.generated import GeneratedLike, as_generated
 from jaxunfold.detector.histograms import HistogramLike, read_histogram
 from jaxunfold.detector.matrices import above_one, as_matrix, entries, ratio, scale_columns
@@ -90,12 +90,13 @@ def from_migrations(
     reco_bins: BinsLike | None,
     variance: ArrayLike | None,
 ) -> ResponseParts:
+    if has_variances(counts):
+        cells = Counts(counts, variance)
+        counts, variance = cells.counts, cells.variance
     sums = as_matrix("counts", counts, nonnegative=False)
-    true, reco = bins_of(sums.shape, true_bins, reco_bins)
+    true, reco = bins_of(counts, sums.shape, true_bins, reco_bins)
     values = sums.data if isinstance(sums, Sparse) else sums
     squares = None
-    if variance is None and isinstance(counts, Counts):
-        variance = counts.variance
     if variance is not None:
         squares = as_matrix("variance", variance)
         if squares.shape != sums.shape or isinstance(squares, Sparse) != isinstance(sums, Sparse):

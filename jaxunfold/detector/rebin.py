@@ -12,7 +12,7 @@ from jaxunfold.detector.binning import BinsLike, Boxes, Grid, Slices, as_binning
 from jaxunfold.detector.binning.edges import snapped
 from jaxunfold.detector.fine import MAX_FINE_BINS, fine_ways
 from jaxunfold.detector.matrices import add_at
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.outside import FAKES, OUTSIDE_UNCERTAINTY, FeedIn, Outside
 from jaxunfold.detector.parts import ResponseParts
@@ -46,9 +46,7 @@ def rebin(response: ResponseParts, true_bins: BinsLike, spectrum: CountsLike | N
         inside = bins.groups_of(old) >= 0
     except InputError as error:
         raise InputError(f"true_bins must use edges that the response has: {error}") from None
-    generated = (
-        source.simulated if spectrum is None else as_measured("spectrum", spectrum, old, nonnegative=True).counts
-    )
+    generated = source.simulated if spectrum is None else as_values("spectrum", spectrum, old, nonnegative=True)
     if generated is None:
         raise InputError(f"rebin needs a `spectrum` in the {old.size} present true bins, to weight them with")
 

@@ -20,7 +20,7 @@ from jaxunfold.detector.functions import Function, Resolution, from_functions
 from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.detector.histograms import HistogramLike, is_histogram
 from jaxunfold.detector.matrices import as_matrix, ratio
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.migrations import AxisNames, from_histogram, from_migrations
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, Outside
 from jaxunfold.detector.parts import ResponseParts, bins_of
@@ -69,7 +69,7 @@ class Response(Displayed, ResponseParts):
         if is_histogram(matrix):
             raise InputError("matrix is a histogram: use Response.from_histogram(histogram, true_axis=...)")
         self.matrix = as_matrix("matrix", matrix)
-        self.true_bins, self.reco_bins = bins_of(self.matrix.shape, true_bins, reco_bins)
+        self.true_bins, self.reco_bins = bins_of(matrix, self.matrix.shape, true_bins, reco_bins)
         if probabilities and not is_traced(self.matrix):
             check_probabilities(self.matrix, self.reco_bins)
         self.simulated = self._per_true_bin("simulated", simulated)
@@ -83,7 +83,7 @@ class Response(Displayed, ResponseParts):
         self.probabilities = probabilities
 
     def _per_true_bin(self, name: str, values: CountsLike | None) -> Float[Array, " true"] | None:
-        return None if values is None else as_measured(name, values, self.true_bins, nonnegative=True).counts
+        return None if values is None else as_values(name, values, self.true_bins, nonnegative=True)
 
     @staticmethod
     def from_parts(parts: ResponseParts) -> Response:

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxunfold._core.arrays import Array, as_floats, name_bins
-from jaxunfold._core.indexes import holds_intervals
-from jaxunfold.detector.binning import Binning, Boxes, finite_edges
+from jaxunfold._core.indexes import holds_intervals, text_labels
+from jaxunfold.detector.binning import Binning, Boxes, Numbered, finite_edges
 from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.matrices import add_at
 from jaxunfold.errors import InputError
@@ -33,6 +33,8 @@ def by_index(name: str, series: pd.Series, bins: Binning) -> Counts | None:
         if possible < bins.size:
             missing = np.bincount(numbers, minlength=bins.size) == 0
             raise InputError(f"{name} has no interval for {name_bins(missing)}: cut it with the response's edges")
+    elif isinstance(bins, Numbered) and bins.names and set(text_labels(series) or ()) & set(bins.names):
+        numbers = _of_names(name, labels[0], bins.names, series.name == "count")
     elif series.name == "count" and len(levels) == 1 and not holds_intervals(labels[0]):
         if labelled.all() and np.array_equal(labels[0], np.arange(len(series))):
             return None
@@ -63,6 +65,14 @@ def _of_intervals(name: str, labels: list[np.ndarray], bins: Boxes) -> Int[np.nd
         interval = " x ".join(str(level[np.argmin(good)]) for level in labels)
         raise InputError(f"{name} has the interval {interval}, which is not a bin of the response")
     return numbers
+
+
+def _of_names(name: str, labels: np.ndarray, names: tuple[str, ...], counted: bool) -> Int[np.ndarray, " entry"]:
+    """Only what was `counted` may leave bins out."""
+    numbers = {label: number for number, label in enumerate(names)}
+    if odd := set(labels) - set(names) if counted else set(labels) ^ set(names):
+        raise InputError(f"the index of {name} and the labels of the response's frame differ in {sorted(odd)[:6]}")
+    return np.array([numbers[label] for label in labels])
 
 
 def _of_numbers(name: str, labels: np.ndarray, size: int) -> Int[np.ndarray, " entry"]:

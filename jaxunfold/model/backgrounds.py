@@ -57,14 +57,11 @@ class OffRegion(Pytree):
     grouped: bool = eqx.field(static=True)
 
     def __init__(self, counts: CountsLike, alpha: ArrayLike, grouped: bool = True):
-        measured = as_flat_counts("off counts", counts, nonnegative=True)
-        size = len(measured)
-        if measured.variance is not None and not is_traced(measured) and (measured.variance != measured.counts).any():
-            raise InputError("off counts are weighted, so not Poisson: pass alpha * counts as the background")
+        self.counts = unweighted_off_counts(as_flat_counts("off counts", counts, nonnegative=True))
+        size = len(self.counts)
         ratios = as_floats("alpha", alpha, nonnegative=True).ravel()
         if ratios.size not in (1, size):
             raise InputError(f"alpha must be one number or one for each of the {size} off counts")
-        self.counts = measured.counts
         self.alpha = ratios * np.ones(size)
         self.grouped = bool(grouped)
         if namespace(ratios, self.counts) is np and (unused := (self.alpha == 0) & (self.counts > 0)).any():
@@ -125,6 +122,12 @@ class OffRegion(Pytree):
             share = background / jnp.where(background > 0, background + seen * jnp.exp(trend), 1.0)
             pooled = self._from_neighbours((self.counts + share * on) / (1 + self.alpha), sizes)
         return pooled
+
+
+def unweighted_off_counts(off: Counts) -> Float[Array, "*toy reco"]:
+    if off.variance is not None and not is_traced(off) and (off.variance != off.counts).any():
+        raise InputError("off counts are weighted, so not Poisson: pass alpha * counts as the background")
+    return off.counts
 
 
 Background: TypeAlias = Counts | OffRegion

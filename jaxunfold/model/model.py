@@ -25,11 +25,12 @@ from jaxunfold._core.arrays import (
 )
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.display import Displayed
+from jaxunfold._core.indexes import text_labels
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning, Numbered
 from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_measured, as_values
 from jaxunfold.detector.outside import FAKES
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
@@ -260,8 +261,10 @@ class Model(Displayed, Pytree):
             values: true events in each of the response's bins.
             nuisances: a vector in the order of `nuisance_names`, or a dict; the rest are at their centres.
         """
-        spectrum = as_measured("values", values, self.response.true_bins or Numbered(self.response.shape[1])).counts
+        spectrum = as_values("values", values, self.response.true_bins or Numbered(self.response.shape[1]))
         xi: object = self.sources.centres if nuisances is None else nuisances
+        if text_labels(nuisances) is not None:
+            nuisances = dict(nuisances)  # type: ignore[arg-type]
         if isinstance(nuisances, Mapping):
             for name in nuisances.keys() - set(self.nuisance_names):
                 raise InputError(f"the model has no nuisance {name!r}, only {self.nuisance_names}")

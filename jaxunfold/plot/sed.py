@@ -59,7 +59,7 @@ def sed(
     axis = BinAxis.of(points.bins, len(points.values))
     # Equal bins are marked at their plain middles, but the weight is that of the table.
     factors = factor * (middles / axis.centers) ** power
-    scaled_truth = None if truth is None else factors * per_bin("truth", truth, points)
+    scaled_truth = None if truth is None else factors * per_bin("truth", truth, points, unit=points.unit)
     shown = points.scale(factors)
     earlier_lines = 0 if ax is None else len(ax.lines)
     ax = spectrum(shown, scaled_truth, ax=ax, ratio_ax=ratio_ax, power=power, level=level, yscale=yscale, **options)

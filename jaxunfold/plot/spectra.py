@@ -69,7 +69,9 @@ class _Marks(NamedTuple):
             high = np.where(limits, result.upper_limits, high)
         factors, quantity = _weighting(result, runs, power, density)
         points = np.array([np.where(limits, 0.0, low), values, high]) * factors
-        expected = None if truth is None else np.asarray(per_bin("truth", truth, result)) * factors
+        expected = (
+            None if truth is None else np.asarray(per_bin("truth", truth, result, unit=result.unit or None)) * factors
+        )
         return cls(points, limits, ~np.isfinite(points[2]) | np.asarray(result.unmeasured), expected, quantity)
 
     def shown(self, bins: slice = slice(None)) -> Float[np.ndarray, " shown"]:

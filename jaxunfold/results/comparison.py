@@ -81,7 +81,14 @@ def compare(
     """See `Estimate.compare`."""
     recipe = Recipe.of(result, smear)
     size = result.values.shape[-1]
-    given = as_measured("theory", theory, result.bins or Numbered(size)).counts
+    if hasattr(theory, "unit") or hasattr(theory, "units"):
+        theory = as_floats("theory", theory, unit=result.unit or None)
+    predicted = as_measured("theory", theory, result.bins or Numbered(size), predicted=True)
+    given = predicted.counts
+    if covariance is None and predicted.variance is not None:
+        # A histogram that was filled once in each bin, with the value as the weight, holds no statistics.
+        xp = namespace(predicted)
+        covariance = xp.where(xp.allclose(predicted.variance, given**2, rtol=1e-5, atol=0), 0.0, predicted.variance)
     own = None if covariance is None else _theory_covariance(covariance, size)
     if (step := result.normalisation) is not None:
         own = None if own is None else step.transform(given, own)

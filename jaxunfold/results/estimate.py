@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
 from jaxunfold._core.display import Displayed, Rows
 from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
@@ -132,7 +132,7 @@ class Estimate(Displayed, Pytree):
         return transform_covariance(self._checked_matrix(matrix), self.full_covariance)
 
     def _checked_matrix(self, matrix: Array | Sparse) -> Array | Sparse:
-        matrix = matrix if isinstance(matrix, Sparse) else namespace(matrix).asarray(matrix, dtype=float)
+        matrix = matrix if isinstance(matrix, Sparse) else as_floats("matrix", matrix)
         size = self.values.shape[-1]
         if len(matrix.shape) != 2 or matrix.shape[1] != size:
             raise InputError(f"matrix must have shape (any, {size}), but has shape {matrix.shape}")
@@ -368,7 +368,8 @@ class Estimate(Displayed, Pytree):
 
         Args:
             theory: in the bins and units of `values`, as an array or a histogram.
-            covariance: T, the theory's own, as a matrix or a vector of variances.
+            covariance: T, the theory's own, as a matrix or a vector of variances. By default, the variances of a
+                histogram of weighted events.
             smear: False takes the theory as it is, with `covariance` for C. So does a result without `smearing`.
             fitted_parameters: how many of the theory's were fitted to these data.
         """

@@ -11,13 +11,14 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, name_bins, namespace, to_host
+from jaxunfold._core.compiling import refuse_fork
 from jaxunfold._core.indexes import is_pandas
 from jaxunfold._core.sparse import Sparse
-from jaxunfold._core.units import convert, split_unit
+from jaxunfold._core.units import split_unit
 from jaxunfold.detector.area import EffectiveArea
 from jaxunfold.detector.binning import Binning, BinsLike, Boxes, Grid, Numbered, Slices, Stacked, as_binning
 from jaxunfold.detector.histograms import is_histogram
-from jaxunfold.detector.measured import as_measured
+from jaxunfold.detector.measured import as_values
 from jaxunfold.errors import InputError
 from jaxunfold.results.covariances import variances
 from jaxunfold.results.intervals import DrawIntervals, Intervals
@@ -150,6 +151,7 @@ def transform(result: Estimate, function: Callable[[Array], Array], bins: BinsLi
     def flat(values: Array) -> Array:
         return jnp.ravel(jnp.asarray(function(values), float))
 
+    refuse_fork()
     old = jnp.asarray(result.values)
     values, jacobian = to_host((flat(old), jax.jacrev(flat)(old)))
     if not is_traced(values, jacobian) and (bad := ~np.isfinite(values + jacobian.sum(axis=1))).any():
@@ -178,10 +180,8 @@ def flux(
         if isinstance(result.bins, Boxes) and not result.bins.matches(area.bins):
             raise InputError("the effective area has other bin edges than the result")
         relative_errors = area.errors / namespace(area.values).where(area.values == 0, 1.0, area.values)
-        numbers, area_unit = area.values, area.unit
-    else:
-        numbers, area_unit = split_unit(area, "area")
-    areas = per_bin("area", convert("area", numbers, area_unit, "m2"), result, nonnegative=True)
+    numbers, area_unit = (area.values(), None) if is_histogram(area) else split_unit(area, "area")
+    areas = per_bin("area", area, result, nonnegative=True, unit="m2")
     exposure = per_bin("live_time", live_time, result, positive=True, unit="s")
     exposure = exposure * per_bin(
         "solid_angle", 1.0 if solid_angle is None else solid_angle, result, positive=True, unit="sr"
@@ -229,8 +229,8 @@ def per_bin(
     """One number for each of a result's bins, from one for all, an array, a Series or a histogram."""
     size = result.values.shape[-1]
     bins = result.bins or Numbered(size)
-    if is_histogram(value) or is_pandas(value):
-        value = as_measured(name, value, bins).counts  # type: ignore[arg-type]
+    if is_histogram(value) or (is_pandas(value) and split_unit(value, name)[1] is None):
+        value = as_values(name, value, bins)  # type: ignore[arg-type]
     array = as_floats(name, value, unit=unit, positive=positive, nonnegative=nonnegative)
     if array.shape not in ((), (size,), bins.shape):
         raise InputError(f"{name} must be one number or one for each of {size} bins, but has shape {array.shape}")

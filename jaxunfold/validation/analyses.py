@@ -15,8 +15,10 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_numbers, namespace
+from jaxunfold._core.indexes import in_bin_order
 from jaxunfold.detector.binning import Binning
+from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, UnfoldingWarning
@@ -42,6 +44,7 @@ Result = TypeVar("Result")
 Levels: TypeAlias = tuple[float, ...]
 # A user's method returns an `Estimate`, or values with their errors or covariance.
 Method: TypeAlias = Callable[..., Estimate | tuple[ArrayLike, ArrayLike]]
+Toys: TypeAlias = Float[Array, "toy reco"] | Counts
 Options: TypeAlias = Mapping[str, object]
 
 
@@ -84,7 +87,7 @@ class Analysis(abc.ABC):
     def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
         """The result for these counts, and for these off counts if they are given."""
 
-    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+    def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
         """The findings in `size` bins for each row of `counts`; a toy that the method refuses counts as failed."""
         nothing = np.full(size, np.nan)
         failed = Findings(nothing, nothing, np.full((len(levels), 2, size), np.nan), np.asarray(False), {})
@@ -137,7 +140,7 @@ class Fitting(Analysis):
     def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
         return fit(self.model.with_off_counts(off), counts)
 
-    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+    def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
         model = self.model
         trials = Trial.stacked(model, counts, off)
         mapped = functools.partial(map_batched, lanes=lanes_for(model.floats_per_fit), rounds=ROUNDS, progress="toys")
@@ -161,7 +164,7 @@ class Scanning(Analysis):
         model = self.model.with_off_counts(off)
         return scan(model, counts, progress=True, checkpoint=None, **self.grid).best(self.criterion)
 
-    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+    def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
         best = scan_each(self.model, counts, off_counts=off, **self.grid).best(self.criterion)
         return Findings.of_estimate(best, levels)._replace(strengths=best.trial.fields)
 
@@ -180,7 +183,7 @@ class Unfolding(Analysis):
     def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
         return self.unfolder(counts, off)
 
-    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+    def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
         if self.unfolder.assume in STRICT:
             return super().each(counts, off, levels, size)
         trials = Trial.stacked(self.model, counts, off)
@@ -221,7 +224,7 @@ class OnResponse(Analysis):
 
 
 class IterativeBayes(OnResponse):
-    def each(self, counts: Float[Array, "toy reco"], off: Array | None, levels: Levels, size: int) -> Findings:
+    def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
         model = self.model
         call = inspect.signature(iterative_bayes).bind(model.response, counts, **self.options)
         call.apply_defaults()
@@ -306,7 +309,7 @@ def _as_estimate(result: Estimate | tuple[ArrayLike, ArrayLike]) -> Estimate:
         return result
     if not isinstance(result, tuple) or len(result) != 2:
         raise InputError("the method must return an Estimate, (values, errors) or (values, covariance)")
-    values, spread = (np.asarray(part, float) for part in result)
+    values, spread = (as_numbers("the result", in_bin_order("the result", part)) for part in result)
     if spread.shape not in (values.shape, values.shape * 2):
         raise InputError(f"the method gives values of shape {values.shape} and errors of shape {spread.shape}")
     return Estimate(values, np.diag(spread**2) if spread.ndim == 1 else spread, None, "given")

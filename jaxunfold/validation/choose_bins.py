@@ -42,7 +42,8 @@ def choose_bins(
 
     Args:
         expected_counts: the mean counts, background included, such as `Model.fold` of a prediction. Bins that are
-            chosen on the measured counts themselves follow their fluctuations.
+            chosen on the measured counts themselves follow their fluctuations. Variances are taken as those of
+            weighted data: of a weighted simulation, pass `.counts`.
         background: as for `unfold`, like `systematics` and `likelihood`.
     """
     if not isinstance(response, Response) or not isinstance(own := response.true_bins, Grid) or own.ndim != 1:

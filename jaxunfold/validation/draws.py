@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, Scalar
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.matrices import entries, ratio
@@ -51,8 +51,8 @@ class PseudoData:
         variance = self.model.response.variance if self.model is not None and self.simulation else None
         return len(self.priors) + (0 if variance is None else 4 * len(entries(variance).data))
 
-    def draw(self, n: int) -> tuple[Float[Array, "toy reco"], Float[Array, "toy reco"] | None]:
-        """Counts, and off counts where the background has an off region."""
+    def draw(self, n: int, weights: Scalar) -> tuple[Float[Array, "toy reco"], Float[Array, "toy reco"] | None]:
+        """Numbers of events that have these `weights`, and off counts where the background has an off region."""
         means = self.expected
         if (model := self.model) is None:
             return self.likelihood.draw(self.counts, means, n), None
@@ -69,7 +69,7 @@ class PseudoData:
                 rest = rest - model.response.variance @ self.truth**2
             # Simulated backgrounds, and events from outside the true range.
             means = means + np.sqrt(np.maximum(rest, 0)) * self.others.standard_normal(shape)
-        counts = self.likelihood.draw(self.counts, means, n)
+        counts = self.likelihood.draw(self.counts, means / weights, n)
         return counts, None if model.off is None else self.off.poisson(model.off.counts, shape).astype(float)
 
 

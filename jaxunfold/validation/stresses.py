@@ -12,6 +12,7 @@ from jaxunfold._core.arrays import Array, ArrayLike, as_floats
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Boxes
 from jaxunfold.detector.matrices import ratio
+from jaxunfold.detector.measured import as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.methods.unfold.geometry import Geometry
 from jaxunfold.validation.truths import finest, parents
@@ -53,8 +54,7 @@ def broad_stresses(response: Response, own: Mapping[str, Stress]) -> dict[str, F
             centres = bins.midpoints.T if isinstance(bins, Boxes) else [np.arange(bins.size, dtype=float)]
             factors[name] = as_floats(label, stress(*centres), (bins.size,), nonnegative=True)
         else:
-            flat = stress if np.ndim(stress) == 1 else np.ravel(stress)
-            factors[name] = as_floats(label, flat, (response.shape[1],), nonnegative=True)[parents(response)]
+            factors[name] = as_values(label, stress, response.true_bins, nonnegative=True)[parents(response)]
     return factors
 
 

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, is_traced
 from jaxunfold.detector.binning import Numbered
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_flat_counts, as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, warn
 from jaxunfold.model.model import Model
+from jaxunfold.model.trial import weighted
 from jaxunfold.results.covariances import ONE_SIGMA, sigmas
 from jaxunfold.solver.batching import gather
 from jaxunfold.validation.analyses import Analysis, Findings, Method, as_analysis
@@ -84,8 +85,9 @@ def run(
     levels: Sequence[float],
     nuisances: bool,
     simulation: bool,
+    weights: Scalar = 1.0,
 ) -> list[Study]:
-    """`n` toys of each case, all in one batch."""
+    """`n` toys of each case, all in one batch, of events with these `weights`."""
     for name, value, least in (("n", n, 1), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise InputError(f"{name} must be a whole number, {least} or more, but is {value!r}")
@@ -104,9 +106,9 @@ def run(
     def batches() -> Iterator[tuple[int, Findings]]:
         """Each leaf is [toy, case, ...]."""
         for start in range(0, n, batch):
-            draws = [source.draw(min(batch, n - start)) for source in sources]
+            draws = [source.draw(min(batch, n - start), weights) for source in sources]
             counts, off = jax.tree.map(lambda *rows: np.stack(rows, axis=1).reshape(-1, rows[0].shape[1]), *draws)
-            found = analysis.each(counts, off, levels, size)
+            found = analysis.each(weighted(counts, weights), off, levels, size)
             yield start, jax.tree.map(lambda leaf: leaf.reshape(-1, len(cases), *leaf.shape[1:]), found)
 
     found = gather(batches(), n, "all toys")
@@ -135,13 +137,13 @@ def run(
 
 def _checked_case(analysis: Analysis, truth: CountsLike, expected: CountsLike | None) -> Case:
     if analysis.model is None or analysis.bins is None:
-        values = as_floats("truth", truth).ravel()
-        return Case(
-            values, values, analysis.fold(values) if expected is None else as_floats("expected", expected, (None,))
-        )
+        values = as_flat_counts("truth", truth, predicted=True).counts
+        if expected is None:
+            return Case(values, values, analysis.fold(values))
+        return Case(values, values, as_flat_counts("expected", expected, predicted=True).counts)
     response = analysis.model.response
-    values = as_measured("truth", truth, response.true_bins).counts
-    means = analysis.fold(values) if expected is None else as_measured("expected", expected, response.reco_bins).counts
+    values = as_values("truth", truth, response.true_bins)
+    means = analysis.fold(values) if expected is None else as_values("expected", expected, response.reco_bins)
     if analysis.bins is response.true_bins:
         return Case(values, values, means)
     return Case(values, reported(refined(response, values), finest(response).true_bins, analysis.bins), means)

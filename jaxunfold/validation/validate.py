@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced
 from jaxunfold.detector.matrices import ratio
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import BackgroundLike
 from jaxunfold.model.likelihoods.base import Likelihood
 from jaxunfold.model.model import Model
 from jaxunfold.model.systematics.systematic import Systematic
+from jaxunfold.model.trial import Trial, weighted
 from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.validation import checks
@@ -52,7 +53,7 @@ def validate(
     Args:
         method: a `Model`, or a `Response` for `unfold`, which then takes `background`, `systematics` and
             `likelihood`. `using`, `grid`, `criterion` and `options` are as for `toys`.
-        counts: the data. They set the size of the toys, and are tested for their goodness of fit.
+        counts: the data. They set the size and the weights of the toys, and are tested for their goodness of fit.
         truth: the spectrum of the nominal toys. By default the simulated one, scaled to the counts;
             failing that, the unfolded one.
         independent: a response with the same bins, from other simulated events, for the closure test.
@@ -85,13 +86,15 @@ def validate(
         tested = analysis.one(cases["bump"].expected) if result is None else result
         bottom_line = checks.bottom_line(tested, model, nominal)
 
-        features = narrow_features(response, spectrum, checks.count_variance(model, nominal.expected))
-        worst = _best_hidden(analysis, model, spectrum, features)
+        weights = 1.0 if counts is None else Trial.single(model, counts).event_weights(model)
+        variance = checks.count_variance(model, nominal.expected) + (weights - 1) * nominal.expected
+        worst = _best_hidden(analysis, model, spectrum, narrow_features(response, spectrum, variance), weights)
         worst = {name: feature for name, feature in worst.items() if name not in cases}
         cases |= {name: _case(analysis, model, spectrum * feature.factors) for name, feature in worst.items()}
         # Whatever the errors include must also fluctuate, or it would hide a bias.
         varied = (bool(model.nuisance_names), response.variance is not None)
-        studies = dict(zip(cases, run(analysis, list(cases.values()), n, seed, [LIMIT_LEVEL], *varied), strict=True))
+        each = run(analysis, list(cases.values()), n, seed, [LIMIT_LEVEL], *varied, weights)
+        studies = dict(zip(cases, each, strict=True))
     separation = quality(response, nominal.truth, nominal.expected)
     found = [
         checks.convergence(studies, result),
@@ -113,12 +116,17 @@ def _case(analysis: Analysis, model: Model, spectrum: Float[Array, " fine"]) -> 
 
 
 def _best_hidden(
-    analysis: Analysis, model: Model, spectrum: Float[Array, " fine"], features: dict[str, list[Feature]]
+    analysis: Analysis,
+    model: Model,
+    spectrum: Float[Array, " fine"],
+    features: dict[str, list[Feature]],
+    weights: Scalar,
 ) -> dict[str, Feature]:
     """Of each kind, the feature that leaves a bin furthest outside its interval when the counts have no noise."""
     cases = [_case(analysis, model, spectrum * feature.factors) for kind in features.values() for feature in kind]
     truths = np.array([case.reported for case in cases])
-    found = analysis.each(np.array([case.expected for case in cases]), None, (ONE_SIGMA, LIMIT_LEVEL), truths.shape[1])
+    counts = weighted(np.array([case.expected for case in cases]) / weights, weights)
+    found = analysis.each(counts, None, (ONE_SIGMA, LIMIT_LEVEL), truths.shape[1])
     low, high = np.moveaxis(found.intervals[:, 0], 1, 0)
     bounded = np.isfinite(high - low)
     low, high = np.where(bounded, [low, high], 0.0)
@@ -131,7 +139,7 @@ def _nominal_truth(
 ) -> Float[Array, " true"]:
     response = model.response
     if truth is not None:
-        values = as_measured("truth", truth, response.true_bins, nonnegative=True).counts
+        values = as_values("truth", truth, response.true_bins, nonnegative=True)
     elif response.simulated is not None:
         values = response.simulated
         if counts is not None:

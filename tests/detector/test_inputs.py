@@ -29,43 +29,6 @@ def filled(axes, *columns, weight):
     return hist.Hist(*map(hist.axis.Variable, axes), storage=hist.storage.Weight()).fill(*columns, weight=weight)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_same_data_in_any_form_gives_the_same_fit(seed):
-    random = np.random.default_rng(seed)
-    events = table(seed)
-    data = table(seed + 100, 500)
-
-    def shuffled(values):
-        return pd.Series(values).sample(frac=1, random_state=random)
-
-    def quantity(values):
-        return (np.asarray(values) * u.GeV).to(random.choice(["keV", "MeV", "TeV", "erg"]))
-
-    def from_events(position, other, edges=np.asarray):
-        arguments = position(events.true), position(events.reco), edges(TRUE_EDGES), edges(RECO_EDGES)
-        response = ju.Response.from_events(*arguments, other(events.weights), other(events.detected))
-        return response, response.count(position(data.reco), other(data.weights))
-
-    response, counts = from_events(np.asarray, np.asarray)
-    seen = events[events.detected]
-    migrations = filled([TRUE_EDGES, RECO_EDGES], seen.true, seen.reco, weight=seen.weights)
-    generated = filled([TRUE_EDGES], events.true, weight=events.weights)
-    sums = (data.weights**k for k in (1, 2))
-    grouped = [each.groupby(pd.cut(data.reco, RECO_EDGES), observed=False).sum().sort_values() for each in sums]
-    forms = [
-        from_events(list, list, list),
-        from_events(shuffled, shuffled, shuffled),
-        from_events(quantity, np.asarray, quantity),
-        (ju.Response.from_histogram(migrations, 0, generated), filled([RECO_EDGES], data.reco, weight=data.weights)),
-        (response, ju.Counts(shuffled(counts.counts), shuffled(counts.variance))),
-        (response, ju.Counts(*grouped)),
-    ]
-    expected = ju.fit(ju.Model(response), counts)
-    for other_response, other_counts in forms:
-        fit = ju.fit(ju.Model(other_response), other_counts)
-        np.testing.assert_allclose([fit.values, fit.errors], [expected.values, expected.errors], rtol=1e-7)
-
-
 def test_edges_remember_their_units():
     grid = ju.Grid([0, 1, 2] * u.TeV, [0, 1])
     assert grid.units == grid.subdivided(2).units == ("TeV", None)

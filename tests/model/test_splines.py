@@ -85,7 +85,7 @@ def test_unpenalised_logarithms_keep_their_intervals_in_an_empty_tail(slope, end
         counts[14:] = 0
         fit = ju.fit(model, counts)
         high = fit.interval(0.95)[1]
-        assert (truth < high)[3:].all()
+        assert (truth < high)[truth < 3].all()
         # With no count seen, Poisson's limit is ln(20) measured events.
         limits = (high * response.efficiency)[8:] / np.log(20)
         assert (limits > 0.999).all() and (limits < 1.5).all() and (fit.errors[8:] > 1).all()

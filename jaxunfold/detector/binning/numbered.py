@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -14,14 +16,19 @@ from jaxunfold.errors import InputError
 
 
 class Numbered(Binning):
-    """Bins that have numbers but no edges. An event is the number of its bin."""
+    """Bins that have numbers but no edges. An event is the number of its bin.
+
+    `names` are the labels of the DataFrame that a response was made from, by which a Series is put in order.
+    """
 
     bins: int = eqx.field(static=True)
+    names: tuple[str, ...] | None = eqx.field(static=True)
 
-    def __init__(self, size: int):
+    def __init__(self, size: int, names: Sequence[str] | None = None):
         if not isinstance(size, int | np.integer) or not 0 < size <= MAX_BINS:
             raise InputError(f"the number of bins must be a whole number from 1 to {MAX_BINS:,}, not {size}")
         self.bins = int(size)
+        self.names = None if names is None else tuple(names)
 
     @property
     def size(self) -> int:

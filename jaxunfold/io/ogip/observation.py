@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import as_floats
+from jaxunfold._core.arrays import ArrayLike, as_floats, as_numbers
 from jaxunfold.detector.matrices import entries
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, warn
@@ -226,10 +226,8 @@ def _links(name: str, given: Link | Sequence[Link], runs: int) -> Sequence[Link]
 
 
 def _ranges(given: Range | Sequence[Range], runs: int, unit: str) -> Float[np.ndarray, "run 2"]:
-    from astropy import units
-
-    def ends(pair: object) -> list[float]:
-        return [0, np.inf] if pair is None else [units.Quantity(end, unit).value for end in cast(Iterable, pair)]
+    def ends(pair: object) -> ArrayLike:
+        return [0, np.inf] if pair is None else [as_numbers("it", end, unit) for end in cast(Iterable, pair)]
 
     try:
         pairs = given if given is not None and (given[0] is None or np.iterable(given[0])) else [given] * runs

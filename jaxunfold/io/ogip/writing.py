@@ -11,6 +11,7 @@ import numpy as np
 from jaxunfold._core.arrays import ArrayLike, as_floats
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Grid
+from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.io.files import FilePath, replacing
@@ -24,11 +25,11 @@ if TYPE_CHECKING:
 def write_ogip(
     folder: FilePath,
     response: Response,
-    counts: ArrayLike,
+    counts: CountsLike,
     background: OffRegion | None = None,
     *,
-    area: float,
-    live_time: float,
+    area: ArrayLike,
+    live_time: ArrayLike,
     unit: str = "keV",
     name: str = "run",
 ) -> Path:
@@ -39,8 +40,8 @@ def write_ogip(
         response: with edges on both sides, in their own unit or else in `unit`.
         counts: the on counts.
         background: the off counts, and their alpha.
-        area: in cm2; the effective area is this times the response's efficiency.
-        live_time: in seconds.
+        area: in cm2, or a quantity; the effective area is this times the response's efficiency.
+        live_time: in seconds, or a quantity or span of time.
     """
     check_unit(unit)
     from astropy import units
@@ -51,8 +52,11 @@ def write_ogip(
     sides = (response.true_bins, response.reco_bins)
     true, reco = (bins.edges * units.Unit(bins.units[0] or unit).to("keV") for bins in sides)
     size, true_size = response.shape
-    area = units.Quantity(area, "cm2").value
-    live_time = units.Quantity(live_time, "s").value
+    area = as_floats("area", area, positive=True, unit="cm2")
+    live_time = float(as_floats("live_time", live_time, (), positive=True, unit="s"))
+    on = as_measured("counts", counts, response.reco_bins, nonnegative=True)
+    if not np.array_equal(on.variances(), on.counts):
+        raise InputError("counts are weighted, but an OGIP spectrum holds Poisson counts")
     efficiency = response.efficiency
     energies = {"ENERG_LO": true[:-1] * units.keV, "ENERG_HI": true[1:] * units.keV}
     channels = {"CHANNEL": np.arange(1, size + 1, dtype=np.int32)}
@@ -71,7 +75,7 @@ def write_ogip(
         "BACKFILE": f"{name}_bkg.pha" if background else "none",
     }
     files = {
-        f"{name}.pha": spectrum("TOTAL", counts, background.alpha if background else 1.0, **links),
+        f"{name}.pha": spectrum("TOTAL", on.counts, background.alpha if background else 1.0, **links),
         f"{name}.arf": [_table("SPECRESP", energies | {"SPECRESP": area * efficiency * units.cm**2}, {})],
         f"{name}.rmf": [
             _table("MATRIX", energies | rows | {"MATRIX": matrix}, {"TLMIN4": 1, "DETCHANS": size}),

@@ -147,7 +147,7 @@ _TABLE = [
         "slices", Slices, "outer inner labels units", lambda outer, inner, **rest: Slices(outer, inner, **rest), rank=1
     ),
     Kind("merged grid", MergedGrid, "grid groups", caches="first_cells", rank=1),
-    Kind("numbered bins", Numbered, "size=bins", lambda bins: Numbered(bins)),
+    Kind("numbered bins", Numbered, "size=bins names", lambda bins, names=None: Numbered(bins, names)),
     Kind(
         "stacked bins",
         Stacked,

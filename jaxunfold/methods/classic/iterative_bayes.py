@@ -14,7 +14,7 @@ from jaxtyping import Float
 from jaxunfold._core.arrays import Array, is_traced, name_bins, to_host
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.sparse import dense
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
@@ -67,7 +67,7 @@ def checked_prior(model: Model, iterations: int, prior: CountsLike | None) -> Fl
     prior = response.simulated if prior is None else prior
     if prior is None:
         return np.ones(response.shape[1])
-    start = as_measured("prior", prior, response.true_bins, nonnegative=True).counts
+    start = as_values("prior", prior, response.true_bins, nonnegative=True)
     if not is_traced(start, response) and (stuck := (start == 0) & (response.efficiency > 0)).any():
         raise InputError(f"prior must be positive, but is 0 in {name_bins(stuck)}, where it would stay")
     return start

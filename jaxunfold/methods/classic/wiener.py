@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
 from jaxunfold._core.linalg import weigh
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
@@ -49,7 +49,7 @@ def wiener_svd(
     signal = response.simulated if signal is None else signal
     if signal is None:
         raise InputError("the filter needs the expected spectrum: pass signal, or a response with simulated")
-    spectrum = as_measured("signal", signal, response.true_bins).counts
+    spectrum = as_values("signal", signal, response.true_bins)
     differences = _differences(order, len(spectrum))
     xp = namespace(matrix, measured, noise, spectrum, differences, offset)
 

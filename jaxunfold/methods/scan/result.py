@@ -17,14 +17,14 @@ from jaxunfold._core.arrays import Array, is_traced, memoized, namespace, to_hos
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.display import Displayed
 from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.fit import checked, finished
 from jaxunfold.methods.scan import criteria
 from jaxunfold.methods.scan.grid import fit_grid
 from jaxunfold.model.model import Model
 from jaxunfold.model.problem import Problem
-from jaxunfold.model.trial import Trial
+from jaxunfold.model.trial import Trial, weighted
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.outcome import Outcome, outcome
 from jaxunfold.solver.batching import lanes_for, map_batched
@@ -183,7 +183,7 @@ class Scan(Displayed, Pytree):
     def _truth(self, truth: CountsLike | None) -> Array:
         response = self.model.response
         if truth is not None:
-            return as_measured("truth", truth, response.true_bins, nonnegative=True).counts
+            return as_values("truth", truth, response.true_bins, nonnegative=True)
         if response.simulated is None:
             raise InputError('the criterion "chi2" needs truth=..., or a response with a simulated spectrum')
         background = self.model.fold(0 * response.simulated).sum()
@@ -193,7 +193,8 @@ class Scan(Displayed, Pytree):
     def _toy_scans(self, truth: Array, toys: int, seed: int) -> Iterator[Scan]:
         model = self.model
         random = np.random.default_rng(seed)
-        counts = model.likelihood.draw(random, model.fold(truth), toys)
+        weights = self.trial.event_weights(model)
+        counts = weighted(model.likelihood.draw(random, model.fold(truth) / weights, toys), weights)
         off = None if model.off is None else random.poisson(model.off.counts, counts.shape)
         trials = Trial.stacked(model, counts, off)
         at_once = max(NUMBERS_AT_ONCE // self.values.size, 1)

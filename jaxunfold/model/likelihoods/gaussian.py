@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
+from jaxunfold._core.compiling import jit_for_users
 from jaxunfold._core.linalg import inverse_and_logdet, weigh
 from jaxunfold.errors import InputError
 from jaxunfold.model.likelihoods.base import Likelihood, Misfit, Observed
@@ -22,7 +22,7 @@ CORRELATED_SHARE = 0.9
 KEPT_VARIANCE = 1e-3
 
 
-@jax.jit
+@jit_for_users
 def gaussian_nll(expected: ArrayLike, counts: ArrayLike, covariance: ArrayLike) -> Float[Array, ""]:
     """Half the chi2, (mu - g)' V^-1 (mu - g) / 2, where the `covariance` V is a matrix or a vector of variances."""
     residuals = jnp.asarray(expected, float) - jnp.asarray(counts, float)

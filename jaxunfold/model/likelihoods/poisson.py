@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, Scalar, replace
+from jaxunfold._core.compiling import jit_for_users
 from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.likelihoods.base import NEXT_TO_NOTHING, Deviance, Likelihood, Misfit, Observed
@@ -33,7 +34,7 @@ def _half_deviance(expected: Array, counts: Array) -> Array:
     return jnp.where(filled, counts * (ratio - 1 - jnp.log(ratio)), expected)
 
 
-@jax.jit
+@jit_for_users
 def poisson_nll(expected: ArrayLike, counts: ArrayLike) -> Float[Array, ""]:
     """Half the Poisson deviance: the sum of mu - g + g ln(g / mu), for `expected` mu and `counts` g."""
     return _half_deviance(jnp.asarray(expected, float), jnp.asarray(counts, float)).sum()

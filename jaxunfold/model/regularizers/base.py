@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, namespace
+from jaxunfold._core.compiling import compiled
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning, Numbered
 from jaxunfold.detector.response import Response
@@ -76,7 +77,7 @@ class Regularizer(Pytree):
 
     def check(self, name: str, values: ArrayLike) -> Array:
         """Valid values for one of the fields."""
-        return as_floats(name, values, positive=name == self.strength)
+        return as_floats(name, values, positive=name == self.strength, per_bin=False)
 
     def rank(self, size: int) -> int:
         """The number of directions, among `size` bins, in which the penalty changes."""
@@ -141,7 +142,7 @@ class Regularizer(Pytree):
         return jnp.abs(jax.jvp(jax.grad(self.penalty_at), (x,), (signs,))[1])
 
 
-@jax.jit
+@compiled
 def _penalty(regularizer: Regularizer, f: Float[Array, " cell"]) -> Float[Array, ""]:
     return regularizer.penalty(f)
 

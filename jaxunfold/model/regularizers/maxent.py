@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
+from jaxunfold._core.compiling import jit_for_users
 from jaxunfold.model.regularizers.base import LEAST_OFFSET, Cells, Regularizer
 from jaxunfold.model.regularizers.differences import relative_widths
 
@@ -85,7 +86,7 @@ def _divergence_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return divergence, (jnp.log(ratio) - divergence) / f.sum() @ tangents[0] + (1 - ratio) @ tangents[1]
 
 
-@jax.jit
+@jit_for_users
 def maxent_penalty(f: ArrayLike, alpha: ArrayLike, reference: ArrayLike | None = None) -> Array:
     """The penalty of `MaxEnt` on equal bins."""
     return MaxEnt(alpha, reference)(f)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import abc
-import functools
 from typing import ClassVar, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
+from jaxunfold._core.compiling import jit_for_users
 from jaxunfold._core.sparse import dense, diagonal
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import LEAST_OFFSET, Cells, Regularizer
@@ -136,7 +135,7 @@ class LogTikhonov(_Smoothing):
         self.origin, self.per_bin = None, per_bin
 
     def check(self, name: str, values: ArrayLike) -> Array:
-        return as_floats(name, values, nonnegative=True) if name == "d" else super().check(name, values)
+        return as_floats(name, values, nonnegative=True, per_bin=False) if name == "d" else super().check(name, values)
 
     def bind(self, cells: Cells) -> Self:
         xp = namespace(self.reference, cells)
@@ -175,13 +174,13 @@ def _holds_counts(log_reference: Array, log_widths: Array, cells: Cells) -> Arra
     return holds_counts
 
 
-@functools.partial(jax.jit, static_argnames=("ends", "order"))
+@jit_for_users
 def tikhonov_penalty(f: ArrayLike, tau: ArrayLike, ends: str = "free", order: int = 2) -> Array:
     """The penalty of `Tikhonov` on equal bins."""
     return Tikhonov(tau, ends, order)(f)
 
 
-@functools.partial(jax.jit, static_argnames=("ends", "order"))
+@jit_for_users
 def log_tikhonov_penalty(
     f: ArrayLike,
     tau: ArrayLike,

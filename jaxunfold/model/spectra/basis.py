@@ -23,7 +23,7 @@ class Basis(Pytree):
     def __init__(self, breaks: ArrayLike, degree: int, log_x: bool):
         if is_traced(breaks):
             raise InputError("breaks cannot be traced: build the spectrum outside jit, vmap and grad")
-        breaks = as_floats("breaks", breaks, (None,), positive=log_x)
+        breaks = as_floats("breaks", breaks, (None,), positive=log_x, per_bin=False)
         if degree not in range(11):
             raise InputError(f"degree must be a whole number from 0 to 10, not {degree!r}")
         if not 2 <= len(breaks) <= MOST_BREAKS:

@@ -1,19 +1,18 @@
 """B-spline bases of any degree, with their derivatives and integrals."""
 
-import functools
 from types import ModuleType
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.compiling import compiled
 from jaxunfold.errors import InputError
 
 
 def clamped_knots(breaks: ArrayLike, degree: int = 3) -> Array:
     """`breaks` with both ends repeated, so that the basis spans every spline between them."""
-    return namespace(breaks).pad(as_floats("breaks", breaks, (None,)), degree, mode="edge")
+    return namespace(breaks).pad(as_floats("breaks", breaks, (None,), per_bin=False), degree, mode="edge")
 
 
 def bspline_basis(x: ArrayLike, knots: ArrayLike, degree: int = 3, derivative: int = 0) -> Array:
@@ -24,12 +23,12 @@ def bspline_basis(x: ArrayLike, knots: ArrayLike, degree: int = 3, derivative: i
     knots = _checked_knots(knots, degree)
     if derivative not in range(100):
         raise InputError(f"derivative must be a whole number, zero or more, not {derivative!r}")
-    return _jitted_basis(as_floats("x", x), knots, degree, derivative)
+    return _jitted_basis(as_floats("x", x, per_bin=False), knots, degree, derivative)
 
 
 def bspline_integrals(x: ArrayLike, knots: ArrayLike, degree: int = 3) -> Array:
     """The integral of each B-spline from the first knot up to x: [*x.shape, spline]."""
-    return _jitted_integrals(as_floats("x", x), _checked_knots(knots, degree), degree)
+    return _jitted_integrals(as_floats("x", x, per_bin=False), _checked_knots(knots, degree), degree)
 
 
 def evaluate_basis(x: Array, knots: Array, degree: int, derivative: int = 0) -> Array:
@@ -52,11 +51,10 @@ def _reciprocal(xp: ModuleType, spans: Array) -> Array:
     return xp.where(spans > 0, 1 / xp.where(spans > 0, spans, 1.0), 0.0)
 
 
-_jitted_basis = jax.jit(evaluate_basis, static_argnums=(2, 3))
+_jitted_basis = compiled(evaluate_basis, static_argnums=(2, 3))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _jitted_integrals(x: Array, knots: Array, degree: int) -> Array:
+def _integrals(x: Array, knots: Array, degree: int) -> Array:
     # The integral of a spline is the sum of the splines of the next degree, from its own onwards.
     count = len(knots) - degree - 1
     inside = jnp.where(x < knots[0], knots[0], jnp.where(x > knots[-1], knots[-1], x))
@@ -65,8 +63,11 @@ def _jitted_integrals(x: Array, knots: Array, degree: int) -> Array:
     return onwards[..., :count] * (knots[degree + 1 :] - knots[:count]) / (degree + 1)
 
 
+_jitted_integrals = compiled(_integrals, static_argnums=(2,))
+
+
 def _checked_knots(knots: ArrayLike, degree: int) -> Array:
-    knots = as_floats("knots", knots, (None,))
+    knots = as_floats("knots", knots, (None,), per_bin=False)
     if degree not in range(100):
         raise InputError(f"degree must be a whole number, zero or more, not {degree!r}")
     if len(knots) < degree + 2:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
+from jaxunfold._core.indexes import text_labels
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.errors import InputError
 
@@ -31,6 +32,8 @@ class Parameters(Pytree):
         cls, names: tuple[str, ...] | None, initial: InitialLike, bounds: BoundsLike, frozen: str | Iterable[str]
     ) -> Parameters:
         """From a user's arguments. Without `names` they are the keys of `initial`, or else p0, p1, ..."""
+        if (labels := text_labels(initial)) is not None:
+            initial = dict(zip(labels, as_floats("initial", initial, (None,), per_bin=False), strict=True))
         if isinstance(initial, Mapping):
             names = names or tuple(map(str, initial))
             if set(initial) != set(names) or not names:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, replace, to_host
+from jaxunfold._core.compiling import refuse_fork
 from jaxunfold._core.objective import Walls
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning
@@ -240,6 +241,7 @@ _jitted_call = jax.jit(lambda shape, points, params: shape(points, params))
 
 def _evaluate(shape: ShapeLike, points: Float[Array, " point"], params: Float[Array, " shape"]) -> Array:
     """Concrete for concrete input, also inside a caller's `jit`."""
+    refuse_fork()
     with jax.ensure_compile_time_eval():
         return to_host(_jitted_call(shape, points, params))
 

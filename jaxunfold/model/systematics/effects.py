@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, Scalar, is_traced, name_bins, replace
+from jaxunfold._core.compiling import refuse_fork
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
@@ -122,6 +123,7 @@ class WeightFunction(Weights):
         return jnp.log(keep_positive(self._unclipped(xi))) * np.ones(self.reco)
 
     def bind(self, context: Context) -> Effect:
+        refuse_fork()
         weights = self._unclipped(jnp.asarray(context.centre))
         if weights.ndim > 1:
             raise InputError(f"{context.label} has weights of shape {weights.shape}, not one for each reco bin")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
-from jaxunfold._core.indexes import aligned
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace, unlabelled
+from jaxunfold._core.compiling import refuse_fork
+from jaxunfold._core.indexes import aligned, in_name_order, is_pandas
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import BinsLike, as_binning
 from jaxunfold.detector.columns import Events, as_column
@@ -26,6 +27,10 @@ from jaxunfold.model.systematics.priors import STANDARD, FreeFactor, Normal, Pri
 from jaxunfold.model.systematics.variations import VariationLike
 from jaxunfold.model.systematics.weights import fit_events, fit_sets, monomials
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+Rows = TypeVar("Rows")
 Names: TypeAlias = str | Sequence[str]
 Priors: TypeAlias = Prior | Sequence[Prior]
 
@@ -90,9 +95,10 @@ class Systematic(Pytree):
 
     def weights(self, xi: ArrayLike) -> Float[Array, " reco"]:
         """The factor on each reco bin's signal at these parameter values."""
-        point = as_floats(f"the parameters of {self.name!r}", xi).ravel()
+        point = as_floats(f"the parameters of {self.name!r}", in_name_order(xi, self.names)).ravel()
         if len(point) != len(self.names):
             raise InputError(f"systematic {self.name!r} takes {len(self.names)} values, not {len(point)}")
+        refuse_fork()
         return jnp.exp(sum(effect.log_weights(point[np.array(own)]) for effect, own in self.effects))
 
     @classmethod
@@ -117,12 +123,14 @@ class Systematic(Pytree):
         """
         label = f"systematic {name!r}"
         count = len(_names(name))
-        places = as_floats(f"points of {label}", points, per_bin=False)
+        if sum(map(is_pandas, (points, histograms, variances))) > 1:
+            points, histograms, variances = aligned(points=points, histograms=histograms, variances=variances)
+        places = as_floats(f"points of {label}", in_name_order(points, _names(name), -1), per_bin=False)
         places = as_floats(f"points of {label}", places[:, None] if places.ndim == 1 else places, (None, count))
-        origin = _per_parameter(f"nominal of {label}", nominal, count)
+        origin = _per_parameter(f"nominal of {label}", nominal, _names(name))
         contents, carried = _read_sets(f"histograms of {label}", histograms, len(places))
         if variances is not None:
-            carried = as_floats(f"variances of {label}", variances, contents.shape, nonnegative=True)
+            carried = as_floats(f"variances of {label}", _listed(variances), contents.shape, nonnegative=True)
         _check_degree(label, degree)
         if not is_traced(places):
             spread = (places - places.mean(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-300)
@@ -165,7 +173,7 @@ class Systematic(Pytree):
             reach = np.abs(drawn - sampled.centre).max(initial=0) / sampled.width
             if reach > min(sampled.bounds[1] + 1e-6, FURTHEST_DRAW):
                 raise InputError(f"values of {label} lie outside the distribution given as sampled")
-        origin = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, 1)
+        origin = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, _names(name))
         terms = monomials(((drawn - origin) / sampled.width)[:, None], degree)
         sums = [add_at(slot, factors * term, bins.size + 1)[1:] for term in terms.T]
         events = add_at(slot, None, bins.size + 1)[1:]
@@ -189,14 +197,14 @@ class Systematic(Pytree):
         """The weights `offset + slopes * (xi - nominal)`; with several names, `slopes[parameter, bin]`."""
         label = f"systematic {name!r}"
         count = len(_names(name))
-        coefficients = as_floats(f"slopes of {label}", slopes)
+        coefficients = as_floats(f"slopes of {label}", in_name_order(slopes, _names(name)))
         if count > 1 and (coefficients.ndim != 2 or len(coefficients) != count):
             raise InputError(f"slopes of {label} must have shape ({count}, bins), not {coefficients.shape}")
         coefficients = coefficients.reshape(count, 1, -1)
         offsets = as_floats(f"offset of {label}", offset).ravel()
         if 1 not in (offsets.size, coefficients.shape[-1]) and offsets.size != coefficients.shape[-1]:
             raise InputError(f"{label} has {offsets.size} offsets for {coefficients.shape[-1]} bins")
-        origin = _per_parameter(f"nominal of {label}", nominal, count)
+        origin = _per_parameter(f"nominal of {label}", nominal, _names(name))
         return cls(name, prior, Polynomial(coefficients, origin, offsets), group=group, profiled=profiled)
 
     @classmethod
@@ -217,7 +225,7 @@ class Systematic(Pytree):
         return cls(
             name,
             prior,
-            WeightFunction(function, tuple(arguments), isinstance(name, str)),
+            WeightFunction(function, unlabelled("arguments", tuple(arguments)), isinstance(name, str)),
             group=group,
             profiled=profiled,
         )
@@ -293,6 +301,7 @@ class Systematic(Pytree):
         named = (
             backgrounds if isinstance(backgrounds, Mapping) else {} if backgrounds is None else {UNNAMED: backgrounds}
         )
+        named = {key: _listed(replicas) for key, replicas in named.items()}
         counts |= set(map(len, named.values()))
         if named and len(counts) == 1:
             label = f"backgrounds of {name!r}"
@@ -364,8 +373,9 @@ def _names(name: Names) -> tuple[str, ...]:
     return names
 
 
-def _per_parameter(name: str, given: ArrayLike, count: int) -> Float[Array, " own"]:
-    values = as_floats(name, given).ravel()
+def _per_parameter(name: str, given: ArrayLike, names: tuple[str, ...]) -> Float[Array, " own"]:
+    count = len(names)
+    values = as_floats(name, in_name_order(given, names)).ravel()
     if len(values) not in (1, count):
         raise InputError(f"{name} must have {count} values, not {len(values)}")
     return values * np.ones(count)
@@ -377,20 +387,28 @@ def _check_degree(label: str, degree: int) -> None:
 
 
 def _by_background(name: str, given: CountsLike | None) -> variations.ByBackground:
+    def flat(label: str, counts: CountsLike) -> Array:
+        return as_flat_counts(label, counts, predicted=True).counts
+
     def checked(label: str, counts: CountsLike) -> Array | dict[str, Array]:
         if isinstance(counts, Mapping):
-            return {str(key): as_flat_counts(f"{label}[{key!r}]", part).counts for key, part in counts.items()}
-        return as_flat_counts(label, counts).counts
+            return {str(key): flat(f"{label}[{key!r}]", part) for key, part in counts.items()}
+        return flat(label, counts)
 
     named = {} if given is None else given if isinstance(given, Mapping) else {UNNAMED: given}
     return {str(key): checked(f"{name}[{key!r}]", counts) for key, counts in named.items()}
+
+
+def _listed(rows: Rows) -> Rows | list[pd.Series]:
+    """A DataFrame, which would iterate over the names of its columns, as a list of its rows."""
+    return [row.rename(None) for _, row in rows.iterrows()] if is_pandas(rows) and rows.ndim == 2 else rows
 
 
 def _read_sets(name: str, histograms: Sequence[CountsLike], count: int) -> tuple[Array, Array]:
     """The contents and variances, as [point, bin]."""
     if len(histograms) != count:
         raise InputError(f"{name} must have a row for each of the {count} points, but has {len(histograms)}")
-    sets = [as_flat_counts(f"row {k} of {name}", one, nonnegative=True) for k, one in enumerate(histograms)]
+    sets = [as_flat_counts(f"row {k} of {name}", one, nonnegative=True) for k, one in enumerate(_listed(histograms))]
     for k, one in enumerate(sets):
         if len(one) != len(sets[0]):
             raise InputError(f"{name} differ in length: row {k} has {len(one)} bins, and row 0 has {len(sets[0])}")

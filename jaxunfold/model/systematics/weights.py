@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, Scalar, namespace
+from jaxunfold._core.compiling import jit_for_users
 from jaxunfold.model.systematics.priors import Prior
 
 # No simulation set changes a bin twentyfold, so real weights are never altered.
 SAFELY_POSITIVE = 0.05
 
 
-@jax.jit
+@jit_for_users
 def keep_positive(weights: Float[Array, "*bin"]) -> Float[Array, "*bin"]:
     """The weights themselves from 0.05 up; below that, a smooth continuation that never reaches zero."""
     below = jnp.minimum(weights / SAFELY_POSITIVE - 1, 0.0)
     return jnp.where(below < 0, SAFELY_POSITIVE / (1 - below + below**2), weights)
 
 
-@jax.jit
+@jit_for_users
 def polynomial_weights(
     xi: ArrayLike, coefficients: Float[Array, "parameter power bin"], offset: Scalar = 1.0
 ) -> Float[Array, " bin"]:
     """offset + the sum of `coefficients[k, p - 1, bin] * xi[k]**p`, kept positive."""
     point = jnp.atleast_1d(jnp.asarray(xi, float))
     terms = (point[k] ** (p + 1) * coefficients[k, p] for k, p in np.ndindex(coefficients.shape[:2]))
-    return keep_positive(offset + sum(terms))
+    return keep_positive(jnp.asarray(offset + sum(terms)))
 
 
 def monomials(points: Array, degree: int) -> Array:
