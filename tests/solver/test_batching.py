@@ -1,4 +1,6 @@
+import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +15,8 @@ from jaxunfold.solver import batching, checkpoints
 from jaxunfold.solver.batching import map_batched
 from tests.problems import COUNTS, MATRIX
 from tests.solver.sharded_job import job
+
+ROOT = Path(__file__).parents[2]
 
 
 def affine(shared, row):
@@ -61,20 +65,37 @@ def test_an_interrupted_scan_resumes_and_other_data_start_afresh(tmp_path, monke
     np.testing.assert_array_equal(other.values, ju.scan(model, COUNTS + 1, **grid).values)
 
 
-def test_two_processes_with_two_devices_each_equal_one_device(tmp_path):
+@contextlib.contextmanager
+def two_processes(arguments, folder, devices):
+    """Runs Python with `arguments(address, process)` twice on this machine, while the block does."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-m", "tests.solver.sharded_job", address, str(tmp_path)]
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen([*command, str(k)], env=environment, cwd=root) for k in range(2)]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
+    commands = [[sys.executable, *arguments(address, str(k))] for k in range(2)]
+    processes = [subprocess.Popen(command, env=environment, cwd=folder) for command in commands]
     try:
-        expected = job()
+        yield
         assert [process.wait(400) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
+
+
+def test_the_manual_s_job_for_several_hosts(tmp_path):
+    script = re.search(r"```py\n(# job.py.*?)```", (ROOT / "docs" / "scale.md").read_text("utf-8"), re.DOTALL)[1]
+    (tmp_path / "job.py").write_text(script)
+    model = ju.Model(ju.Response(MATRIX), ju.LogTikhonov(0.01, 1))
+    model.save(tmp_path / "model.npz")
+    np.save(tmp_path / "counts.npy", COUNTS)
+    with two_processes(lambda address, process: ["job.py", address, "2", process], tmp_path, 1):
+        expected = ju.scan(model, COUNTS, tau=np.geomspace(1e-4, 1, 200))
+    np.testing.assert_allclose(ju.load(tmp_path / "scan.npz").values, expected.values, rtol=1e-6)
+
+
+def test_two_processes_with_two_devices_each_equal_one_device(tmp_path):
+    with two_processes(lambda address, process: ["-m", "tests.solver.sharded_job", address, ".", process], tmp_path, 2):
+        expected = job()
     for k in range(2):
         found = np.load(tmp_path / f"{k}.npz")
         assert found["devices"] == 4
