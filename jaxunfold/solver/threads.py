@@ -32,28 +32,31 @@ def _blas() -> ThreadpoolController:
 class _OneBlasThread:
     """A context without BLAS's own threads, which spin between calls on cores that XLA needs.
 
-    The setting may be the process's, but only the thread that made it can undo it. So one thread at a time makes it.
+    The setting is the process's, so the first of several threads to enter makes it, and the last to leave undoes it.
+    A change while another thread is inside BLAS can crash OpenBLAS.
     """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.owner: int | None = None
-        self.depth = 0
-        self.setting = contextlib.ExitStack()
+        self.users = 0
+        self.setting: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     def __enter__(self) -> None:
         with self.lock:
-            if self.owner is None:
-                self.setting.enter_context(_blas().limit(limits=1))
-                self.owner = threading.get_ident()
-            self.depth += self.owner == threading.get_ident()
+            if not self.users:
+                self.setting = _blas().limit(limits=1)
+                # threadpoolctl 3.8 ignores all other threads until the one that made a change has ended a block.
+                with _blas().limit():
+                    pass
+            self.users += 1
 
     def __exit__(self, *exception: object) -> None:
         with self.lock:
-            self.depth -= self.owner == threading.get_ident()
-            if not self.depth:
-                self.setting.close()
-                self.owner = None
+            self.users -= 1
+            if not self.users:
+                # The end of its block restores what was before.
+                with self.setting:
+                    pass
 
 
 one_blas_thread = _OneBlasThread()

@@ -14,7 +14,8 @@ from jaxunfold import plot
 from jaxunfold._core.arrays import replace
 from jaxunfold.detector.binning import Stacked
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Older versions of Matplotlib call names that pyparsing has since deprecated.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*deprecated.* use :DeprecationWarning")
 
 AWKWARD = r"_$\oops$"
 EDGES = np.geomspace(1, 1e4, 5)

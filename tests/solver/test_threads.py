@@ -43,9 +43,7 @@ def test_threads_may_leave_in_any_order(before):
     with ThreadPoolExecutor(1) as other:
         with one_blas_thread:
             other.submit(one_blas_thread.__enter__).result()
-            with one_blas_thread:
-                pass
-            assert blas_threads() <= {1}
+        assert blas_threads() <= {1}
         other.submit(one_blas_thread.__exit__).result()
     assert blas_threads() == before
 
