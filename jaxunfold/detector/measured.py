@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, replace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, assembled, is_traced, name_bins
 from jaxunfold._core.indexes import is_pandas
 from jaxunfold.detector.binning import Binning, Numbered, Stacked
 from jaxunfold.detector.counts import Counts, has_variances
@@ -54,7 +54,7 @@ def as_measured(
         return Counts(values.ravel(), None if given.variance is None else given.variance.ravel(), given.left_out)
     if nonnegative and name.partition("[")[0] == "counts" and not is_traced(values):
         _warn_of_thousands(name, values)
-    return Counts(values.ravel())
+    return assembled(Counts, counts=values.ravel(), variance=None, left_out=np.zeros(()))
 
 
 def as_values(name: str, values: CountsLike, binning: Binning, *, nonnegative: bool = False) -> Float[Array, " bin"]:
@@ -83,7 +83,7 @@ def as_rows(name: str, rows: ArrayLike | Sequence[CountsLike], binning: Binning,
     given = Counts(rows) if has_variances(rows) else None
     values = as_floats(name, rows if given is None else given.counts, (None, binning.size), nonnegative=nonnegative)
     variance = None if given is None else given.variance
-    return replace(Counts(0.0), counts=values, variance=variance, left_out=values[:, 0] * 0)
+    return assembled(Counts, counts=values, variance=variance, left_out=values[:, 0] * 0)
 
 
 def _warn_of_thousands(name: str, counts: Array) -> None:
@@ -92,7 +92,7 @@ def _warn_of_thousands(name: str, counts: Array) -> None:
     Expected counts are fractional too, but have more digits or just one decimal; steps for finite differences lie next
     to whole numbers.
     """
-    if (counts == np.rint(counts)).all():
+    if not np.count_nonzero(counts % 1):
         return
     possible = (counts == np.round(counts, 3)) & (counts < 1000) & ((counts >= 1) | (counts == 0))
     suspect = (counts != np.round(counts, 1)) & (np.abs(counts - np.round(counts)) > 0.0105)
