@@ -2,11 +2,14 @@
 
 import copy
 import datetime
+import math
 import pickle
+import re
 
 import astropy.units as u
 import h5py
 import hist
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,7 +19,7 @@ from matplotlib.figure import Figure
 import jaxunfold as ju
 from jaxunfold.cli import main
 from tests.detector.test_inputs import RECO_EDGES, TRUE_EDGES, filled, table
-from tests.problems import BASE
+from tests.problems import BASE, smearing
 
 EDGES = np.array([0.0, 1, 2])
 RESPONSE = ju.Response(BASE, EDGES * u.TeV, EDGES * u.TeV)
@@ -360,3 +363,12 @@ def test_ogip_files_take_units_and_refuse_weights(tmp_path):
     assert data.counts.tolist() == [120, 180] and data.exposure == pytest.approx(2e4 * 120)
     with pytest.raises(ju.InputError, match="weighted"):
         ju.io.write_ogip(tmp_path, response, 2 * data.response.count([1.5e9]), **exposure)
+
+
+@both
+def test_simulation_errors_need_no_array_larger_than_a_few_matrices(method):
+    matrix = smearing(np.linspace(0, 200, 201), 1000)
+    response = ju.Response.from_migrations(np.round(1e4 * matrix), np.full(200, 1e4))
+    program = str(jax.make_jaxpr(lambda counts: method(response, counts).covariance)(np.full(1000, 50.0)))
+    sizes = [math.prod(map(int, shape.split(","))) for shape in set(re.findall(r"f64\[([\d,]+)\]", program))]
+    assert matrix.size <= max(sizes) <= 10 * matrix.size

@@ -51,7 +51,7 @@ class PseudoData:
         variance = self.model.response.variance if self.model is not None and self.simulation else None
         return len(self.priors) + (0 if variance is None else 4 * len(entries(variance).data))
 
-    def draw(self, n: int, weights: Scalar) -> tuple[Float[Array, "toy reco"], Float[Array, "toy reco"] | None]:
+    def draw(self, n: int, weights: Scalar = 1.0) -> tuple[Float[Array, "toy reco"], Float[Array, "toy reco"] | None]:
         """Numbers of events that have these `weights`, and off counts where the background has an off region."""
         means = self.expected
         if (model := self.model) is None:
