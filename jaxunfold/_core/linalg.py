@@ -64,7 +64,7 @@ def _on_stacks(lapack: Callable[..., Result], in_lanes: Callable[..., Result] | 
     return function
 
 
-def _eliminate(table: Array, k: Array) -> tuple[Array, Array]:
+def _eliminate(table: Array, k: Array) -> tuple[jax.Array, jax.Array]:
     """One Gauss-Jordan step on [row, column, lane], leaving the inverse's column in place of column k."""
     pivot = jnp.where(table[k, k] > 0, table[k, k], jnp.nan)
     in_row, in_column = (jnp.arange(size) == k for size in table.shape[:2])
@@ -75,7 +75,7 @@ def _eliminate(table: Array, k: Array) -> tuple[Array, Array]:
 
 def _solve_in_lanes(matrices: Array, vectors: Array) -> Array:
     table = jnp.concatenate([matrices, vectors[:, :, None]], axis=2).transpose(1, 2, 0)
-    table, _ = lax.scan(lambda t, k: (_eliminate(t, k)[0], None), table, jnp.arange(len(table), dtype="uint32"))
+    table, _ = lax.scan(_eliminate, table, jnp.arange(len(table), dtype="uint32"))
     return table[:, -1].T
 
 
@@ -85,11 +85,11 @@ def _invert_in_lanes(matrices: Array) -> tuple[Array, Array]:
     return table.transpose(2, 0, 1), jnp.log(pivots).sum(axis=0)
 
 
-def _solve_one(matrix: Array, vector: Array) -> Array:
+def _solve_one(matrix: jax.Array, vector: Array) -> Array:
     return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), vector)
 
 
-def _invert_one(matrix: Array) -> tuple[Array, Array]:
+def _invert_one(matrix: jax.Array) -> tuple[Array, Array]:
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
     return cho_solve((factor, True), jnp.eye(len(matrix))), 2 * jnp.log(jnp.diagonal(factor)).sum()
 
@@ -107,6 +107,11 @@ def in_any_lane(flag: Array) -> Array:
 @in_any_lane.def_vmap
 def _over_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return in_any_lane(flags.any()), False
+
+
+def outer(left: Array, right: Array) -> Array:
+    """For vectors of either kind of array."""
+    return left[:, None] * right
 
 
 def weigh(weights: Array, x: Array) -> Array:

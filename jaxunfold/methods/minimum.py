@@ -48,7 +48,7 @@ def optimum(problem: Problem, goal: float = EXACT_GOAL) -> Minimum:
     regularizer = problem.model.penalizer
     if not problem.model.spectrum.needs_continuation or regularizer.strength is None:
         return minimum(problem, problem.start(), goal)
-    path = {regularizer.strength: jnp.reshape(regularizer.numbers()[regularizer.strength], 1)}
+    path: dict[str, Array] = {regularizer.strength: jnp.reshape(regularizer.numbers()[regularizer.strength], 1)}
     found = jax.tree.map(lambda leaf: leaf[0], follow(problem, path, goal))
     return found._replace(x=implicit(problem, found.x))
 

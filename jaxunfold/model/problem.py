@@ -141,7 +141,7 @@ class Problem(Objective):
         return self._first_order(x)[1]
 
     def expand(self, x: Float[Array, " parameter"], exact: Bool[Array, ...] | bool) -> Expansion:
-        return self.expand_recalling(x, jnp.asarray(exact), None, np.True_)[0]
+        return self.expand_recalling(x, jnp.asarray(exact), None, np.array(True))[0]
 
     def empty_memory(self) -> Memory | None:
         """A'WA changes only as the expected counts do, and those settle long before the spectrum."""
@@ -189,7 +189,7 @@ class Problem(Objective):
             return (columns.T * weights if weights.ndim == 1 else columns.T @ weights) @ columns
         scale = model.signal_weights(xi)
         if weights.ndim == 2:
-            return model.matrix_at(xi).T @ (weights * jnp.outer(scale, scale)) @ model.matrix_at(xi)
+            return model.matrix_at(xi).T @ (weights * scale * jnp.reshape(scale, (-1, 1))) @ model.matrix_at(xi)
         if self.pairs is not None:
             return (weights * scale**2 @ self.pairs).reshape(model.spectrum.size, -1)
         columns = model.matrix_at(xi)

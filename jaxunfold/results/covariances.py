@@ -41,6 +41,10 @@ def add_variance(
     return covariance + xp.where(np.eye(covariance.shape[-1], dtype=bool), variance[..., None], 0.0)
 
 
+def magnitude(x: Array) -> Array:
+    return namespace(x).abs(x)
+
+
 def entrywise(function: Callable[[Array], Array], matrix: Array | Sparse) -> Array | Sparse:
     """Apply a function that keeps zero at zero to the entries of a dense or sparse matrix."""
     if isinstance(matrix, Sparse):
@@ -63,7 +67,7 @@ def transform_covariance(matrix: Array | Sparse, covariance: Array) -> Array:
     """M C M', in which only the rows that draw on an unmeasured bin have an infinite variance."""
     xp = namespace(matrix, covariance)
     half = along_last_axis(matrix, finite_part(covariance))
-    unmeasured = along_last_axis(entrywise(abs, matrix), 1.0 * xp.isinf(variances(covariance))) > 0
+    unmeasured = along_last_axis(entrywise(magnitude, matrix), 1.0 * xp.isinf(variances(covariance))) > 0
     return add_variance(along_last_axis(matrix, half.swapaxes(-1, -2)), xp.where(unmeasured, np.inf, 0.0))
 
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
 from jaxunfold._core.display import Displayed, Rows
 from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
@@ -132,7 +132,7 @@ class Estimate(Displayed, Pytree):
         return transform_covariance(self._checked_matrix(matrix), self.full_covariance)
 
     def _checked_matrix(self, matrix: Array | Sparse) -> Array | Sparse:
-        matrix = matrix if isinstance(matrix, Sparse) else namespace(matrix).asarray(matrix, dtype=float)
+        matrix = matrix if isinstance(matrix, Sparse) else as_floats("matrix", matrix)
         size = self.values.shape[-1]
         if len(matrix.shape) != 2 or matrix.shape[1] != size:
             raise InputError(f"matrix must have shape (any, {size}), but has shape {matrix.shape}")
@@ -369,7 +369,8 @@ class Estimate(Displayed, Pytree):
 
         Args:
             theory: in the bins and units of `values`, as an array or a histogram.
-            covariance: T, the theory's own, as a matrix or a vector of variances.
+            covariance: T, the theory's own, as a matrix or a vector of variances. By default, the variances of a
+                histogram of weighted events.
             smear: False takes the theory as it is, with `covariance` for C. So does a result without `smearing`.
             fitted_parameters: how many of the theory's were fitted to these data.
         """
@@ -492,7 +493,7 @@ class Derived(Estimate):
         covariance = self.parent.covariance_of(self.step.pull(self.parent.values, rows))
         if self.area_variance is None:
             return covariance
-        unmeasured = abs(rows) @ (1.0 * (self.area_variance == np.inf)) > 0
+        unmeasured = rows**2 @ (1.0 * (self.area_variance == np.inf)) > 0
         covariance = covariance + (rows * finite_part(self.area_variance)) @ rows.T
         return add_variance(covariance, namespace(unmeasured).where(unmeasured, np.inf, 0.0))
 
@@ -517,7 +518,7 @@ class Derived(Estimate):
             down, up = (xp.copysign(xp.sqrt(half**2 + z**2 * extra), half) for half in (down, up))
         low = xp.where(self.errors == np.inf, -np.inf, self.values - down)
         # An end that was zero must stay so, whatever the rounding.
-        low = xp.where(step.reach(abs(ends[0])) == 0, xp.minimum(low, 0.0), low)
+        low = xp.where(step.reach(xp.abs(ends[0])) == 0, xp.minimum(low, 0.0), low)
         high = xp.where(self.errors == np.inf, np.inf, self.values + up)
         return xp.where(step.keeps_sign(ends[0] < 0), xp.maximum(low, 0.0), low), high
 

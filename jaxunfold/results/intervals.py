@@ -197,7 +197,7 @@ def carried(step: Step, values: Array, errors: Array | None, ends: Ends, new_err
     xp = namespace(step, values, ends)
     down = finite_part(values - ends[0])
     up = finite_part(ends[1] - values)
-    total = abs(step.total(values))
+    total = xp.abs(step.total(values))
     mean = step.reach(up + down) / (2 * total)
     lean = along_last_axis(step.matrix, up - down) / (2 * total)
     if errors is not None:

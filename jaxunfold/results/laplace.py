@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import inverse_and_logdet, weigh
+from jaxunfold._core.linalg import inverse_and_logdet, outer, weigh
 from jaxunfold._core.objective import Operator, add_diagonal, damped, formed, hessian_diagonal
+from jaxunfold.detector.matrices import ratio
 from jaxunfold.model.problem import Problem
 from jaxunfold.results.covariances import square_root, symmetric_power
 from jaxunfold.results.linearisation import BIN_WIDTH, SIMULATION, Linearisation, shared_out
@@ -116,6 +117,12 @@ def propagate(problem: Problem, x: Float[Array, " parameter"], normal: Laplace) 
             covariance += turns.T @ turns
     if model.spectrum.is_binned:
         covariance = add_diagonal(covariance, jnp.where(normal.blind[: len(covariance)], jnp.inf, 0.0))
+    elif model.spectrum.profiles_limits:
+        # A logarithm's error vanishes with its bin. One that may be empty is known to one event, as a free bin is.
+        values = model.reported(x)
+        variance = hessian_diagonal(covariance)
+        missing = jnp.maximum(ratio(1.0, model.efficiency) ** 2 - variance, 0.0)
+        covariance = add_diagonal(covariance, jnp.where(variance > values**2, missing, 0.0))
     return Propagation(covariance, gain, unfitted, turns)
 
 
@@ -181,9 +188,9 @@ def linearise(problem: Problem, x: Float[Array, " parameter"], values: Float[Arr
     weighted = weigh(misfit.information(expected), problem.jacobian(x) * normal.free).T
 
     hessian, free = exact_hessian(problem, x)
-    pulled = to_reported(problem, x, inverse_and_logdet(restrict(formed(hessian), free))[0] * jnp.outer(free, free))
+    pulled = to_reported(problem, x, inverse_and_logdet(restrict(formed(hessian), free))[0] * outer(free, free))
     gain = pulled @ weighted
-    nominal = x.at[size:].set(0.0)
+    nominal = jnp.asarray(x).at[size:].set(0.0)
     xi = model.nuisances(nominal)
     reporting = model.spectrum.reporting
     folding = (model.matrix_at(xi).T * model.signal_weights(xi)).T if reporting is None else reporting.folding
@@ -198,7 +205,7 @@ def linearise(problem: Problem, x: Float[Array, " parameter"], values: Float[Arr
 
     own_shifts = shared_out(normal.covariance[:, size:], normal.covariance[size:, size:])
     shifts = jnp.zeros((sources.size, len(values))).at[sources.free].set(to_reported(problem, x, own_shifts).T)
-    parts = {}
+    parts: dict[str, Array] = {}
     if propagation.unfitted is not None and propagation.gain is not None:
         if len(sources.fixed):
             root = sources.root if sources.held_root is None else symmetric_power(sources.root @ sources.root.T, 0.5)
@@ -206,7 +213,7 @@ def linearise(problem: Problem, x: Float[Array, " parameter"], values: Float[Arr
             shifts = shifts.at[sources.fixed].set(held_shifts)
         if reporting is not None:
             width_shift = propagation.gain @ reporting.bin_width_shift
-            parts[BIN_WIDTH] = jnp.outer(width_shift, width_shift)
+            parts[BIN_WIDTH] = outer(width_shift, width_shift)
     if model.has_prediction_variance:
         fixed_gain = to_reported(problem, x, normal.covariance - own_shifts @ own_shifts.T) @ weighted
         parts[SIMULATION] = model.simulation_covariance(model.values(x), fixed_gain)

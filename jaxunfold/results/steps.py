@@ -14,6 +14,7 @@ from jaxunfold.results.covariances import (
     along_last_axis,
     entrywise,
     finite_part,
+    magnitude,
     transform_covariance,
     variances,
 )
@@ -45,7 +46,7 @@ class Step(Pytree):
 
     def reach(self, sizes: Float[Array, "... bin"]) -> Float[Array, "... new"]:
         """|matrix| @ sizes."""
-        return along_last_axis(entrywise(abs, self.matrix), sizes)
+        return along_last_axis(entrywise(magnitude, self.matrix), sizes)
 
     def push(self, at: Float[Array, "... bin"], rows: Float[Array, "... k bin"]) -> Float[Array, "... k new"]:
         """The Jacobian at the spectrum `at`, applied to each of `rows`."""
@@ -74,7 +75,7 @@ class Step(Pytree):
     def lift(self, at: Float[Array, "... bin"]) -> Float[Array, "... bin new"]:
         """The matrix that spreads a change of each new value over its bins, in proportion to `at`."""
         xp = namespace(self, at)
-        shares = abs(at) + 1e-12 * abs(at).max(axis=-1, keepdims=True) + 1e-100
+        shares = xp.abs(at) + 1e-12 * xp.abs(at).max(axis=-1, keepdims=True) + 1e-100
         if self.shift is not None:
             roots = xp.sqrt(shares)[:, None]
             scaled = dense(self.matrix) * roots.T

@@ -122,7 +122,8 @@ def map_batched(
     compute: Callable[[int], Result] = run_chunk
     if checkpoint is not None:
         program = _run.outermost.lower(function, lanes, mesh, shared, inputs(0))
-        compute = Checkpoints(checkpoint, program, (shared, rows)).around(compute)
+        kept: Checkpoints[Result] = Checkpoints(checkpoint, program, (shared, rows))
+        compute = kept.around(compute)
     starts = range(0, count, size)
     with one_blas_thread:
         return gather(zip(starts, in_order(compute, starts, workers), strict=True), count, progress)

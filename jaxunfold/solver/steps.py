@@ -95,4 +95,5 @@ def bounded_step(
         blocked = room <= length
         return jnp.where(blocked, limit, step + length * move), free & ~blocked, length < 1
 
-    return lax.while_loop(lambda state: state[2], advance, (jnp.zeros_like(x), free, wanted))[0]
+    start: tuple[Array, Array, Array] = (jnp.zeros_like(x), free, wanted)
+    return lax.while_loop(lambda state: state[2], advance, start)[0]

@@ -33,24 +33,30 @@ class _OneBlasThread:
     """A context without BLAS's own threads, which spin between calls on cores that XLA needs.
 
     The setting is the process's, so the first of several threads to enter makes it, and the last to leave undoes it.
+    A change while another thread is inside BLAS can crash OpenBLAS.
     """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.users = 0
-        self.setting = contextlib.ExitStack()
+        self.setting: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     def __enter__(self) -> None:
         with self.lock:
             if not self.users:
-                self.setting.enter_context(_blas().limit(limits=1))
+                self.setting = _blas().limit(limits=1)
+                # threadpoolctl 3.8 ignores all other threads until the one that made a change has ended a block.
+                with _blas().limit():
+                    pass
             self.users += 1
 
     def __exit__(self, *exception: object) -> None:
         with self.lock:
             self.users -= 1
             if not self.users:
-                self.setting.close()
+                # The end of its block restores what was before.
+                with self.setting:
+                    pass
 
 
 one_blas_thread = _OneBlasThread()

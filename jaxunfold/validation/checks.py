@@ -101,7 +101,7 @@ def closure(analysis: Analysis, model: Model, truth: Array, independent: Respons
         return Check("closure", "FAIL", "the fit of the independent simulation did not converge")
     if analysis.bins is not None and analysis.bins is not model.response.true_bins:
         generated = reported(refined(independent, generated), finest(independent).true_bins, analysis.bins)
-    pulls = ratio(abs(result.values - generated), result.errors)
+    pulls = ratio(np.abs(result.values - generated), result.errors)
     worst = int(pulls.argmax())
     chance = min(np.isfinite(result.errors).sum() * chi2_survival(pulls[worst] ** 2, 1), 1.0)
     finding = f"another simulation unfolds to within {pulls[worst]:.1f} errors of its truth (bin {worst})"

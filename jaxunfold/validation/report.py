@@ -144,6 +144,10 @@ def _panels() -> np.ndarray:
 
 
 def _encoded(ax: Axes) -> str:
+    from matplotlib.figure import Figure
+
     image = io.BytesIO()
-    ax.figure.savefig(image, format="png", dpi=110)
+    figure = ax.get_figure()
+    assert isinstance(figure, Figure)
+    figure.savefig(image, format="png", dpi=110)
     return base64.b64encode(image.getvalue()).decode()

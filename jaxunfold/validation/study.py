@@ -44,7 +44,7 @@ class Study(Displayed, Pytree):
     @property
     def measured(self) -> Array:
         """The bins that the response sees, and whose errors are finite. Only these count in a verdict."""
-        return ~(np.isinf(self.errors[self.converged]).any(axis=0) | self.unmeasured)
+        return np.logical_not(np.isinf(self.errors[self.converged]).any(axis=0) | self.unmeasured)
 
     @property
     def bias(self) -> Array:

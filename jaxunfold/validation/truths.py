@@ -38,9 +38,7 @@ def refined(response: Response, truth: Float[Array, " true"]) -> Float[Array, " 
     parts = Geometry.of(fine.true_bins)
     shares = parts.volumes if fine.simulated is None else fine.simulated
     shares = np.where(np.bincount(groups, shares)[groups] > 0, shares, 1.0)
-    slope, curvature = coarse.derivatives(np.log(np.maximum(truth, 1e-300) / np.bincount(groups, shares)))
-    # The lesser of the slopes to either side, so that a step or a line tilts no bin.
-    slope = np.sign(slope) * np.clip(abs(slope) - abs(curvature) / 2, 0.0, 10.0)
+    slope = coarse.limited_slopes(np.log(np.maximum(truth, 1e-300) / np.bincount(groups, shares))).clip(-10, 10)
     offsets = (parts.middles - coarse.middles[groups]) / coarse.widths[groups]
     shares = shares * np.exp((slope[groups] * offsets).sum(axis=1))
     return truth[groups] * ratio(shares, np.bincount(groups, shares)[groups])

@@ -147,7 +147,7 @@ _TABLE = [
         "slices", Slices, "outer inner labels units", lambda outer, inner, **rest: Slices(outer, inner, **rest), rank=1
     ),
     Kind("merged grid", MergedGrid, "grid groups", caches="first_cells", rank=1),
-    Kind("numbered bins", Numbered, "size=bins", lambda bins: Numbered(bins)),
+    Kind("numbered bins", Numbered, "size=bins names", lambda bins, names=None: Numbered(bins, names)),
     Kind(
         "stacked bins",
         Stacked,
@@ -193,7 +193,7 @@ _TABLE = [
     Kind("ridge", Ridge, "tau"),
     Kind("log-normal", LogNormal, "tau log_reference root floor description"),
     Kind("free bins", Bins, "nonnegative", caches="bounded count"),
-    Kind("splines", Splines, f"{_BASIS} log_f", caches="quadrature at_nodes control span bin_count"),
+    Kind("splines", Splines, f"{_BASIS} log_f", caches="quadrature at_nodes control efficiency span bin_count"),
     Kind(
         "shaped splines",
         ShapedSplines,

@@ -100,7 +100,8 @@ def _sources(model: Model, found: Derivatives) -> dict[str, Float[Array, "true t
 
     sources = {}
     known = None if model.backgrounds is None else model.backgrounds.variance
-    variances = [each for each in (known, model.off and model.off.alpha * model.off.mean) if each is not None]
+    measured = None if model.off is None else model.off.alpha * model.off.mean
+    variances = [each for each in (known, measured) if each is not None]
     if variances:
         sources["background"] = sandwich(found.by_background, sum(variances[1:], variances[0]))
     if found.simulation is not None:

@@ -13,8 +13,9 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, is_traced, name_bins
 from jaxunfold._core.compiling import compiled
+from jaxunfold._core.linalg import outer
 from jaxunfold._core.sparse import dense
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
@@ -67,7 +68,7 @@ def checked_prior(model: Model, iterations: int, prior: CountsLike | None) -> Fl
     prior = response.simulated if prior is None else prior
     if prior is None:
         return np.ones(response.shape[1])
-    start = as_measured("prior", prior, response.true_bins, nonnegative=True).counts
+    start = as_values("prior", prior, response.true_bins, nonnegative=True)
     if not is_traced(start, response) and (stuck := (start == 0) & (response.efficiency > 0)).any():
         raise InputError(f"prior must be positive, but is 0 in {name_bins(stuck)}, where it would stay")
     return start
@@ -120,8 +121,9 @@ def _differentiate(model: Model, counts: Array, prior: Array, iterations: int) -
         return lax.scan(update, start, (folded_probes, pulled_probes), iterations)
 
     probes = [jnp.zeros((iterations, size)) if needs_matrix else None for size in (reco, true)]
+    background = jnp.asarray(background_of(model))
     values, pull_back, (spectra, ratios) = jax.vjp(
-        unfolded, counts, jnp.asarray(background_of(model)), *probes, jnp.zeros(true), has_aux=True
+        unfolded, counts, background, probes[0], probes[1], jnp.zeros(true), has_aux=True
     )
     gain, by_background, by_folded, by_pulled, by_sum = jax.vmap(pull_back)(jnp.eye(true))
 
@@ -145,11 +147,12 @@ def _simulation_covariance(response: Response, along: Callable[[Array], Array]) 
         if generated is None:
             return covariance, None
         # The migrating events are part of the generated ones, so both fluctuate together.
-        cross = jnp.outer(slope @ (variance - generated * cells / 2), slope @ cells)
+        cross = outer(slope @ (variance - generated * cells / 2), slope @ cells)
         return covariance - cross - cross.T, None
 
     columns = (jnp.eye(true), dense(response.matrix).T, dense(response.variance).T, response.generated_variance)
-    return lax.scan(add_column, jnp.zeros((true, true)), columns)[0]
+    nothing: Array = jnp.zeros((true, true))
+    return lax.scan(add_column, nothing, columns)[0]
 
 
 def _reciprocal(x: Array) -> Array:

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
 from jaxunfold._core.linalg import weigh
-from jaxunfold.detector.measured import CountsLike, as_measured
+from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
@@ -51,7 +51,7 @@ def wiener_svd(
     signal = response.simulated if signal is None else signal
     if signal is None:
         raise InputError("the filter needs the expected spectrum: pass signal, or a response with simulated")
-    spectrum = as_measured("signal", signal, response.true_bins).counts
+    spectrum = as_values("signal", signal, response.true_bins)
     differences = _differences(order, len(spectrum))
     xp = namespace(matrix, measured, noise, spectrum, differences, offset)
 
@@ -78,6 +78,6 @@ def _differences(order: int | ArrayLike, size: int) -> Float[Array, "true true"]
             raise InputError("the matrix given as order is singular: add a small number to its diagonal")
         return matrix
     if order not in (0, 1, 2):
-        raise InputError(f"order must be 0, 1, 2 or a matrix, but is {order}")
+        raise InputError(f"order must be 0, 1, 2 or a matrix, but is {order!r}")
     slope = np.eye(size, k=1) - np.eye(size)
-    return {0: np.eye(size), 1: slope, 2: NUDGE * np.eye(size) - slope[:-1].T @ slope[:-1]}[order]
+    return [np.eye(size), slope, NUDGE * np.eye(size) - slope[:-1].T @ slope[:-1]][(0, 1, 2).index(order)]

@@ -115,12 +115,12 @@ def _rescaling(stretch: Stretch) -> np.ndarray:
     """
     size = stretch.position.shape[-1]
 
-    def spread(x: np.ndarray) -> np.ndarray:
+    def spread(x: Array) -> Array:
         x = x[:, x.shape[1] // 5 :].reshape(-1, size)
         x = x - x.mean(axis=0)
         return (x.T @ x + 5 * np.eye(size)) / (len(x) + 5)
 
-    def power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    def power(matrix: Array, exponent: float) -> np.ndarray:
         strengths, directions = np.linalg.eigh(matrix)
         return directions * np.maximum(strengths, 1e-12 * strengths[-1]) ** exponent @ directions.T
 

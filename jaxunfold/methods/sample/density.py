@@ -122,7 +122,7 @@ class LogDensity(Density):
             log_jacobian = log_slope.sum()
             offset = model.penalizer.offset
             own = values if offset is None else jnp.log(1 + values / offset)
-        x = jnp.append(own, y[model.spectrum.size :])
+        x: Array = jnp.append(own, y[model.spectrum.size :])
         if (ranges := _Ranges.of(self.problem)) is not None:
             x, log_slope = ranges(x)
             log_jacobian += log_slope
@@ -198,7 +198,7 @@ class _Ranges(NamedTuple):
         x = self.origin + jnp.where(between, self.length * ndtr(y), self.slope * softplus(y))
         return jnp.where(self.bounded, x, y), jnp.sum(self.bounded * jnp.where(between, -(y**2) / 2, log_sigmoid(y)))
 
-    def inverse(self, x: Array) -> Array:
+    def inverse(self, x: Array) -> jax.Array:
         """Of a point that is moved clear of the bounds."""
         between = ndtri(0.05 + 0.9 * jnp.clip((x - self.origin) / self.length, 0.0, 1.0))
         beyond = _unsoftplus(jnp.maximum(self.slope * (x - self.origin), 0.01))

@@ -1,7 +1,9 @@
 """A leapfrog integrator that bounces off a spline's walls."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,9 @@ from jax import lax
 
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.objective import Walls
+
+if TYPE_CHECKING:
+    from blackjax.mcmc.integrators import IntegratorState
 
 MOST_BOUNCES = 100
 
@@ -20,13 +25,14 @@ def bouncing_leapfrog(walls: Walls) -> Callable:
         position, momentum, time, bounces = state
         approach = -(walls.matrix @ momentum) * jnp.sign(time)
         until = jnp.where(approach > 0, jnp.maximum(walls.clearance(position), 0.0) / approach, jnp.inf)
-        normal, hits = walls.matrix[until.argmin()], until.min() < jnp.abs(time)
+        normal = walls.matrix[until.argmin()]
+        hits = until.min() < jnp.abs(time)
         flown = jnp.where(hits, jnp.sign(time) * until.min(), time)
         reflected = momentum - 2 * (normal @ momentum) / (normal @ normal) * normal
         return position + flown * momentum, jnp.where(hits, reflected, momentum), time - flown, bounces + 1
 
     def integrator(log_density: Callable, kinetic_energy: Callable) -> Callable:
-        def step(state: Any, size: Array) -> Any:
+        def step(state: IntegratorState, size: Array) -> IntegratorState:
             start = (state.position, state.momentum + size / 2 * state.logdensity_grad, size, 0)
             position, momentum, left, _ = lax.while_loop(lambda s: (s[2] != 0) & (s[3] < MOST_BOUNCES), glide, start)
             height, gradient = jax.value_and_grad(log_density)(position)

@@ -79,6 +79,7 @@ def strict_bounds(start: Fit, plan: Plan, inner: Binning) -> Estimate:
     shares = np.maximum(cells.report, 0.0)
     contents = start.values @ ratio(shares, shares.sum(axis=1, keepdims=True))
     without_signal = _inputs(free, cells, start.trial, 0 * contents).shifts
+    runs, widths = _falling(inner, len(contents)) if start.assume == "falling" else ([], None)
     signed = model.likelihood.signed
     for _ in range(MOST_ROUNDS):
         inputs = _inputs(free, cells, start.trial, contents)
@@ -92,7 +93,8 @@ def strict_bounds(start: Fit, plan: Plan, inner: Binning) -> Estimate:
             covariance=inputs.covariance if signed else None,
             shifts=inputs.shifts,
             proportional=(inputs.shifts != without_signal).any(axis=1),
-            **(_falling(inner, len(contents)) if start.assume == "falling" else {}),
+            runs=runs,
+            widths=widths,
         )
         moved = (inputs.matrix @ (bounds.best() - contents)) ** 2 / np.maximum(start.refolding.variance, 1e-300)
         contents = bounds.best()
@@ -119,7 +121,7 @@ def strict_bounds(start: Fit, plan: Plan, inner: Binning) -> Estimate:
     return Estimate(values, total, model.bins, "none: errors are half the 68% bounds", labels=labels, record=record)
 
 
-def _falling(bins: Binning, cells: int) -> dict[str, Array | list[np.ndarray]]:
+def _falling(bins: Binning, cells: int) -> tuple[list[np.ndarray], Array | None]:
     """The runs along which the density never rises, and the cells' widths. An open bin has no density."""
     if any(isinstance(part, Boxes) and part.ndim > 1 for part in bins.species):
         raise InputError('assume="falling" needs true bins along one axis: use "nothing"')
@@ -128,7 +130,7 @@ def _falling(bins: Binning, cells: int) -> dict[str, Array | list[np.ndarray]]:
     for (numbers,), edges in bins.lines():
         widths[numbers] = np.diff(finite_edges(edges))
         runs.append(numbers[np.isfinite(np.diff(edges))])
-    return {"runs": runs, "widths": widths}
+    return runs, widths
 
 
 class _Inputs(NamedTuple):

@@ -161,7 +161,7 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         species=species,
         trends=trends,
         sides=xp.pad(outer.sides, ((0, 0), (len(inner.reference), 0))),
-        looseness=looseness + (alike @ abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
+        looseness=looseness + (alike @ xp.abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
         steps=steps,
         borders=borders,
         moments=inner.moments,
@@ -227,7 +227,8 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) ->
         growth = parts.growth(geometry, logarithms - xp.log(parts.summed(growth * shares)))
     # Entries that change steeply say nothing of the efficiency, which is interpolated on its own.
     efficiency = matrix.sum(axis=0)
-    seen = parts.growth(geometry, xp.log(efficiency + LEAST_ENTRY * efficiency.max()))
+    slopes = geometry.limited_slopes(xp.log(efficiency + LEAST_ENTRY * efficiency.max()))
+    seen = xp.exp((parts.offsets * slopes[parts.parents]).sum(axis=1))
     columns = growth * (matrix / parts.summed(growth * shares))[:, parts.parents]
     for _ in range(BALANCING_STEPS):
         columns = columns * ratio(seen, columns.sum(axis=0))
@@ -261,7 +262,10 @@ def _outer(source: Response, geometry: Geometry, reference: Array) -> _Outer:
     reco, size = source.shape
     axes = geometry.middles.shape[1]
     if source.outside is None:
-        return _Outer(*map(np.zeros, [(reco, 0), 0, (0, 0), (0, size), (0, axes)]), np.zeros(0, bool))
+        none = np.zeros(0)
+        return _Outer(
+            none.reshape(reco, 0), none, none.reshape(0, 0), none.reshape(0, size), none.reshape(0, axes), none > 0
+        )
     outside = source.outside.on_scale_of(reference)
     xp = namespace(outside, reference)
     sides = np.flatnonzero(_sides(source))
@@ -333,7 +337,7 @@ def _steps(geometry: Geometry, positions: Array, species: Array) -> tuple[Array,
     axes, cells = geometry.borders
     distance = positions[:, axes] - positions[cells, axes]
     own = species[geometry.species[cells]].T > 0.5
-    at = own & (abs(distance) < 1e-9)
+    at = own & (distance**2 < 1e-18)
     return 1.0 * (own & (distance > -1e-9)), at / at.sum(axis=0)
 
 

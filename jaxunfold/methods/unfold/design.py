@@ -153,7 +153,7 @@ def _variance_bound(misfit: Misfit, expected: Array) -> Float[Array, " reco"]:
     return errors * (jnp.abs(covariance) @ (1 / errors))
 
 
-def _round(plan: Plan, problem: Problem, held: Array) -> tuple[Array, Design]:
+def _round(plan: Plan, problem: Problem, held: Array) -> tuple[jax.Array, Design]:
     """One Gauss-Newton step of the profiled nuisances, on only that part of the counts which no spectrum can give.
 
     The prior must not take part: with many events it would measure any nuisance that makes a spectrum less smooth.

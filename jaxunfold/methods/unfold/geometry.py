@@ -65,13 +65,25 @@ class Geometry(NamedTuple):
 
     def derivatives(self, values: Float[Array, "... bin"]) -> tuple[Array, Array]:
         """The first and second derivative [..., bin, axis] of a parabola through the neighbours, per bin width."""
+        places, lower, upper = self._steps(values)
+        half = (upper - lower) / (places[..., 2] - places[..., 0])
+        return lower - half * (places[..., 0] + places[..., 1]), 2 * half
+
+    def limited_slopes(self, values: Float[Array, "... bin"]) -> Float[Array, "... bin axis"]:
+        """The first derivative, but none beside a step or a peak: van Leer's limiter, J. Comput. Phys. 23, 276."""
+        xp = namespace(self, values)
+        _, lower, upper = self._steps(values)
+        most = 2 * xp.minimum(xp.abs(lower), xp.abs(upper)) * (lower * upper > 0)
+        return xp.clip(self.derivatives(values)[0], -most, most)
+
+    def _steps(self, values: Float[Array, "... bin"]) -> tuple[Array, Array, Array]:
+        """The places of the three neighbours, in the bin's widths, and the two slopes between them."""
         known = self.neighbours[..., 0] != self.neighbours[..., 2]
         places = self.middles[self.neighbours, np.arange(known.shape[1])[:, None]]
         places = (places - self.middles[..., None]) / self.widths[..., None] + ~known[..., None] * np.arange(3)
         left, middle, right = (values[..., self.neighbours[..., k]] for k in range(3))
-        first = (middle - left) / (places[..., 1] - places[..., 0])
-        half = ((right - middle) / (places[..., 2] - places[..., 1]) - first) / (places[..., 2] - places[..., 0])
-        return first - half * (places[..., 0] + places[..., 1]), 2 * half
+        lower = (middle - left) / (places[..., 1] - places[..., 0])
+        return places, lower, (right - middle) / (places[..., 2] - places[..., 1])
 
 
 class Parts(NamedTuple):

@@ -332,7 +332,7 @@ def _checked(
 ) -> np.ndarray:
     if value is None:
         value = np.full([size or 0 for size in shape], default)
-    return np.asarray(as_floats(name, value, shape, **signs))
+    return np.asarray(as_floats(name, value, shape, unit=None, **signs))
 
 
 def _checked_covariance(covariance: ArrayLike, extra: Float[np.ndarray, " reco"]) -> Float[np.ndarray, "reco reco"]:

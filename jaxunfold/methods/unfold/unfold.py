@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxunfold._core.arrays import is_traced, memoized, name_bins, replace
+from jaxunfold._core.arrays import Array, is_traced, memoized, name_bins, replace
 from jaxunfold._core.compiling import compiled
 from jaxunfold.detector.binning import Binning, BinsLike, as_binning
 from jaxunfold.detector.measured import CountsLike
@@ -86,7 +86,7 @@ class Unfolder:
         cells, self.inner_bins = _cells(response, chosen)
         self.plan = Plan(self.model.bare, cells, SMOOTH if assume == "smooth" else RESOLVED)
 
-    def __call__(self, counts: CountsLike, off_counts: np.ndarray | None = None) -> Estimate:
+    def __call__(self, counts: CountsLike, off_counts: Array | None = None) -> Estimate:
         trial = Trial.single(self.model, counts)._replace(off_counts=off_counts)
         with blas_threads_for(len(self.plan.cells.reference)):
             design, found = self.designed(trial)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import abc
-import functools
 from typing import ClassVar, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
+from jaxunfold._core.compiling import jit_for_users
+from jaxunfold._core.linalg import outer
 from jaxunfold._core.sparse import dense, diagonal
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import LEAST_OFFSET, Cells, Regularizer
@@ -38,7 +38,9 @@ class _Smoothing(Regularizer):
         if order not in (0, 1, 2, 3):
             raise InputError(f"order must be 0 (size), 1 (slope), 2 (curvature) or 3, not {order!r}")
         self.tau = as_floats("tau", tau, (), positive=True)
-        self.differences, self.ends, self.order = None, ends, int(order)
+        self.differences = None
+        self.ends = ends
+        self.order = int(order)
 
     @property
     def _bound(self) -> Differences:
@@ -63,7 +65,7 @@ class _Smoothing(Regularizer):
         return unseen_directions(self.order, self.ends)
 
     def hessian_at(self, x: Array) -> Array:
-        return dense(self._bound.gram) * jnp.outer(self._stretch, self._stretch) * (1 / self.tau)
+        return dense(self._bound.gram) * outer(self._stretch, self._stretch) * (1 / self.tau)
 
     def diagonal_at(self, x: Array) -> Array:
         return diagonal(self._bound.gram) * self._stretch**2 / self.tau
@@ -80,15 +82,16 @@ class Tikhonov(_Smoothing):
     """
 
     bias: Array | None
-    origin: Array | None
-    widths: Array | None
+    origin: Array
+    widths: Array
 
     is_quadratic: ClassVar[bool] = True
 
     def __init__(self, tau: ArrayLike, ends: str = "free", order: int = 2, bias: ArrayLike | None = None):
         super().__init__(tau, ends, order)
         self.bias = None if bias is None else as_floats("bias", bias).ravel()
-        self.origin = self.widths = None
+        self.origin = np.zeros(1)
+        self.widths = np.ones(1)
 
     def bind(self, cells: Cells) -> Self:
         return replace(
@@ -136,10 +139,11 @@ class LogTikhonov(_Smoothing):
         super().__init__(tau, ends, order)
         self.d = as_floats("d", d, (), nonnegative=True)
         self.reference = None if reference is None else as_floats("reference", reference, positive=True).ravel()
-        self.origin, self.per_bin = None, per_bin
+        self.origin = np.zeros(1)
+        self.per_bin = per_bin
 
     def check(self, name: str, values: ArrayLike) -> Array:
-        return as_floats(name, values, nonnegative=True) if name == "d" else super().check(name, values)
+        return as_floats(name, values, nonnegative=True, per_bin=False) if name == "d" else super().check(name, values)
 
     def bind(self, cells: Cells) -> Self:
         xp = namespace(self.reference, cells)
@@ -178,13 +182,13 @@ def _holds_counts(log_reference: Array, log_widths: Array, cells: Cells) -> Arra
     return holds_counts
 
 
-@functools.partial(jax.jit, static_argnames=("ends", "order"))
+@jit_for_users
 def tikhonov_penalty(f: ArrayLike, tau: ArrayLike, ends: str = "free", order: int = 2) -> Array:
     """norm(C f)^2 / (2 tau): the penalty of `Tikhonov`, with its arguments, on equal bins."""
     return Tikhonov(tau, ends, order)(f)
 
 
-@functools.partial(jax.jit, static_argnames=("ends", "order"))
+@jit_for_users
 def log_tikhonov_penalty(
     f: ArrayLike,
     tau: ArrayLike,

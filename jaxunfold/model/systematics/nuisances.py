@@ -32,7 +32,7 @@ class Stack(NamedTuple):
     """Effects of one kind along a first axis, and for each the numbers of its parameters."""
 
     effect: Effect
-    index: Int[Array, "effect own"]
+    places: Int[Array, "effect own"]
 
 
 class Nuisance(NamedTuple):
@@ -203,7 +203,10 @@ class Nuisances(Pytree):
 
         def paired(effect: Effect, own: Array, values: Array) -> Array:
             pairs = zip(effect.change(own, values), pull, strict=True)
-            return sum((jnp.sum(part * weight) for part, weight in pairs if part is not None), jnp.zeros(()))
+            return sum(
+                (jnp.sum(part * weight) for part, weight in pairs if part is not None and weight is not None),
+                jnp.zeros(()),
+            )
 
         second = jax.vmap(jax.jacfwd(jax.grad(paired, (1, 2)), 1), (0, 0, None))
         twice = jnp.zeros((self.size, self.size))

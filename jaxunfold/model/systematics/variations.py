@@ -200,7 +200,7 @@ def _difference(context: Context, variation: Variation) -> Matrix:
     bins = _datasets(context.label, variation, nominal.reco_bins)
     blocks = []
     for number, (name, span) in enumerate(bins.slices.items()):
-        block = np.zeros((span.stop - span.start, nominal.shape[1]))
+        block: Array = np.zeros((span.stop - span.start, nominal.shape[1]))
         if name in variation:
             own = variation[name]
             _check_fits(f"{context.label}, for {name!r},", own, nominal, bins.parts[name])

@@ -39,6 +39,12 @@ def test_a_perfect_detector_returns_its_counts():
     np.testing.assert_allclose(result.errors, np.sqrt(counts), rtol=0.1)
 
 
+@pytest.mark.parametrize("efficiency", [[0.01, 1, 1, 1, 1, 0.01], [0.3, 0.9, 0.3, 0.9, 0.3, 0.9]])
+def test_an_efficiency_that_jumps_adds_no_error(efficiency):
+    result = ju.unfold(ju.Response(np.diag(efficiency), np.arange(7)), 2e4 * np.array(efficiency))
+    np.testing.assert_allclose(result.errors**2, 2e4 / np.array(efficiency), rtol=0.05)
+
+
 def test_noise_free_counts_have_the_errors_of_real_ones():
     real = ju.toys(RESPONSE, PROMPT.truth, 64, expected=PROMPT.expected).errors
     np.testing.assert_allclose(ju.unfold(RESPONSE, PROMPT.expected).errors, np.median(real, axis=0), rtol=0.15)
