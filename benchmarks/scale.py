@@ -69,11 +69,7 @@ def long_scan(fits):
 def million_fits():
     (tenth, _, _), (whole, peak, results) = (_in_new_process(f"long_scan({fits})") for fits in (10**5, 10**6))
     yield Row("a million fits | ten times a tenth of them", whole, 10 * tenth, None, True)
-    if jax.default_backend() == "cpu":
-        yield Row("a million fits: peak GiB beyond their results | 1 GiB", peak - results, 1, 1, True)
-    else:
-        on_cpu = _in_new_process("long_scan(10**6)", JAX_PLATFORMS="cpu")[0]
-        yield Row("a million fits | this machine's CPU", whole, on_cpu, 20)
+    yield Row("a million fits: peak GiB beyond their results | 1 GiB", peak - results, 1, 1, True)
 
 
 def two_devices():
