@@ -122,8 +122,9 @@ def _differentiate(model: Model, counts: Array, prior: Array, iterations: int) -
 
     probes = [jnp.zeros((iterations, size)) if needs_matrix else None for size in (reco, true)]
     inputs = (counts, jnp.asarray(background_of(model)), *probes, jnp.zeros(true))
-    values, pull_back, (spectra, ratios) = jax.vjp(lambda inputs: unfolded(*inputs), inputs, has_aux=True)
-    gain, by_background, by_folded, by_pulled, by_sum = jax.vmap(pull_back)(jnp.eye(true))[0]
+    values, pull_back, history = jax.vjp(unfolded, *inputs, has_aux=True)
+    spectra, ratios = history
+    gain, by_background, by_folded, by_pulled, by_sum = jax.vmap(pull_back)(jnp.eye(true))
 
     def along(direction: Array) -> Float[Array, "true reco"]:
         """d values / d x, where x[i] adds `direction` to row i of the matrix."""
