@@ -8,7 +8,9 @@ import pytest
 
 matplotlib.use("Agg")
 # The tests' own programs run once, so they are compiled quickly; the package's set their own level.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0"
+)
 # Several workers share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -61,7 +61,10 @@ def jit_for_users(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
 
 def _options() -> dict[str, int | bool | str]:
-    """On a CPU these compile our programs up to three times faster, and run them no slower."""
+    """These compile our programs several times faster, and run them no slower."""
+    if jax.default_backend() == "gpu":
+        # Otherwise kernels are generated and timed for each of many small matrix products, which can take a minute.
+        return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
     if jax.default_backend() != "cpu":
         return {}
     # That pass splits each sum of over 32 numbers into several kernels.
