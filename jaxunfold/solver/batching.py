@@ -138,11 +138,15 @@ def _map_lanes(
             return jax.vmap(one)(rows)
         return lax.map(one, rows, batch_size=lanes if lanes > 1 else None)
 
+    def shard(*inputs: Shared | Rows) -> Result:
+        # The compiler of JAX 0.11.2 crashes if a shard uses an input of size zero.
+        return local(*jax.tree.map(lambda leaf: leaf if np.size(leaf) else np.zeros(leaf.shape, leaf.dtype), inputs))
+
     if mesh is None:
         return local(shared, rows)
     whole = PartitionSpec()
     split = PartitionSpec("rows")
-    results = jax.shard_map(local, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)(shared, rows)
+    results = jax.shard_map(shard, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)(shared, rows)
     return lax.with_sharding_constraint(results, NamedSharding(mesh, whole)) if mesh.is_multi_process else results
 
 

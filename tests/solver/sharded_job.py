@@ -21,6 +21,7 @@ def job():
     return {
         "scan": scan(),
         "toys": ju.toys(model(), TRUTH, 50).bias,
+        "default": ju.toys(ju.Response(MATRIX), TRUTH, 8).values,
         "chains": ju.sample(model(), COUNTS, chains=3, draws=300, method="hmc").draws,
     }
 
