@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -139,8 +140,9 @@ def _map_lanes(
         return lax.map(one, rows, batch_size=lanes if lanes > 1 else None)
 
     def shard(*inputs: Shared | Rows) -> Result:
-        # The compiler of JAX 0.11.2 crashes if a shard uses an input of size zero.
-        return local(*jax.tree.map(lambda leaf: leaf if np.size(leaf) else np.zeros(leaf.shape, leaf.dtype), inputs))
+        # JAX 0.11.2 crashes if a shard uses an input of size zero. Without the jit, its constants would be inputs too.
+        inputs = jax.tree.map(lambda leaf: leaf if leaf.size else jnp.zeros(leaf.shape, leaf.dtype), inputs)
+        return jax.jit(local)(*inputs)
 
     if mesh is None:
         return local(shared, rows)
