@@ -1,8 +1,6 @@
 """What each constant of a prior of `unfold` trades: the tables of `coverage`, with one constant changed at a time.
 
 python -m benchmarks.calibrate {resolved,smooth} [--toys 200] [--seeds 1 2 3] [constant=value ...]
-
-The constants were set so that no change by half gains width without losing a coverage target.
 """
 
 import argparse
@@ -29,7 +27,7 @@ def resolved(options):
         return trials.Outcome(*np.array(outcomes).T), is_smooth, np.array([case.resolution > 1 for case in cases])
 
     wide, is_smooth, blurred = measured(features.cases)
-    sharp, _, sharp_blurred = measured(features.sharp_cases)
+    sharp, _, sharp_blurred = measured(lambda seed: [*features.sharp_cases(seed), *features.crowded_cases(seed)])
     validations = [ju.validate(each.response, each.expected, n=options.toys) for each in held_out()[:3]]
     return {
         "Worst bin, 68%": wide.worst_68.min(),

@@ -58,6 +58,7 @@ def own(seed):
 TABLES = {
     "features": lambda options: by_resolution(features.cases, options),
     "sharp": lambda options: by_resolution(features.sharp_cases, options),
+    "crowded": lambda options: by_resolution(features.crowded_cases, options),
     "scenarios": lambda options: one_by_one(stored() + held_out(), options),
     "bare": lambda options: one_by_one(held_out(simulated=False), options),
     "others": lambda options: one_by_one(own(options.seeds[0]), options),

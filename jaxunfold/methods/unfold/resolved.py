@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import inverse_and_logdet
+from jaxunfold._core.linalg import cholesky, inverse_and_logdet
 from jaxunfold._core.objective import add_diagonal, hessian_diagonal
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.prior import Prior, Sight
 
 # The square of a significance counts only above this, two standard deviations, so that noise widens nothing.
 NOISE = 4.0
-# A cell's window reaches as far as its overlap, smoothed once more, is above this: about nine resolutions.
-WINDOW_REACH = 1e-4
 
 
 class Resolved(Prior):
@@ -27,13 +25,20 @@ class Resolved(Prior):
     # Everything as wide as the resolution is free by so many times what the counts can measure,
     floor: float = 5.5
     # and by so many times more for each standard deviation of a feature nearby, or of any residual.
-    growth: float = 3.5
+    growth: float = 3.0
     far_growth: float = 2.0
     # The pilot hides a feature that it can mimic, as near the ends of the range. The floor grows by up to this there.
     hidden: float = 3.0
-    # The standard deviations of a line and of an edge, in units of the size that the counts suggest.
-    line: float = 20.0
-    edge: float = 5.0
+    # Lines and edges are sought in what this share of that freedom leaves unexplained,
+    share: float = 0.39
+    # and count where the square of their significance is above these.
+    line_noise: float = 2.0
+    edge_noise: float = 0.8
+    # Their standard deviation is `sharp` times their fitted size, which is at most `largest` times the feature nearby.
+    sharp: float = 4.5
+    largest: float = 2.5
+    # The pilot mimics an endpoint. So near where the counts vanish, an edge of this relative size needs no evidence.
+    endpoint: float = 5.0
     # The standard deviation of the third and fourth polynomial, and that of single cells relative to the floor.
     waves: float = 0.08
     white: float = 0.05
@@ -41,85 +46,79 @@ class Resolved(Prior):
     def freedom(
         self, cells: Cells, pilot: Float[Array, " cell"], sight: Sight
     ) -> tuple[Float[Array, "cell cell"], Float[Array, "cell wave"]]:
-        features = _Features.of(sight)
+        per_error = sight.per_error
+        strength = pilot * per_error
+        nearby, reach = _nearby(sight)
         anywhere = jnp.maximum(sight.significance**2 - NOISE, 0.0).max()
-        factors = jnp.sqrt(self.floor**2 + self.growth**2 * features.nearby + self.far_growth**2 * anywhere)
-        shown = _shown(cells, pilot, sight)
+        factors = jnp.sqrt(self.floor**2 + self.growth**2 * nearby + self.far_growth**2 * anywhere)
+        shown = _Leftover.of(sight, strength[:, None] * cells.trends.pilot).information + 0.01
         covariance = sight.resolved(factors * jnp.clip(shown.mean() / shown, 1.0, self.hidden))
-        single = self.white**2 * hessian_diagonal(covariance) + self.line**2 * _lines(sight, features)
+        waves = self.waves * cells.trends.waves
+
+        modest = self.share**2 * covariance * per_error * per_error[:, None]
+        root = cholesky(add_diagonal(modest, 1e-10 * hessian_diagonal(modest) + 1e-12))
+        relative = jnp.concatenate([cells.trends.pilot, waves, cells.sides.T], axis=1)
+        leftover = _Leftover.of(sight, jnp.concatenate([root, strength[:, None] * relative], axis=1))
+        most = self.largest**2 * nearby
+        lines = jnp.minimum(_squared_size(leftover.score, leftover.information, self.line_noise), most)
+        single = (
+            self.white**2 * hessian_diagonal(covariance) + self.sharp**2 * lines * sight.alone**2 / sight.neighbours
+        )
         if cells.steps.shape[1]:
-            covariance += self.edge**2 * _edges(cells, pilot, sight, features)
-        return add_diagonal(covariance, single), self.waves * cells.trends.waves
+            sizes = _squared_size(*leftover.along(strength[:, None] * cells.steps), self.edge_noise)
+            expected = sight.overlap @ strength
+            lost = jnp.clip(-sight.significance * expected / (expected**2 + 1), 0.0, 1.0)
+            edges = jnp.minimum(sizes, most / (expected + 1e-9) ** 2 @ cells.borders)
+            edges += self.endpoint**2 * (reach * lost[:, None] ** 8).max(axis=0) @ cells.borders
+            steps = self.sharp * pilot[:, None] * cells.steps
+            covariance += steps * (edges / (sight.neighbours @ cells.borders)) @ steps.T
+        return add_diagonal(covariance, single), waves
 
 
-class _Features(NamedTuple):
-    """The significances less their local mean, which leaves what is about as narrow as the resolution.
+def _nearby(sight: Sight) -> tuple[Float[Array, " cell"], Float[Array, "cell cell"]]:
+    """The largest square of a significance near each cell, less its local mean; and how near cells are, from 0 to 1."""
+    mean = sight.overlap / sight.neighbours[:, None]
+    smoothed = mean @ sight.overlap
+    narrow = sight.overlap - smoothed
+    pattern = sight.significance - mean @ sight.significance
+    # A detector that confuses no cells leaves no pattern, and its rounding must not pass for one.
+    noise = hessian_diagonal(narrow) - (narrow * mean).sum(axis=1) + 1e-5
+    reach = jnp.minimum(smoothed / (hessian_diagonal(smoothed) + 1e-300), 1.0)
+    return (reach * jnp.maximum(pattern**2 / noise - NOISE / 2, 0.0)[:, None]).max(axis=0), reach
+
+
+class _Leftover(NamedTuple):
+    """What the counts still say of each cell, in units of `Sight.alone`, once some standard normal modes are fitted.
 
     Attributes:
-        templates: what a unit significance in each cell adds to `pattern`.
-        noise: the variance of `pattern`.
-        nearby: the largest square of a significance near each cell, above the noise.
+        shared: the significances that each mode gives.
+        absorbed: how far an excess in each cell moves each mode.
     """
 
-    pattern: Float[Array, " cell"]
-    templates: Float[Array, "cell cell"]
-    noise: Float[Array, " cell"]
-    windows: Float[Array, "cell cell"]
-    nearby: Float[Array, " cell"]
+    overlap: Float[Array, "cell cell"]
+    shared: Float[Array, "cell mode"]
+    absorbed: Float[Array, "cell mode"]
+    score: Float[Array, " cell"]
 
     @classmethod
-    def of(cls, sight: Sight) -> _Features:
-        mean = sight.overlap / sight.neighbours[:, None]
-        smoothed = mean @ sight.overlap
-        templates = sight.overlap - smoothed
-        pattern = sight.significance - mean @ sight.significance
-        # A detector that confuses no cells leaves no pattern, and its rounding must not pass for one.
-        noise = hessian_diagonal(templates) - (templates * mean).sum(axis=1) + 1e-5
-        reach = smoothed / (hessian_diagonal(smoothed) + 1e-300)
-        nearby = (jnp.minimum(reach, 1.0) * jnp.maximum(pattern**2 / noise - NOISE / 2, 0.0)[:, None]).max(axis=0)
-        return cls(pattern, templates, noise, reach / (reach + WINDOW_REACH), nearby)
+    def of(cls, sight: Sight, modes: Float[Array, "cell mode"]) -> _Leftover:
+        shared = sight.overlap @ modes
+        information = modes.T @ shared
+        absorbed = shared @ inverse_and_logdet(add_diagonal(information, 1 + 1e-12 * hessian_diagonal(information)))[0]
+        return cls(sight.overlap, shared, absorbed, sight.significance - absorbed @ (sight.significance @ modes))
 
-    def match(self, shapes: Array | None, windows: Float[Array, "cell shape"]) -> tuple[Array, Array, Array, Array]:
-        """Fits each of `shapes`, or each single cell, to the pattern in its window.
+    @property
+    def information(self) -> Float[Array, " cell"]:
+        """The variance of `score`: the share of an excess in a cell that the modes do not take."""
+        return jnp.maximum(1 - (self.shared * self.absorbed).sum(axis=1), 1e-6)
 
-        Returns the size, the energy that it explains, all the energy, and that of the noise.
-        """
-        templates = self.templates if shapes is None else self.templates @ shapes
-        rounding = 1e-5 * (1.0 if shapes is None else ((windows * shapes) ** 2).sum(axis=0)) + 1e-100
-        product = self.pattern @ (windows * templates)
-        size = product / ((windows * templates**2).sum(axis=0) + rounding)
-        return size, size * product + 1e-9, self.pattern**2 @ windows + 1e-9, self.noise @ windows
+    def along(self, shapes: Float[Array, "cell shape"]) -> tuple[Float[Array, " shape"], Float[Array, " shape"]]:
+        """`score` and `information` for these shapes in place of single cells."""
+        left = self.overlap - self.absorbed @ self.shared.T
+        least = 1e-9 * (shapes**2).sum(axis=0) + 1e-100
+        return self.score @ shapes, jnp.maximum((shapes * (left @ shapes)).sum(axis=0), least)
 
 
-def _shown(cells: Cells, pilot: Array, sight: Sight) -> Float[Array, " cell"]:
-    """The share of an excess in each cell that is left in the residual once the pilot has been fitted to it."""
-    folded = sight.columns @ (cells.trends.pilot * (pilot * sight.per_error)[:, None])
-    shared = sight.columns.T @ folded
-    information = folded.T @ folded
-    covariance = inverse_and_logdet(add_diagonal(information, 1 + 1e-12 * hessian_diagonal(information)))[0]
-    return 1.01 - (shared @ covariance * shared).sum(axis=1)
-
-
-def _lines(sight: Sight, features: _Features) -> Float[Array, " cell"]:
-    """The variance for a line in each cell: its squared size, if it explains all but a few per cent around it."""
-    size, explained, energy, noise = features.match(None, features.windows)
-    # A bump as wide as the resolution leaves a tenth unexplained, and gets a twentieth of the weight.
-    weight = jnp.exp(-30 * jnp.maximum(energy - explained - noise, 0.0) / explained)
-    return weight * jnp.maximum(1 - NOISE * noise / explained, 0.0) * (size * sight.alone) ** 2 / sight.neighbours
-
-
-def _edges(cells: Cells, pilot: Array, sight: Sight, features: _Features) -> Float[Array, "cell cell"]:
-    """The covariance for steps. Counts cannot tell a sharp one from a soft one, so the best one around counts."""
-    steps = pilot[:, None] * cells.steps
-    per_error = sight.per_error
-    windows = features.windows @ cells.borders
-    size, explained, energy, noise = features.match(steps * per_error[:, None], windows)
-    rivals = ((cells.borders > 0).T @ windows * cells.borders.max(axis=0)[:, None] * explained[:, None]).max(axis=0)
-    doubt = 4 * jnp.log(jnp.maximum(rivals / explained, 1.0)) + 1.5 * jnp.log(jnp.maximum(energy / explained, 1.0))
-    # An endpoint bends the pilot, and then no step fits well. Where the counts vanish, every step nearby counts.
-    expected = sight.overlap @ (pilot * per_error)
-    lost = jnp.clip(-sight.significance * expected / (expected**2 + 1), 0.0, 1.0)
-    near = windows / (windows + 100 * (1 - windows))
-    left = 1 - (near * lost[:, None]).max(axis=0)
-    weight = jnp.exp(-(left**2) * doubt) * jnp.maximum(1 - 0.3 * noise / explained, 0.0)
-    return steps * (weight * size**2 / (sight.neighbours @ cells.borders)) @ steps.T
+def _squared_size(score: Array, information: Array, noise: float) -> Array:
+    """Of each shape, if it alone is added. With `noise` = 1 this is the prior variance with the greatest evidence."""
+    return jnp.maximum(score**2 / information - noise, 0.0) / information

@@ -34,6 +34,19 @@ def test_lines_edges_and_endpoints_are_followed():
             assert (study.intervals[1, 0][:, case.truth == 0] == 0).mean(axis=0).min(initial=1) > 0.9
 
 
+@pytest.mark.parametrize("resolution", [0.4, 0.8])
+def test_sharp_features_are_followed_beside_each_other(resolution):
+    for case in features.crowded_cases(SEED):
+        if case.resolution == resolution:
+            assert study_of(case).coverage_at(0.95).min() > 0.85, case[:3]
+
+
+def test_a_line_that_the_pilot_partly_absorbs_is_followed():
+    for case in features.sharp_cases(SEED):
+        if case.resolution == 1.5 and case.kind == "line":
+            assert study_of(case).coverage_at(0.95).min() > 0.85, case[:3]
+
+
 def test_smooth_truths_cost_little_width():
     for case in features.cases(SEED):
         if case.kind == "smooth":
@@ -71,7 +84,7 @@ def test_smooth_is_sharper_than_iterative_bayes_and_covers():
 
 
 @pytest.mark.parametrize(("assume", "kind"), [("nothing", "line"), ("falling", "endpoint")])
-def test_strict_bounds_hold_what_the_default_cannot_see(assume, kind):
+def test_strict_bounds_hold_for_sharp_features(assume, kind):
     case = next(case for case in features.sharp_cases(SEED) if case.resolution == 1.5 and case.kind == kind)
     assert study_of(case, 30, assume=assume).coverage_at(0.95).min() > 0.85
 
