@@ -39,6 +39,8 @@ class Resolved(Prior):
     largest: float = 2.5
     # The pilot mimics an endpoint. So near where the counts vanish, an edge of this relative size needs no evidence.
     endpoint: float = 5.0
+    # One or two reco bins cannot show a shape, so this share of a feature that fills no more may be a line.
+    undersampled: float = 0.5
     # The standard deviation of the third and fourth polynomial, and that of single cells relative to the floor.
     waves: float = 0.08
     white: float = 0.05
@@ -61,6 +63,7 @@ class Resolved(Prior):
         leftover = _Leftover.of(sight, jnp.concatenate([root, strength[:, None] * relative], axis=1))
         most = self.largest**2 * nearby
         lines = jnp.minimum(_squared_size(leftover.score, leftover.information, self.line_noise), most)
+        lines += self.undersampled**2 * nearby * (sight.columns**4).sum(axis=0) ** 4
         single = (
             self.white**2 * hessian_diagonal(covariance) + self.sharp**2 * lines * sight.alone**2 / sight.neighbours
         )

@@ -34,7 +34,7 @@ def test_lines_edges_and_endpoints_are_followed():
             assert (study.intervals[1, 0][:, case.truth == 0] == 0).mean(axis=0).min(initial=1) > 0.9
 
 
-@pytest.mark.parametrize("resolution", [0.4, 0.8])
+@pytest.mark.parametrize("resolution", [0.2, 0.8])
 def test_sharp_features_are_followed_beside_each_other(resolution):
     for case in features.crowded_cases(SEED):
         if case.resolution == resolution:
