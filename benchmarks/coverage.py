@@ -59,6 +59,7 @@ TABLES = {
     "features": lambda options: by_resolution(features.cases, options),
     "sharp": lambda options: by_resolution(features.sharp_cases, options),
     "crowded": lambda options: by_resolution(features.crowded_cases, options),
+    "faint": lambda options: by_resolution(features.faint_cases, options),
     "scenarios": lambda options: one_by_one(stored() + held_out(), options),
     "bare": lambda options: one_by_one(held_out(simulated=False), options),
     "others": lambda options: one_by_one(own(options.seeds[0]), options),

@@ -109,6 +109,21 @@ def _over_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array, bo
     return in_any_lane(flags.any()), False
 
 
+@jax.custom_jvp
+def greatest(x: Array) -> Array:
+    """The maximum along the first axis.
+
+    JAX's own derivative divides by the number of entries that equal it. That is zero if the compiler computes
+    them twice and rounds differently.
+    """
+    return jnp.max(x, axis=0)
+
+
+@greatest.defjvp
+def _greatest_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return greatest(*primals), jnp.take_along_axis(tangents[0], jnp.argmax(primals[0], axis=0)[None], axis=0)[0]
+
+
 def outer(left: Array, right: Array) -> Array:
     """For vectors of either kind of array."""
     return left[:, None] * right

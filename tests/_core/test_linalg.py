@@ -21,3 +21,10 @@ def test_nested_batches_match_numpy_and_mark_indefinite_lanes(size):
     np.testing.assert_allclose(solution[:5], expected / scale @ vector, rtol=1e-8)
     np.testing.assert_allclose(logdet[:5], np.linalg.slogdet(good)[1], atol=1e-6)
     assert np.isnan(solution[5]).all() and np.isnan(logdet[5])
+
+
+def test_the_greatest_entries_take_the_whole_derivative():
+    x = np.random.default_rng(0).normal(size=(5, 3))
+    value, slope = jax.value_and_grad(lambda x: linalg.greatest(x).sum())(x)
+    assert np.isclose(value, x.max(axis=0).sum())
+    np.testing.assert_array_equal(slope, x == x.max(axis=0))

@@ -220,14 +220,16 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) ->
     parts = Parts.of(source.true_bins, max(ways, 2))
     shares = parts.growth(geometry, xp.log(reference / geometry.volumes))
     shares = shares / parts.summed(shares)[parts.parents]
-    logarithms = xp.log(matrix + LEAST_ENTRY * matrix.max(axis=1, keepdims=True) + 1e-300)
+    # Maxima are picked by index, for the reason that `linalg.greatest` gives.
+    largest = xp.take_along_axis(matrix, matrix.argmax(axis=1)[:, None], axis=1)
+    logarithms = xp.log(matrix + LEAST_ENTRY * largest + 1e-300)
     # A bin's column is a mean over its parts, so the column at its middle is found by a few corrections.
     growth = parts.growth(geometry, logarithms)
     for _ in range(2):
         growth = parts.growth(geometry, logarithms - xp.log(parts.summed(growth * shares)))
     # Entries that change steeply say nothing of the efficiency, which is interpolated on its own.
     efficiency = matrix.sum(axis=0)
-    slopes = geometry.limited_slopes(xp.log(efficiency + LEAST_ENTRY * efficiency.max()))
+    slopes = geometry.limited_slopes(xp.log(efficiency + LEAST_ENTRY * efficiency[efficiency.argmax()]))
     seen = xp.exp((parts.offsets * slopes[parts.parents]).sum(axis=1))
     columns = growth * (matrix / parts.summed(growth * shares))[:, parts.parents]
     for _ in range(BALANCING_STEPS):

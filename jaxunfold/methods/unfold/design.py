@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, replace
-from jaxunfold._core.linalg import cholesky, inverse_and_logdet, weigh
+from jaxunfold._core.linalg import cholesky, greatest, inverse_and_logdet, weigh
 from jaxunfold._core.objective import add_diagonal, hessian_diagonal
 from jaxunfold.detector.matrices import ratio
 from jaxunfold.methods.minimum import solved
@@ -105,11 +105,11 @@ def _design(plan: Plan, problem: Problem, held: Array, root: Array) -> tuple[Des
     weights = model.signal_weights(xi)
     expected = pilot.expected + cells.inside_share[0] * weights * inside
     # One count for each resolution element.
-    one_count = ratio(cells.matrix, cells.matrix.sum(axis=0)).max(axis=1) + 1e-9
+    one_count = greatest(ratio(cells.matrix, cells.matrix.sum(axis=0)).T) + 1e-9
     if model.backgrounds is not None:
         # And one for each background, or an empty control region would fix it at zero exactly.
         known = jnp.abs(model.backgrounds.known.T)
-        one_count = jnp.maximum(one_count, ratio(known, known.sum(axis=0)).max(axis=1))
+        one_count = jnp.maximum(one_count, greatest(ratio(known, known.sum(axis=0)).T))
     likelihood = Linearised(
         model.likelihood, jnp.maximum(pilot.expected, 0.0), problem.misfit.dispersion**2 * one_count
     )

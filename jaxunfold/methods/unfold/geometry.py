@@ -73,7 +73,8 @@ class Geometry(NamedTuple):
         """The first derivative, but none beside a step or a peak: van Leer's limiter, J. Comput. Phys. 23, 276."""
         xp = namespace(self, values)
         _, lower, upper = self._steps(values)
-        most = 2 * xp.minimum(xp.abs(lower), xp.abs(upper)) * (lower * upper > 0)
+        # The small slope that always passes keeps the result differentiable where the values are constant.
+        most = 2 * xp.minimum(xp.abs(lower), xp.abs(upper)) * (lower * upper > 0) + 1e-3
         return xp.clip(self.derivatives(values)[0], -most, most)
 
     def _steps(self, values: Float[Array, "... bin"]) -> tuple[Array, Array, Array]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import cholesky, inverse_and_logdet
+from jaxunfold._core.linalg import cholesky, greatest, inverse_and_logdet
 from jaxunfold._core.objective import add_diagonal, hessian_diagonal
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.prior import Prior, Sight
@@ -30,13 +30,16 @@ class Resolved(Prior):
     # The pilot hides a feature that it can mimic, as near the ends of the range. The floor grows by up to this there.
     hidden: float = 3.0
     # Lines and edges are sought in what this share of that freedom leaves unexplained,
-    share: float = 0.39
+    share: float = 0.42
     # and count where the square of their significance is above these.
     line_noise: float = 2.0
-    edge_noise: float = 0.8
+    edge_noise: float = 0.6
+    # Only what a feature has beyond this squared significance can be one, or noise would often widen the errors.
+    least_line: float = 12.0
+    least_edge: float = 1.2
     # Their standard deviation is `sharp` times their fitted size, which is at most `largest` times the feature nearby.
     sharp: float = 4.5
-    largest: float = 2.5
+    largest: float = 5.0
     # The pilot mimics an endpoint. So near where the counts vanish, an edge of this relative size needs no evidence.
     endpoint: float = 5.0
     # One or two reco bins cannot show a shape, so this share of a feature that fills no more may be a line.
@@ -51,7 +54,7 @@ class Resolved(Prior):
         per_error = sight.per_error
         strength = pilot * per_error
         nearby, reach = _nearby(sight)
-        anywhere = jnp.maximum(sight.significance**2 - NOISE, 0.0).max()
+        anywhere = jnp.maximum(greatest(sight.significance**2) - NOISE, 0.0)
         factors = jnp.sqrt(self.floor**2 + self.growth**2 * nearby + self.far_growth**2 * anywhere)
         shown = _Leftover.of(sight, strength[:, None] * cells.trends.pilot).information + 0.01
         covariance = sight.resolved(factors * jnp.clip(shown.mean() / shown, 1.0, self.hidden))
@@ -61,21 +64,32 @@ class Resolved(Prior):
         root = cholesky(add_diagonal(modest, 1e-10 * hessian_diagonal(modest) + 1e-12))
         relative = jnp.concatenate([cells.trends.pilot, waves, cells.sides.T], axis=1)
         leftover = _Leftover.of(sight, jnp.concatenate([root, strength[:, None] * relative], axis=1))
-        most = self.largest**2 * nearby
-        lines = jnp.minimum(_squared_size(leftover.score, leftover.information, self.line_noise), most)
-        lines += self.undersampled**2 * nearby * (sight.columns**4).sum(axis=0) ** 4
-        single = (
-            self.white**2 * hessian_diagonal(covariance) + self.sharp**2 * lines * sight.alone**2 / sight.neighbours
-        )
+        single = self.white**2 * hessian_diagonal(covariance) + self._lines(sight, leftover, nearby)
         if cells.steps.shape[1]:
-            sizes = _squared_size(*leftover.along(strength[:, None] * cells.steps), self.edge_noise)
-            expected = sight.overlap @ strength
-            lost = jnp.clip(-sight.significance * expected / (expected**2 + 1), 0.0, 1.0)
-            edges = jnp.minimum(sizes, most / (expected + 1e-9) ** 2 @ cells.borders)
-            edges += self.endpoint**2 * (reach * lost[:, None] ** 8).max(axis=0) @ cells.borders
-            steps = self.sharp * pilot[:, None] * cells.steps
-            covariance += steps * (edges / (sight.neighbours @ cells.borders)) @ steps.T
+            covariance += self._edges(cells, pilot, sight, leftover, nearby, reach)
         return add_diagonal(covariance, single), waves
+
+    def _lines(self, sight: Sight, leftover: _Leftover, nearby: Array) -> Float[Array, " cell"]:
+        """The variance for a line in each cell."""
+        nearby = jnp.maximum(nearby - self.least_line, 0.0)
+        sizes = _squared_size(leftover.score, leftover.information, self.line_noise)
+        sizes = jnp.minimum(sizes, self.largest**2 * nearby)
+        sizes += self.undersampled**2 * nearby * (sight.columns**4).sum(axis=0) ** 4
+        return self.sharp**2 * sizes * sight.alone**2 / sight.neighbours
+
+    def _edges(
+        self, cells: Cells, pilot: Array, sight: Sight, leftover: _Leftover, nearby: Array, reach: Array
+    ) -> Float[Array, "cell cell"]:
+        """The covariance for a step, relative to the pilot, at each border."""
+        nearby = jnp.maximum(nearby - self.least_edge, 0.0)
+        strength = pilot * sight.per_error
+        expected = sight.overlap @ strength
+        sizes = _squared_size(*leftover.along(strength[:, None] * cells.steps), self.edge_noise)
+        sizes = jnp.minimum(sizes, self.largest**2 * nearby / (expected + 1e-9) ** 2 @ cells.borders)
+        lost = jnp.clip(-sight.significance * expected / (expected**2 + 1), 0.0, 1.0)
+        sizes += self.endpoint**2 * greatest(reach * lost[:, None] ** 8) @ cells.borders
+        steps = self.sharp * pilot[:, None] * cells.steps
+        return steps * (sizes / (sight.neighbours @ cells.borders)) @ steps.T
 
 
 def _nearby(sight: Sight) -> tuple[Float[Array, " cell"], Float[Array, "cell cell"]]:
@@ -87,7 +101,7 @@ def _nearby(sight: Sight) -> tuple[Float[Array, " cell"], Float[Array, "cell cel
     # A detector that confuses no cells leaves no pattern, and its rounding must not pass for one.
     noise = hessian_diagonal(narrow) - (narrow * mean).sum(axis=1) + 1e-5
     reach = jnp.minimum(smoothed / (hessian_diagonal(smoothed) + 1e-300), 1.0)
-    return (reach * jnp.maximum(pattern**2 / noise - NOISE / 2, 0.0)[:, None]).max(axis=0), reach
+    return greatest(reach * jnp.maximum(pattern**2 / noise - NOISE / 2, 0.0)[:, None]), reach
 
 
 class _Leftover(NamedTuple):

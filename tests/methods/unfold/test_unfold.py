@@ -46,7 +46,7 @@ def test_an_efficiency_that_jumps_adds_no_error(efficiency):
 
 
 def test_noise_free_counts_have_the_errors_of_real_ones():
-    real = ju.toys(RESPONSE, PROMPT.truth, 64, expected=PROMPT.expected).errors
+    real = ju.toys(RESPONSE, PROMPT.truth, 1000, expected=PROMPT.expected).errors
     np.testing.assert_allclose(ju.unfold(RESPONSE, PROMPT.expected).errors, np.median(real, axis=0), rtol=0.15)
 
 
