@@ -331,18 +331,20 @@ class Model(Displayed, Pytree):
         self, values: Float[Array, " true"], gain: Float[Array, "bin reco"]
     ) -> Float[Array, "bin bin"]:
         """The covariance that the simulation's finite size gives to `gain @ counts`."""
-        response = self.response
         variance = self.prediction_variance(values)
         if variance is None:
             return np.zeros((len(gain), len(gain)))
-        covariance = gain * variance @ gain.T
+        return gain * variance @ gain.T + self.shared_events_covariance(values, gain)
+
+    def shared_events_covariance(self, values: Float[Array, " true"], gain: Float[Array, "bin reco"]) -> Scalar:
+        """Its part beyond `prediction_variance`: a column's cells share their generated events."""
+        response = self.response
         if response.variance is None or response.generated_variance is None:
-            return covariance
-        # A column's cells share their generated events: what one gains, the others lose.
+            return 0.0
         folded = gain @ dense(response.matrix)
         scaled = folded * values**2
-        shared = gain @ dense(response.variance) @ scaled.T
-        return covariance + scaled * response.generated_variance @ folded.T - shared - shared.T
+        half = (scaled * response.generated_variance / 2 - gain @ dense(response.variance) * values**2) @ folded.T
+        return half + half.T
 
     def summary(self) -> dict[str, str]:
         facts = {

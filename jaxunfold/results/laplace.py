@@ -104,12 +104,15 @@ def propagate(problem: Problem, x: Float[Array, " parameter"], normal: Laplace) 
         spread = jacobian @ cross.T
         # Counts that only a bin at zero could fill would have an endless weight, so it is raised by its error.
         raised = square_root(hessian_diagonal(normal.covariance) * ~normal.free) * model.spectrum.is_binned
-        gain = weigh(misfit.information(expected + jnp.abs(jacobian) @ raised), spread).T
+        weights = misfit.information(expected + jnp.abs(jacobian) @ raised)
+        gain = weigh(weights, spread).T
         if reweighted:
             # The fit's weights are not the whole truth about the noise, which this puts in their place.
-            noise = gain @ weigh(misfit.covariance(expected), gain.T)
-            noise += model.simulation_covariance(model.values(x), gain)
-            covariance += noise - weigh(misfit.curvature(expected), spread).T @ spread
+            noise = weigh(misfit.covariance(expected), gain.T)
+            if (prediction := model.prediction_variance(model.values(x))) is not None:
+                noise += weigh(prediction, gain.T)
+            covariance += (weigh(weights, noise) - weigh(misfit.curvature(expected), spread)).T @ spread
+            covariance += model.shared_events_covariance(model.values(x), gain)
         if unfitted is not None:
             covariance += (gain @ unfitted.T) @ (unfitted @ gain.T)
         if model.sources.can_turn:
