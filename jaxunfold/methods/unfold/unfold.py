@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxunfold._core.arrays import Array, is_traced, memoized, name_bins, replace
-from jaxunfold._core.compiling import compiled
+from jaxunfold._core.compiling import compiled, is_staging
 from jaxunfold.detector.binning import Binning, BinsLike, as_binning
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.detector.response import Response
@@ -16,6 +16,7 @@ from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.fit import checked, finished
 from jaxunfold.methods.unfold.cells import Cells, cells_of
 from jaxunfold.methods.unfold.design import Design, Plan, unfolded
+from jaxunfold.methods.unfold.prior import Prior
 from jaxunfold.methods.unfold.resolved import Resolved
 from jaxunfold.methods.unfold.smooth import Smooth
 from jaxunfold.model.backgrounds import BackgroundLike
@@ -104,7 +105,10 @@ class Unfolder:
             return strict_bounds(result, self.plan, self.inner_bins)
 
     def designed(self, trial: Trial) -> tuple[Design, Outcome]:
-        return _unfolded(self.plan, trial)
+        model, cells, prior = self.plan
+        if not is_staging(cells, prior):
+            cells, prior = _on_device.fget(cells), _on_device.fget(prior)
+        return _unfolded(Plan(model, cells, prior), trial)
 
     @property
     def floats_per_toy(self) -> int:
@@ -126,6 +130,12 @@ def _named_like(bins: Binning, own: Binning) -> Binning:
     """With the labels of the response's axes, unless it has its own."""
     unnamed = not any(bins.axis_labels) and all(own.axis_labels) and bins.ndim == own.ndim and bins.species == (bins,)
     return replace(bins, labels=own.axis_labels) if unnamed and bins.ends is not None else bins
+
+
+@memoized
+def _on_device(part: Cells | Prior) -> Cells | Prior:
+    """Handing its many small arrays to JAX would take a tenth of each unfolding."""
+    return jax.device_put(part)
 
 
 @memoized
