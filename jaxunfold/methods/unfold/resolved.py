@@ -32,7 +32,7 @@ class Resolved(Prior):
     # Lines and edges are sought in what this share of that freedom leaves unexplained,
     share: float = 0.42
     # and count where the square of their significance is above these.
-    line_noise: float = 2.0
+    line_noise: float = 2.5
     edge_noise: float = 0.6
     # Only what a feature has beyond this squared significance can be one, or noise would often widen the errors.
     least_line: float = 12.0
