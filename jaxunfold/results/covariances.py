@@ -77,9 +77,9 @@ def square_root(variance: Array) -> Array:
     return xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1.0)), 0.0 * xp.minimum(variance, 0.0))
 
 
-def symmetric_power(matrix: Float[Array, "n n"], exponent: float) -> Float[Array, "n n"]:
-    """Of a positive definite matrix."""
+def symmetric_power(matrix: Float[Array, "n n"], exponent: float, least: float = 1e-16) -> Float[Array, "n n"]:
+    """Of a positive definite matrix, none of whose eigenvalues is taken to be below `least` times the largest."""
     xp = namespace(matrix)
     strengths, directions = xp.linalg.eigh(matrix)
     # Rounding can push the least of them below zero.
-    return directions * xp.maximum(strengths, 1e-16 * strengths.max(initial=0)) ** exponent @ directions.T
+    return directions * xp.maximum(strengths, least * strengths.max(initial=0)) ** exponent @ directions.T

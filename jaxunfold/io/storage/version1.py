@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, replace, to_host
+from jaxunfold._core.arrays import Array, replace
 from jaxunfold._core.compiling import compiled
 from jaxunfold.detector.counts import Counts
 from jaxunfold.errors import InputError
@@ -191,8 +191,8 @@ class _Migration:
         if covariance is None or old.params.ndim > 1:
             return node
         share = np.divide(old.effective_counts, old.expected, out=np.ones(len(old.expected)), where=old.expected > 0)
-        smearing, offset, scatter, shifts, sources = to_host(
-            _linearise(fit.model.bare, fit.trial, old.params, covariance, share)
+        smearing, offset, scatter, shifts, sources = _linearise(
+            fit.model.bare, fit.trial, old.params, covariance, share
         )
         own = variances(old.covariance)
         scatter = add_variance(scatter, np.where(at_zero | np.isinf(own), own, 0.0))

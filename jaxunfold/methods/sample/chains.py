@@ -17,6 +17,7 @@ from jaxunfold._core.objective import Walls
 from jaxunfold._core.progress import Progress
 from jaxunfold.methods.sample.density import Density
 from jaxunfold.methods.sample.reflection import bouncing_leapfrog
+from jaxunfold.results.covariances import symmetric_power
 from jaxunfold.solver.batching import map_batched
 
 if TYPE_CHECKING:
@@ -120,12 +121,10 @@ def _rescaling(stretch: Stretch) -> np.ndarray:
         x = x - x.mean(axis=0)
         return (x.T @ x + 5 * np.eye(size)) / (len(x) + 5)
 
-    def power(matrix: Array, exponent: float) -> np.ndarray:
-        strengths, directions = np.linalg.eigh(matrix)
-        return directions * np.maximum(strengths, 1e-12 * strengths[-1]) ** exponent @ directions.T
+    power = functools.partial(symmetric_power, least=1e-12)
 
     root, inverse_root = (power(spread(stretch.gradient), exponent) for exponent in (0.5, -0.5))
-    return power(inverse_root @ power(root @ spread(stretch.position) @ root, 0.5) @ inverse_root, 0.5)
+    return np.asarray(power(inverse_root @ power(root @ spread(stretch.position) @ root, 0.5) @ inverse_root, 0.5))
 
 
 @compiled

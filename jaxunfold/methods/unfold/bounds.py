@@ -80,13 +80,14 @@ def strict_bounds(start: Fit, plan: Plan, inner: Binning) -> Estimate:
     contents = start.values @ ratio(shares, shares.sum(axis=1, keepdims=True))
     without_signal = _inputs(free, cells, start.trial, 0 * contents).shifts
     runs, widths = _falling(inner, len(contents)) if start.assume == "falling" else ([], None)
+    report = np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, len(contents) - inner.size)))
     signed = model.likelihood.signed
     for _ in range(MOST_ROUNDS):
         inputs = _inputs(free, cells, start.trial, contents)
         bounds = StrictBounds(
             np.maximum(inputs.matrix, 0.0),
             start.counts,
-            np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, len(contents) - inner.size))),
+            report,
             background=inputs.background if signed else np.maximum(inputs.background, 0.0),
             dispersion=None if signed else inputs.dispersion,
             extra_variance=np.maximum(inputs.extra_variance, 0.0),

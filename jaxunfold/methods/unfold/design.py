@@ -17,7 +17,7 @@ from jaxunfold.detector.matrices import ratio
 from jaxunfold.methods.minimum import solved
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.pilot import Pilot, fit_pilot
-from jaxunfold.methods.unfold.prior import Prior, Sight
+from jaxunfold.methods.unfold.prior import Prior, Sight, mode_covariance
 from jaxunfold.model.likelihoods.base import Misfit
 from jaxunfold.model.likelihoods.linearised import Linearised
 from jaxunfold.model.model import Model
@@ -169,9 +169,8 @@ def _round(plan: Plan, problem: Problem, held: Array) -> tuple[jax.Array, Design
 
     columns = matrix * FREEDOM * jnp.sqrt(prior.mean**2 + (prior.modes[:, : len(prior.mean)] ** 2).sum(axis=1))
     weighted = weigh(weights, columns)
-    hessian = columns.T @ weighted
     moves = jnp.concatenate([linear.nuisance_jacobian(x), (misfit.counts - misfit.total(expected))[None]]).T
-    inverse = inverse_and_logdet(add_diagonal(hessian, 1 + 1e-12 * hessian_diagonal(hessian)))[0]
+    inverse = mode_covariance(columns.T @ weighted)[0]
     absorbed = inverse @ (weighted.T @ moves)
     # The inverse has about four digits. With many events, what its rounding leaves would pass for a measurement.
     for _ in range(2):

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import cholesky
+from jaxunfold._core.linalg import cholesky, inverse_and_logdet
 from jaxunfold._core.objective import add_diagonal, hessian_diagonal
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.methods.unfold.cells import Cells
@@ -58,6 +58,17 @@ class Sight(NamedTuple):
         return scale[:, None] * self.overlap * scale
 
 
+def mode_covariance(information: Float[Array, "mode mode"]) -> tuple[Float[Array, "mode mode"], Float[Array, ""]]:
+    """Of standard normal modes on which the counts give this information, and the log determinant of its inverse."""
+    # With many events the prior's 1 would be lost to rounding.
+    return inverse_and_logdet(add_diagonal(information, 1 + 1e-12 * hessian_diagonal(information)))
+
+
+def relative_modes(cells: Cells, waves: Float[Array, "cell wave"]) -> Float[Array, "cell mode"]:
+    """All relative changes of the pilot: its own modes, these `waves`, and the sides of the range."""
+    return jnp.concatenate([cells.trends.pilot, waves, cells.sides.T], axis=1)
+
+
 class Prior(Pytree):
     """A normal prior about the pilot, whose covariance follows the counts. Its constants are leaves."""
 
@@ -74,5 +85,5 @@ class Prior(Pytree):
         """Their amplitudes are standard normal. The relative ones are too much larger to share the others' digits."""
         covariance, waves = self.freedom(cells, pilot, sight)
         single = cells.looseness * pilot**2 + 1e-10 * hessian_diagonal(covariance) + (1e-10 * pilot) ** 2 + 1e-200
-        relative = jnp.concatenate([cells.trends.pilot, waves, cells.sides.T], axis=1)
+        relative = relative_modes(cells, waves)
         return jnp.concatenate([cholesky(add_diagonal(covariance, single)), pilot[:, None] * relative], axis=1)

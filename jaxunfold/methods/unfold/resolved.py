@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import cholesky, greatest, inverse_and_logdet
+from jaxunfold._core.linalg import cholesky, greatest
 from jaxunfold._core.objective import add_diagonal, hessian_diagonal
 from jaxunfold.methods.unfold.cells import Cells
-from jaxunfold.methods.unfold.prior import Prior, Sight
+from jaxunfold.methods.unfold.prior import Prior, Sight, mode_covariance, relative_modes
 
 # The square of a significance counts only above this, two standard deviations, so that noise widens nothing.
 NOISE = 4.0
@@ -62,7 +62,7 @@ class Resolved(Prior):
 
         modest = self.share**2 * covariance * per_error * per_error[:, None]
         root = cholesky(add_diagonal(modest, 1e-10 * hessian_diagonal(modest) + 1e-12))
-        relative = jnp.concatenate([cells.trends.pilot, waves, cells.sides.T], axis=1)
+        relative = relative_modes(cells, waves)
         leftover = _Leftover.of(sight, jnp.concatenate([root, strength[:, None] * relative], axis=1))
         single = self.white**2 * hessian_diagonal(covariance) + self._lines(sight, leftover, nearby)
         if cells.steps.shape[1]:
@@ -120,8 +120,7 @@ class _Leftover(NamedTuple):
     @classmethod
     def of(cls, sight: Sight, modes: Float[Array, "cell mode"]) -> _Leftover:
         shared = sight.overlap @ modes
-        information = modes.T @ shared
-        absorbed = shared @ inverse_and_logdet(add_diagonal(information, 1 + 1e-12 * hessian_diagonal(information)))[0]
+        absorbed = shared @ mode_covariance(modes.T @ shared)[0]
         return cls(sight.overlap, shared, absorbed, sight.significance - absorbed @ (sight.significance @ modes))
 
     @property

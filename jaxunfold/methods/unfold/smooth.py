@@ -10,10 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import inverse_and_logdet
-from jaxunfold._core.objective import add_diagonal, hessian_diagonal
 from jaxunfold.methods.unfold.cells import Cells
-from jaxunfold.methods.unfold.prior import Prior, Sight
+from jaxunfold.methods.unfold.prior import Prior, Sight, mode_covariance
 from jaxunfold.methods.unfold.trends import degrees_between
 
 # The points at which the hyperprior is integrated. Lengths are in halves of the range, amplitudes relative.
@@ -63,8 +61,7 @@ class Smooth(Prior):
         def log_evidence(variances: Float[Array, " wave"]) -> Float[Array, " peak+1"]:
             """Without a peak, and with each."""
             spread = jnp.sqrt(jnp.append(jnp.ones(free.shape[1]), variances))
-            scaled = information * spread * spread[:, None]
-            inverse, logdet = inverse_and_logdet(add_diagonal(scaled, 1 + 1e-12 * hessian_diagonal(scaled)))
+            inverse, logdet = mode_covariance(information * spread * spread[:, None])
             shared = cross * spread[:, None]
             absorbed = inverse @ shared
             energies = jnp.maximum((probes**2).sum(axis=0) - (shared * absorbed).sum(axis=0), 0.0)
