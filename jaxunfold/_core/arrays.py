@@ -27,6 +27,10 @@ Scalar: TypeAlias = Array | float
 Module = TypeVar("Module")
 Value = TypeVar("Value")
 
+# The one guard against zero, for numbers of events and probabilities: far below any that matters, yet x / TINY and
+# three of its derivatives are finite.
+TINY = 1e-70
+
 _LONG_LIST = 10_000
 _CONCRETE = {np.ndarray, np.float64, np.bool_, float, int, bool}
 
@@ -40,6 +44,31 @@ def is_traced(*trees: object) -> bool:
 def namespace(*trees: object) -> ModuleType:
     """`jax.numpy` for traced inputs, `numpy` otherwise."""
     return jnp if is_traced(trees) else np
+
+
+class _Dispatch:
+    """`xp.where(...)` is NumPy's function for concrete arguments, and JAX's if any is traced."""
+
+    def __init__(self, concrete: ModuleType, traced: ModuleType):
+        self._modules = concrete, traced
+
+    def __getattr__(self, name: str) -> Any:
+        concrete, traced = (getattr(module, name) for module in self._modules)
+
+        def function(*arguments: object, **keywords: object) -> object:
+            return (traced if is_traced(arguments, keywords) else concrete)(*arguments, **keywords)
+
+        vars(self)[name] = _Dispatch(concrete, traced) if isinstance(concrete, ModuleType) else function
+        return vars(self)[name]
+
+
+# Code that runs both inside and outside a trace uses this, and need not ask what kind of array it has.
+xp = _Dispatch(np, jnp)
+
+
+def ratio(above: Scalar, below: Scalar) -> Array:
+    """`above / below`, and 0 where `below` is 0, with finite gradients. It holds in any unit, as `TINY` does not."""
+    return xp.where(below == 0, 0.0, above / xp.where(below == 0, 1.0, below))
 
 
 def require_x64() -> None:
@@ -102,9 +131,9 @@ def as_numbers(name: str, value: object, unit: str | None = None) -> Array:
     """`value` in `unit` as float64, unchecked and copied only where it must be. What is masked becomes NaN."""
     numbers = in_unit(name, value, unit)
     # Looking for tracers in a long list would take longer than converting it.
-    xp = namespace(numbers[:1] if isinstance(numbers, list) and len(numbers) > _LONG_LIST else numbers)
+    is_long = isinstance(numbers, list) and len(numbers) > _LONG_LIST
     try:
-        return xp.asarray(numbers, dtype=np.float64)
+        return (jnp if is_traced(numbers[:1] if is_long else numbers) else np).asarray(numbers, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be an array of numbers, but is a {type_name(value)}: {error}") from None
 

@@ -8,7 +8,7 @@ import operator
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced, namespace, ratio, replace
 from jaxunfold._core.indexes import aligned
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.binning import BinsLike, as_binning
@@ -17,7 +17,7 @@ from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.cells import Cells
 from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
 from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated
-from jaxunfold.detector.matrices import add_at, assemble, ratio
+from jaxunfold.detector.matrices import add_at, assemble
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.origins import origins_of
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace, ratio, replace
 from jaxunfold._core.sparse import Matrix, Sparse
 from jaxunfold.detector.binning import Binning, Numbered, Stacked
-from jaxunfold.detector.matrices import ratio, scale_columns, share_columns, stack
+from jaxunfold.detector.matrices import scale_columns, share_columns, stack
 from jaxunfold.detector.outside import Outside
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.errors import InputError

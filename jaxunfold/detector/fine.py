@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced
+from jaxunfold._core.arrays import Array, is_traced, ratio
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Boxes
 from jaxunfold.detector.generated import Generated
-from jaxunfold.detector.matrices import add_at, ratio, shares_of
+from jaxunfold.detector.matrices import add_at, shares_of
 from jaxunfold.detector.tally import Tally, Totals
 
 # Past these sizes a fit takes seconds: it factors a matrix of bins squared, and multiplies one of cells.

@@ -8,10 +8,10 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, ratio
 from jaxunfold.detector.binning import BinsLike, Grid, as_binning, finite_edges
 from jaxunfold.detector.fine import fine_ways
-from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one, ratio
+from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.errors import InputError
 

@@ -8,10 +8,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, name_bins
+from jaxunfold._core.arrays import Array, is_traced, name_bins, ratio
 from jaxunfold.detector.binning import Binning
 from jaxunfold.detector.histograms import is_histogram, read_histogram
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.detector.power_law import GeneratedPowerLaw
 from jaxunfold.detector.tally import Totals

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace, ratio
 from jaxunfold._core.sparse import Matrix, Sparse, dense
 from jaxunfold.errors import InputError
 
@@ -20,12 +20,6 @@ def add_at(index: Int[Array, " entry"], values: Float[Array, " entry"] | None, s
     if not is_traced(index, values):
         return np.bincount(index, values, size).astype(np.float64, copy=False)
     return namespace(index, values).zeros(size).at[index].add(1.0 if values is None else values)
-
-
-def ratio(above: Scalar, below: Array) -> Array:
-    """`above / below`, and 0 where `below` is 0, with finite gradients."""
-    xp = namespace(above, below)
-    return xp.where(below == 0, 0.0, above / xp.where(below == 0, 1.0, below))
 
 
 def shares_of(groups: Int[np.ndarray, " entry"], amounts: Float[Array, " entry"]) -> Float[Array, " entry"]:

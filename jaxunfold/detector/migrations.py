@@ -8,14 +8,14 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, namespace
+from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, namespace, ratio
 from jaxunfold._core.sparse import Matrix, Sparse, dense
 from jaxunfold.detector.binning import Binning, BinsLike, Grid, Numbered
 from jaxunfold.detector.binning.boxes import side_of
 from jaxunfold.detector.counts import Counts, has_variances
 from jaxunfold.detector.generated import GeneratedLike, as_generated
 from jaxunfold.detector.histograms import HistogramLike, read_histogram
-from jaxunfold.detector.matrices import above_one, as_matrix, entries, ratio, scale_columns
+from jaxunfold.detector.matrices import above_one, as_matrix, entries, scale_columns
 from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.detector.outside import FeedIn
 from jaxunfold.detector.parts import ResponseParts, bins_of

@@ -8,11 +8,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, namespace, ratio, replace
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.tally import Tally
 
 # A simulation is rarely off by more than a factor of e, two such widths, just beyond the bins that it is scaled to.

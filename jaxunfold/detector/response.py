@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, replace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, ratio, replace
 from jaxunfold._core.display import Displayed
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.binning import BinsLike
@@ -19,7 +19,7 @@ from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.functions import Function, Resolution, from_functions
 from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.detector.histograms import HistogramLike, is_histogram
-from jaxunfold.detector.matrices import as_matrix, ratio
+from jaxunfold.detector.matrices import as_matrix
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.migrations import AxisNames, from_histogram, from_migrations
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, Outside

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, Scalar, replace
+from jaxunfold._core.arrays import TINY, Array, Scalar, replace
 from jaxunfold._core.linalg import diagonal_of, in_any_lane, weigh
 from jaxunfold._core.objective import Domain, Expansion, Memory, Objective, Operator, Walls
 from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.detector.counts import Counts
-from jaxunfold.model.likelihoods.base import NEXT_TO_NOTHING, Misfit, Observed
+from jaxunfold.model.likelihoods.base import Misfit, Observed
 from jaxunfold.model.model import Model
 from jaxunfold.model.spectra.base import LONGEST_LOG_STEP
 from jaxunfold.model.spectra.bins import logarithm_curvature
@@ -303,7 +303,7 @@ class Problem(Objective):
 
 def _refreshed(memory: Memory, weights: Array, compute: Callable[[], Array], wanted: Array) -> Memory:
     """`memory`, or what `compute` gives if the weights have moved on."""
-    changes = jnp.abs(weights - memory.weights) / (jnp.abs(weights) + jnp.abs(memory.weights) + NEXT_TO_NOTHING)
+    changes = jnp.abs(weights - memory.weights) / (jnp.abs(weights) + jnp.abs(memory.weights) + TINY)
     drift = 2 * changes.max()
     stale = in_any_lane(wanted & ~(drift < MOST_DRIFT))
     part = lax.cond(stale, compute, lambda: memory.part)
@@ -320,11 +320,11 @@ def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array,
         shape = jnp.where(response.simulated.any(), response.simulated + 1e-12 * response.simulated.max(), shape)
     measured = 0.0 if model.off is None else model.off.smoothed_mean(model.dataset_sizes)
     # Where the background dominates, a few steps hardly move the total.
-    signal = jnp.maximum(jnp.sum(counts - measured), jnp.sqrt(counts.sum() + NEXT_TO_NOTHING))
+    signal = jnp.maximum(jnp.sum(counts - measured), jnp.sqrt(counts.sum() + TINY))
 
     def step(_: int, f: Array) -> Array:
         expected = jnp.maximum(model.smear(f, model.sources.centres) + measured, 0.0)
-        pull = response.matrix.T @ (counts / (expected + NEXT_TO_NOTHING))
+        pull = response.matrix.T @ (counts / (expected + TINY))
         return f * pull / jnp.where(efficiency > 0, efficiency, 1.0)
 
     return lax.fori_loop(0, FIRST_STEPS, step, shape * signal / (efficiency @ shape))

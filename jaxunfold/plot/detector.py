@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxunfold._core.arrays import ArrayLike, as_floats
+from jaxunfold._core.arrays import ArrayLike, as_floats, ratio
 from jaxunfold._core.indexes import aligned
 from jaxunfold.detector.area import EffectiveArea
 from jaxunfold.detector.binning import Binning
 from jaxunfold.detector.binning.merged import MergedGrid
 from jaxunfold.detector.binning.tree import TreeBinning
 from jaxunfold.detector.columns import Events
-from jaxunfold.detector.matrices import entries, ratio
+from jaxunfold.detector.matrices import entries
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.plot.bins import BinAxis, Series, index_image, plane, series

@@ -8,10 +8,9 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.arrays import Array, namespace, ratio
 from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.results.covariances import along_last_axis, finite_part, sigmas
 from jaxunfold.results.steps import Step
 

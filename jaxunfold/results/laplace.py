@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, ratio
 from jaxunfold._core.linalg import inverse_and_logdet, outer, weigh
 from jaxunfold._core.objective import Operator, add_diagonal, damped, formed, hessian_diagonal
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.model.problem import Problem
 from jaxunfold.results.covariances import square_root, symmetric_power
 from jaxunfold.results.linearisation import BIN_WIDTH, SIMULATION, Linearisation, shared_out

@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, namespace
-from jaxunfold.detector.matrices import ratio
+from jaxunfold._core.arrays import Array, namespace, ratio
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.covariances import sigmas

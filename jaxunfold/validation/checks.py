@@ -6,11 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, name_bins
+from jaxunfold._core.arrays import Array, name_bins, ratio
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.linalg import diagonal_of
 from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.model import Model

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar
+from jaxunfold._core.arrays import Array, Scalar, ratio
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.sparse import Sparse
-from jaxunfold.detector.matrices import entries, ratio
+from jaxunfold.detector.matrices import entries
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.model import POISSON, Model, fold_at

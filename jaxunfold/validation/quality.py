@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, ratio
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Grid
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.response import Response
 
 

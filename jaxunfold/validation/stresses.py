@@ -8,10 +8,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, ratio
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Boxes
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.measured import as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.methods.unfold.geometry import Geometry

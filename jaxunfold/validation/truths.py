@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, memoized
+from jaxunfold._core.arrays import Array, memoized, ratio
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.response import Response
 from jaxunfold.methods.unfold.geometry import Geometry
 from jaxunfold.model.model import Model

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced
-from jaxunfold.detector.matrices import ratio
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, ratio
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError

@@ -9,7 +9,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, ratio
 from jaxunfold._core.display import Displayed
 from jaxunfold._core.indexes import aligned
 from jaxunfold._core.pytree import Pytree
@@ -27,7 +27,7 @@ from jaxunfold.detector.columns import (
     column_names,
     column_units,
 )
-from jaxunfold.detector.matrices import add_at, ratio
+from jaxunfold.detector.matrices import add_at
 from jaxunfold.errors import InputError
 
 # scikit-learn keeps a number for each node and class, and so many take 1.6 GB.

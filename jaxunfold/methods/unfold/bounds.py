@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, replace
+from jaxunfold._core.arrays import Array, is_traced, ratio, replace
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.linalg import diagonal_of
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning, Boxes, finite_edges
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.design import Plan, cell_matrix

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, namespace
+from jaxunfold._core.arrays import Array, is_traced, namespace, ratio
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning, Grid, subdivide
 from jaxunfold.detector.binning.edges import scaled
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.detector.outside import FAKES
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError

@@ -10,10 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, replace
+from jaxunfold._core.arrays import Array, ratio, replace
 from jaxunfold._core.linalg import cholesky, greatest, inverse_and_logdet, weigh
 from jaxunfold._core.objective import add_diagonal, hessian_diagonal
-from jaxunfold.detector.matrices import ratio
 from jaxunfold.methods.minimum import solved
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.pilot import Pilot, fit_pilot

@@ -10,14 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar
+from jaxunfold._core.arrays import TINY, Array, Scalar
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.counts import Counts
 from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import OffRegion
-
-# Keeps counts / expected and three of its derivatives finite in bins that nothing fills.
-NEXT_TO_NOTHING = 1e-70
 
 
 class Observed(NamedTuple):
@@ -143,7 +140,7 @@ class IndependentMisfit(Misfit):
     off_variance: Scalar
 
     def _positive(self, means: Array) -> Array:
-        return means if self.likelihood.signed else means + NEXT_TO_NOTHING
+        return means if self.likelihood.signed else means + TINY
 
     def __call__(self, expected: Float[Array, " reco"]) -> Float[Array, ""]:
         terms = self.likelihood.terms(self._positive(self.total(expected)), self.counts)

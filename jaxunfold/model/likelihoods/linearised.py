@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar
+from jaxunfold._core.arrays import TINY, Array, Scalar
 from jaxunfold._core.linalg import weigh
-from jaxunfold.model.likelihoods.base import NEXT_TO_NOTHING, Deviance, Likelihood, Misfit, Observed
+from jaxunfold.model.likelihoods.base import Deviance, Likelihood, Misfit, Observed
 
 
 class Linearised(Likelihood):
@@ -44,7 +44,7 @@ class Linearised(Likelihood):
             return misfit
         variance = 1 / misfit.information(self.pilot)
         # Where nothing is expected, the slope would be 0 / 0.
-        start = self.pilot + NEXT_TO_NOTHING
+        start = self.pilot + TINY
         excess = start - misfit.slope(start) / misfit.information(start)
         return LinearisedMisfit(misfit.counts, misfit, excess, 1 / (variance + self.least_variance), variance)
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, replace
+from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, replace
 from jaxunfold._core.compiling import jit_for_users
 from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import OffRegion
-from jaxunfold.model.likelihoods.base import NEXT_TO_NOTHING, Deviance, Likelihood, Misfit, Observed
+from jaxunfold.model.likelihoods.base import Deviance, Likelihood, Misfit, Observed
 from jaxunfold.model.pooling import Windows
 
 # A mean weight that is taken from so many effective events biases a fit by under 1%, for log-normal weights.
@@ -164,7 +164,7 @@ class PoissonMisfit(Misfit):
     def slope(self, expected: Float[Array, " reco"]) -> Float[Array, " reco"]:
         # Unlike autodiff of the value, this still depends on the counts of an empty bin.
         mean, counts = self._mean_and_counts(expected)
-        return self.share * (1 - counts / (mean + NEXT_TO_NOTHING))
+        return self.share * (1 - counts / (mean + TINY))
 
     def total(self, expected: Float[Array, " reco"]) -> Float[Array, " reco"]:
         mean, counts = self._mean_and_counts(expected)
@@ -174,7 +174,7 @@ class PoissonMisfit(Misfit):
         variance = self._mean_and_counts(expected)[0]
         if self.profiled is not None:
             variance = variance + self.profiled.alpha**2 * self._profiled_off(expected)
-        return jnp.abs(variance) + NEXT_TO_NOTHING
+        return jnp.abs(variance) + TINY
 
     def information(self, expected: Float[Array, " reco"]) -> Array:
         return self.share / self._variance(expected)
@@ -229,7 +229,7 @@ def _moment_table() -> Float[np.ndarray, "2 mean"]:
 
 def deviance_moments(means: Float[Array, " reco"]) -> Float[Array, "2 reco"]:
     """The mean and variance of a Poisson bin's deviance, which with few counts is far from a chi2."""
-    logs = jnp.log(jnp.maximum(jax.lax.stop_gradient(means), NEXT_TO_NOTHING))
+    logs = jnp.log(jnp.maximum(jax.lax.stop_gradient(means), TINY))
     place = jnp.clip((logs - _LOG_MEANS[0]) / (_LOG_MEANS[1] - _LOG_MEANS[0]), 0, len(_LOG_MEANS) - 1)
     below = jnp.minimum(place.astype(int), len(_LOG_MEANS) - 2)
     table = jnp.asarray(_moment_table())
