@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve
@@ -23,6 +24,8 @@ Result = TypeVar("Result")
 
 # Up to this size, eliminating all lanes at once beats a LAPACK call for each.
 LARGEST_IN_LANES = 26
+# This share of its diagonal keeps a matrix positive definite despite the rounding of its entries.
+ROUNDING = 1e-12
 
 
 def solve(matrix: Array, vector: Array) -> Array:
@@ -41,6 +44,14 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[A
     (change,) = tangents
     inverse, logdet = inverse_and_logdet(*primals)
     return (inverse, logdet), (-inverse @ change @ inverse, jnp.sum(inverse * change))
+
+
+def for_flat_priors(hessian: Array, precision: np.ndarray) -> Array:
+    """Just enough for the Hessian's diagonal that no parameter is less certain than its flat prior's `precision`."""
+    if not precision.any():
+        return precision
+    known = 1 / jnp.diagonal(inverse_and_logdet(hessian + np.diag(precision))[0]) - precision
+    return jnp.where(precision > 0, jnp.maximum(precision - known, 0.0), 0.0)
 
 
 def _on_stacks(lapack: Callable[..., Result], in_lanes: Callable[..., Result] | None) -> Callable[..., Result]:

@@ -34,6 +34,11 @@ class Domain(NamedTuple):
     logarithms: Bool[np.ndarray, " parameter"]
     walls: Walls | None = None
 
+    @classmethod
+    def between(cls, lower: float, upper: float, size: int, longest_step: float = np.inf) -> Domain:
+        """The same for all parameters, none of which is a logarithm."""
+        return cls(np.full(size, lower), np.full(size, upper), np.full(size, longest_step), np.zeros(size, bool))
+
     def at_bound(self, x: Float[Array, " parameter"]) -> Bool[Array, " parameter"]:
         return (x <= self.lower) | (x >= self.upper)
 

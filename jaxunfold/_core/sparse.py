@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.arrays import Array, is_traced, xp
 from jaxunfold._core.pytree import Pytree
 
 if TYPE_CHECKING:
@@ -51,8 +51,7 @@ class Sparse(Pytree):
         return Sparse(self.data**exponent, self.rows, self.columns, self.shape)
 
     def __matmul__(self, vector: Float[Array, " column"]) -> Float[Array, " row"]:
-        xp = namespace(self, vector)
-        return _add_at(self.rows, self.data * xp.asarray(vector)[self.columns], self.shape[0])
+        return _add_at(self.rows, self.data * xp.take(vector, self.columns, mode="clip"), self.shape[0])
 
     def sum(self, axis: int) -> Array:
         return _add_at((self.columns, self.rows)[axis], self.data, self.shape[1 - axis])
@@ -62,7 +61,7 @@ Matrix: TypeAlias = Array | Sparse
 
 
 def _add_at(index: Int[Array, " entry"], values: Float[Array, " entry"], size: int) -> Float[Array, " size"]:
-    if namespace(index, values) is np:
+    if not is_traced(index, values):
         return np.bincount(index, values, size).astype(np.float64)
     return jax.ops.segment_sum(values, index, size, mode="promise_in_bounds")
 

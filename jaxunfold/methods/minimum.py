@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import TINY, Array
 from jaxunfold._core.objective import Memory
 from jaxunfold.model.problem import Problem
+from jaxunfold.results.fit import Fit
 from jaxunfold.results.laplace import laplace
-from jaxunfold.results.outcome import Outcome, outcome
 from jaxunfold.solver.implicit import implicit, minimum
 from jaxunfold.solver.newton import EXACT_GOAL, Minimum, Status, minimize
 
@@ -30,18 +30,18 @@ EVEN = 1e-3
 ORDER = 4
 
 
-def solved(problem: Problem, goal: float = EXACT_GOAL) -> Outcome:
+def solved(problem: Problem, goal: float = EXACT_GOAL) -> Fit:
     """The numbers of a fit, with exact derivatives with respect to every array in the problem."""
     if not problem.is_quadratic or problem.model.hessian_free:
         x, status, _ = optimum(problem, goal)
-        return outcome(problem, x, status)
+        return Fit.at(problem, x, status)
     # The Hessian is the same everywhere, so one inverse serves the step and the covariance. A second step
     # mends the rounding of the first.
     x = jnp.zeros(problem.model.size)
     normal = laplace(problem, x)
     for _ in range(2):
         x -= normal.covariance @ problem.gradient(x)
-    return outcome(problem, x, jnp.asarray(Status.CONVERGED.value), normal)
+    return Fit.at(problem, x, jnp.asarray(Status.CONVERGED.value), normal)
 
 
 def optimum(problem: Problem, goal: float = EXACT_GOAL) -> Minimum:
@@ -97,7 +97,7 @@ def follow(problem: Problem, path: dict[str, Float[Array, " point"]], goal: floa
         path[name] *= np.append(LADDER**regularizer.power, np.ones(points))
 
     # How far each point lies beyond the last, in units of the last stride.
-    logarithms = jnp.log(jnp.abs(jnp.stack(list(path.values()))) + 1e-300)
+    logarithms = jnp.log(jnp.abs(jnp.stack(list(path.values()))) + TINY)
     strides = jnp.abs(jnp.diff(logarithms, prepend=jnp.nan)).sum(axis=0)
     ahead = jnp.nan_to_num(strides / jnp.roll(strides, 1), posinf=0.0)
     ahead = jnp.where((strides < LONGEST_STRIDE) & (ahead < FURTHEST_AHEAD), ahead, 0.0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, xp
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning, Stacked
 from jaxunfold.detector.counts import Counts
@@ -64,7 +64,7 @@ class OffRegion(Pytree):
             raise InputError(f"alpha must be one number or one for each of the {size} off counts")
         self.alpha = ratios * np.ones(size)
         self.grouped = bool(grouped)
-        if namespace(ratios, self.counts) is np and (unused := (self.alpha == 0) & (self.counts > 0)).any():
+        if not is_traced(ratios, self.counts) and (unused := (self.alpha == 0) & (self.counts > 0)).any():
             raise InputError(f"alpha is zero in {name_bins(unused)}, where there are off counts")
 
     @property
@@ -155,7 +155,7 @@ class Backgrounds(Pytree):
         variances = [part.variance for part in parts.values() if isinstance(part, Counts) and part.variance is not None]
         return cls(
             names=tuple(parts),
-            known=namespace(rows).stack(rows),
+            known=xp.stack(rows),
             variance=sum(variances[1:], variances[0]) if variances else None,
             off=regions[0] if regions else None,
             measured=tuple(isinstance(part, OffRegion) for part in parts.values()),
@@ -206,7 +206,6 @@ def as_background(name: str, background: BackgroundLike, bins: Binning, signed: 
     if len(regions) < len(parts) or len({region.grouped for region in regions.values()}) > 1:
         raise InputError(f"{name} must hold only OffRegions, all grouped alike, or none: name the others apart")
     whole = [regions.get(key, OffRegion(np.zeros(own.size), 0.0)) for key, own in bins.parts.items()]
-    xp = namespace(whole)
     return OffRegion(
         xp.concatenate([region.counts for region in whole]),
         xp.concatenate([region.alpha for region in whole]),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from types import UnionType
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -82,6 +83,9 @@ class Model(Displayed, Pytree):
     dataset_sizes: tuple[int, ...] = eqx.field(static=True)
     hessian_free: bool = eqx.field(static=True)
 
+    # Whether it is the model of `unfold`, whose values are linear in the counts and take no search.
+    is_linear: ClassVar[bool] = False
+
     def __init__(
         self,
         response: Response,
@@ -94,17 +98,10 @@ class Model(Displayed, Pytree):
         hessian_free: bool | None = None,
     ):
         spectrum = Species(spectrum) if isinstance(spectrum, Mapping) else spectrum
-        self.systematics = (systematics,) if isinstance(systematics, Systematic) else tuple(systematics)
-        _require("response", response, Response, "a Response: wrap a matrix as Response(matrix)")
+        self._set_folding(response, likelihood, background, systematics, feed_in=True)
         _require("regularizer", regularizer, Regularizer | None, "a regularizer, such as LogTikhonov(tau, d)")
         _require("spectrum", spectrum, Spectrum, "a spectrum, such as Bins()")
-        _require("likelihood", likelihood, Likelihood, "Poisson() or Gaussian(covariance)")
-        for systematic in self.systematics:
-            _require("each of systematics", systematic, Systematic, "a Systematic")
         reco, true = response.shape
-        likelihood.check(reco)
-        if not is_traced(response.matrix) and not response.efficiency.any():
-            raise InputError("the response's matrix is all zeros: it measures nothing")
         large = true > MOST_DENSE_BINS or reco * true > MOST_DENSE_CELLS
         if large and hessian_free is False and spectrum.is_binned:
             raise InputError(
@@ -112,20 +109,37 @@ class Model(Displayed, Pytree):
                 f"cells, but the response is {reco} x {true}: leave hessian_free at its default"
             )
 
-        self.response = response
-        self.likelihood = likelihood
         self.hessian_free = spectrum.is_binned and (large if hessian_free is None else hessian_free)
-        self.dataset_sizes = tuple(part.size for part in response.reco_bins.species)
         signed = likelihood.signed and (regularizer is None or not regularizer.needs_positive)
         spectrum = spectrum.bind(response.true_bins, signed)
         spectrum = spectrum.unpenalised(response.efficiency) if regularizer is None else spectrum
         self.spectrum = spectrum.normalised() if regularizer is None or regularizer.scale_free else spectrum
         self.regularizer = None if regularizer is None else _bound(regularizer, self.spectrum, response)
+
+    def _set_folding(
+        self,
+        response: Response,
+        likelihood: Likelihood,
+        background: BackgroundLike | None,
+        systematics: Systematic | Sequence[Systematic],
+        feed_in: bool,
+    ) -> None:
+        """All that leads from a spectrum to counts. With `feed_in`, events from beyond the true range get nuisances."""
+        self.systematics = (systematics,) if isinstance(systematics, Systematic) else tuple(systematics)
+        _require("response", response, Response, "a Response: wrap a matrix as Response(matrix)")
+        _require("likelihood", likelihood, Likelihood, "Poisson() or Gaussian(covariance)")
+        for systematic in self.systematics:
+            _require("each of systematics", systematic, Systematic, "a Systematic")
+        likelihood.check(response.shape[0])
+        if not is_traced(response.matrix) and not response.efficiency.any():
+            raise InputError("the response's matrix is all zeros: it measures nothing")
+        self.response = response
+        self.likelihood = likelihood
+        self.dataset_sizes = tuple(part.size for part in response.reco_bins.species)
         parts = as_backgrounds(background, response.reco_bins, likelihood.signed)
         self.background = parts[UNNAMED] if list(parts) == [UNNAMED] else parts or None
         self.backgrounds = Backgrounds.of(parts) if parts else None
-        feed_in = _feed_in(response, spectrum.frees_feed_in)
-        self.sources = Nuisances.of([*self.systematics, *feed_in], response, self.backgrounds)
+        self.sources = Nuisances.of([*self.systematics, *_feed_in(response, feed_in)], response, self.backgrounds)
 
     def with_regularizer(self, **fields: object) -> Model:
         """This model with other values for arguments of its regularizer, such as `tau` or `reference`."""
@@ -135,11 +149,11 @@ class Model(Displayed, Pytree):
             raise InputError(f"the model has no regularizer, so no {', '.join(fields)} to set")
         return replace(self, regularizer=_bound(self.regularizer.updated(**fields), self.spectrum, self.response))
 
-    def with_numbers(self, numbers: Mapping[str, Array]) -> Model:
+    def with_numbers(self, numbers: Mapping[str, Array]) -> Self:
         """`with_regularizer` for checked values of `Regularizer.numbers`, which need no binning."""
         return replace(self, regularizer=replace(self.penalizer, **numbers)) if numbers else self
 
-    def with_off_counts(self, counts: Float[Array, " reco"] | None) -> Model:
+    def with_off_counts(self, counts: Float[Array, " reco"] | None) -> Self:
         """This model with other counts in its off region."""
         if counts is None:
             return self
@@ -158,7 +172,6 @@ class Model(Displayed, Pytree):
         return replace(
             self,
             response=replace(self.response, true_bins=None, reco_bins=None, fine=None, exposures=None, outside=outside),
-            spectrum=self.spectrum.bare(),
             background=None,
             systematics=(),
             backgrounds=None if self.backgrounds is None else replace(self.backgrounds, names=()),
@@ -198,9 +211,14 @@ class Model(Displayed, Pytree):
         return None if self.backgrounds is None else self.backgrounds.off
 
     @property
+    def off_mean(self) -> Scalar:
+        """The background that an off region measures."""
+        return 0.0 if self.off is None else self.off.mean
+
+    @property
     def bins(self) -> Binning:
         """The bins of a result."""
-        return self.spectrum.reported_bins(self.response.true_bins)
+        return self.response.true_bins
 
     @property
     def nuisance_names(self) -> tuple[str, ...]:
@@ -236,10 +254,6 @@ class Model(Displayed, Pytree):
         """True events in each of the response's bins."""
         return self.spectrum.values(x[: self.spectrum.size], self.penalizer)
 
-    def reported(self, x: Float[Array, " parameter"]) -> Float[Array, " bin"]:
-        """True events in each of `bins`."""
-        return self.spectrum.reported(x[: self.spectrum.size], self.penalizer)
-
     def nuisances(self, x: Float[Array, "... parameter"]) -> Float[Array, "... nuisance"]:
         """The nuisance parameters, in their own units."""
         return self.sources.at(x[..., self.spectrum.size :])
@@ -249,7 +263,7 @@ class Model(Displayed, Pytree):
 
     def expected(self, x: Float[Array, " parameter"]) -> Float[Array, " reco"]:
         """Expected counts, without a background that an off region measures."""
-        return self.smear(self.values(x), self.nuisances(x), self.spectrum.detail(x[: self.spectrum.size]))
+        return self.smear(self.values(x), self.nuisances(x))
 
     def fold(
         self, values: CountsLike, nuisances: ArrayLike | Mapping[str, float] | None = None
@@ -273,7 +287,7 @@ class Model(Displayed, Pytree):
     def smear(
         self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
     ) -> Float[Array, " reco"]:
-        """`expected` for a spectrum, and nuisances in their own units."""
+        """`expected` for a spectrum, and nuisances in their own units. `detail` is added to A f."""
         return self.combine(self.parts(values, xi, detail))
 
     def parts(
@@ -296,6 +310,25 @@ class Model(Displayed, Pytree):
         varied = varied if parts.rates is None else varied * keep_positive(1 + parts.rates)
         varied = varied if parts.factors is None else varied * jnp.where(parts.factors < -1, 0.0, 1 + parts.factors)
         return signal + (varied - means + self.backgrounds.known).sum(axis=0)
+
+    def nuisance_jacobian(
+        self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
+    ) -> Float[Array, "nuisance reco"]:
+        """d `smear` / dz, for all nuisances, profiled or not."""
+        along = jax.linearize(self.combine, self.parts(values, xi, detail))[1]
+        return jax.vmap(along)(self.completed(self.sources.slopes(xi, values)))
+
+    def nuisance_steps(
+        self, sizes: Array, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
+    ) -> Float[Array, "nuisance reco"]:
+        """`smear`, if one z alone moves by its entry in `sizes`."""
+        parts = self.parts(values, xi, detail)
+        steps = self.completed(self.sources.steps(xi, values, sizes))
+        return jax.vmap(lambda step: self.combine(jax.tree.map(jnp.add, parts, step)))(steps)
+
+    def completed(self, changes: Change) -> Change:
+        """The nuisances' `changes`, with zeros for the signal if no effect moves it."""
+        return add_changes([changes, Change(signal=jnp.zeros((self.sources.size, self.response.shape[0])))])
 
     def signal_weights(self, xi: Float[Array, " nuisance"]) -> Scalar:
         """w(xi): the product of the systematics' weights, per reco bin."""
@@ -327,17 +360,8 @@ class Model(Displayed, Pytree):
             terms.append(self.backgrounds.variance)
         return sum(terms[1:], terms[0]) if terms else None
 
-    def simulation_covariance(
-        self, values: Float[Array, " true"], gain: Float[Array, "bin reco"]
-    ) -> Float[Array, "bin bin"]:
-        """The covariance that the simulation's finite size gives to `gain @ counts`."""
-        variance = self.prediction_variance(values)
-        if variance is None:
-            return np.zeros((len(gain), len(gain)))
-        return gain * variance @ gain.T + self.shared_events_covariance(values, gain)
-
     def shared_events_covariance(self, values: Float[Array, " true"], gain: Float[Array, "bin reco"]) -> Scalar:
-        """Its part beyond `prediction_variance`: a column's cells share their generated events."""
+        """What `gain @ counts` has beyond `prediction_variance`, as a column's cells share their generated events."""
         response = self.response
         if response.variance is None or response.generated_variance is None:
             return 0.0
@@ -372,9 +396,7 @@ class Model(Displayed, Pytree):
 @compiled
 def fold_at(model: Model, values: Float[Array, " true"], xi: Float[Array, " nuisance"]) -> Float[Array, " reco"]:
     """`Model.fold`, for checked arrays."""
-    expected = model.smear(values, xi)
-    if model.off is not None:
-        expected += model.off.mean
+    expected = model.smear(values, xi) + model.off_mean
     # A response moved past its alternative can dip below zero in a nearly empty bin.
     return expected if model.likelihood.signed else jnp.where(expected < 0, 0.0, expected)
 
@@ -386,7 +408,7 @@ def _bound(regularizer: Regularizer, spectrum: Spectrum, response: Response) -> 
     return regularizer.bind(cells)
 
 
-def _feed_in(response: Response, only_fakes: bool) -> list[Systematic]:
+def _feed_in(response: Response, sides: bool) -> list[Systematic]:
     """A nuisance for each side from which events migrate in, and for fakes that have an uncertainty."""
     if (outside := response.outside) is None:
         return []
@@ -394,7 +416,7 @@ def _feed_in(response: Response, only_fakes: bool) -> list[Systematic]:
     return [
         Systematic(name, STANDARD, FeedIn(column, anchor, width))
         for name, column, anchor, width in rows
-        if ((is_traced(width) or width > 0) if name.endswith(FAKES) else not only_fakes)
+        if ((is_traced(width) or width > 0) if name.endswith(FAKES) else sides)
     ]
 
 

@@ -15,15 +15,13 @@ from jaxunfold._core.arrays import TINY, Array, Scalar, replace
 from jaxunfold._core.linalg import diagonal_of, in_any_lane, weigh
 from jaxunfold._core.objective import Domain, Expansion, Memory, Objective, Operator, Walls
 from jaxunfold._core.sparse import Sparse, dense
-from jaxunfold.detector.counts import Counts
-from jaxunfold.model.likelihoods.base import Misfit, Observed
+from jaxunfold.errors import InputError
+from jaxunfold.model.likelihoods.base import Misfit
 from jaxunfold.model.model import Model
 from jaxunfold.model.spectra.base import LONGEST_LOG_STEP
 from jaxunfold.model.spectra.bins import logarithm_curvature
 from jaxunfold.model.systematics.effects import Change
 
-# Steps of expectation maximisation before a fit. Each saves about half a Newton step, and more save nothing.
-FIRST_STEPS = 4
 # A Hessian that takes no more multiplications than this is cheap, and its terms fit in a CPU's cache.
 CHEAP_HESSIAN = 2**15
 # A costly one is kept until some bin's weight has changed by this share, which bounds the error of a step.
@@ -62,20 +60,19 @@ class Problem(Objective):
     pairs: Float[Array, "reco true*true"] | None = None
 
     @classmethod
-    def of(cls, model: Model, counts: Counts) -> Problem:
+    def of(cls, model: Model, misfit: Misfit, estimate: Float[Array, " true"]) -> Problem:
+        if model.is_linear:
+            raise InputError("the model of unfold is linear in the counts: only fit, fit_each and toys take it")
         response = model.response
         forms_matrix = model.spectrum.is_binned and not model.hessian_free
         if isinstance(response.matrix, Sparse) and forms_matrix:
             model = replace(model, response=replace(response, matrix=dense(response.matrix)))
-        estimate = _first_estimate(model, counts.counts)
-        expected = model.smear(estimate, model.sources.centres)
-        observed = Observed(counts, model.off, expected, model.prediction_variance(estimate), model.dataset_sizes)
-        problem = cls(model, model.likelihood.given(observed), estimate)
+        problem = cls(model, misfit, estimate)
         if not forms_matrix or model.sources.matrix_change(model.sources.centres, len(estimate)) is not None:
             return problem
         matrix = model.matrix_at(None)
         if problem.misfit.is_quadratic and not model.sources.size:
-            return replace(problem, information=matrix.T @ weigh(problem.misfit.curvature(expected), matrix))
+            return replace(problem, information=matrix.T @ weigh(misfit.curvature(misfit.counts), matrix))
         if problem.has_costly_hessian:
             return problem
         return replace(problem, pairs=(matrix[:, :, None] * matrix[:, None]).reshape(len(matrix), -1))
@@ -204,9 +201,7 @@ class Problem(Objective):
         if model.spectrum.is_binned:
             signal = model.matrix_at(xi) * model.spectrum.stretch(own, model.penalizer)
         else:
-            by_values, by_detail = model.spectrum.jacobians(own, model.penalizer)
-            signal = self._signal_map(xi)(by_values)
-            signal = signal if by_detail is None else signal + by_detail
+            signal = self._signal_map(xi)(model.spectrum.jacobian(own, model.penalizer))
         return (signal.T * model.signal_weights(xi)).T
 
     def _signal_map(self, xi: Array) -> Callable[[Array], Array]:
@@ -216,29 +211,8 @@ class Problem(Objective):
             return jax.vmap(lambda values: jnp.asarray(model.parts(values, xi).signal), 1, 1)
         return lambda columns: model.matrix_at(xi) @ columns
 
-    def _parts(self, x: Array) -> Change:
-        model = self.model
-        return model.parts(model.values(x), model.nuisances(x), model.spectrum.detail(x[: model.spectrum.size]))
-
-    def _completed(self, changes: Change, parts: Change) -> Change:
-        """`changes`, with zeros for the signal if no effect moves it."""
-        if changes.signal is not None:
-            return changes
-        return changes._replace(signal=jnp.zeros((self.model.sources.size, *jnp.shape(parts.signal))))  # type: ignore[arg-type]
-
     def nuisance_jacobian(self, x: Float[Array, " parameter"]) -> Float[Array, "nuisance reco"]:
-        """d expected / dz, for all nuisances, profiled or not."""
-        model = self.model
-        parts = self._parts(x)
-        slopes = self._completed(model.sources.slopes(model.nuisances(x), model.values(x)), parts)
-        return jax.vmap(jax.linearize(model.combine, parts)[1])(slopes)
-
-    def nuisance_steps(self, x: Float[Array, " parameter"], sizes: Array) -> Float[Array, "nuisance reco"]:
-        """The expected counts if one z alone moves by its entry in `sizes`."""
-        model = self.model
-        parts = self._parts(x)
-        steps = self._completed(model.sources.steps(model.nuisances(x), model.values(x), sizes), parts)
-        return jax.vmap(lambda step: model.combine(jax.tree.map(jnp.add, parts, step)))(steps)
+        return self.model.nuisance_jacobian(self.model.values(x), self.model.nuisances(x))
 
     def jacobian(self, x: Float[Array, " parameter"]) -> Float[Array, "reco parameter"]:
         """d expected / dx."""
@@ -256,8 +230,8 @@ class Problem(Objective):
         free = sources.free
         xi = model.nuisances(x)
         values = model.values(x)
-        parts = self._parts(x)
-        slopes = jax.tree.map(lambda part: part[free], self._completed(sources.slopes(xi, values), parts))
+        parts = model.parts(values, xi)
+        slopes = jax.tree.map(lambda part: part[free], model.completed(sources.slopes(xi, values)))
         jacobian = jax.vmap(jax.linearize(model.combine, parts)[1])(slopes)
 
         def pull_of(parts: Change, slope: Array) -> Change:
@@ -271,13 +245,9 @@ class Problem(Objective):
         block = sum(a.reshape(len(free), -1) @ b.reshape(len(free), -1).T for a, b in pairs)
         block += exact * twice[free][:, free] + np.diag(sources.precision[free])
 
-        def through_spectrum(own: Array) -> tuple[Array, Array | None]:
-            return model.spectrum.values(own, model.penalizer), model.spectrum.detail(own)
-
-        (_, detail), from_spectrum = jax.vjp(through_spectrum, x[: model.spectrum.size])
+        _, from_spectrum = jax.vjp(lambda own: model.spectrum.values(own, model.penalizer), x[: model.spectrum.size])
         (by_values,) = jax.linear_transpose(self._signal_map(xi), jnp.zeros((len(values), len(free))))(pulls.signal.T)
-        by_values = by_values.T + exact * mixed[free]
-        (cross,) = jax.vmap(from_spectrum)((by_values, None if detail is None else pulls.signal))
+        (cross,) = jax.vmap(from_spectrum)(by_values.T + exact * mixed[free])
         return jnp.concatenate([cross, block], axis=1)
 
     def _operator(self, x: Array, weights: Array, pull: Array, exact: Array, rows: Array | None) -> Operator:
@@ -308,23 +278,3 @@ def _refreshed(memory: Memory, weights: Array, compute: Callable[[], Array], wan
     stale = in_any_lane(wanted & ~(drift < MOST_DRIFT))
     part = lax.cond(stale, compute, lambda: memory.part)
     return Memory(part, jnp.where(stale, weights, memory.weights), jnp.where(stale, 0.0, drift))
-
-
-def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array, " true"]:
-    """A few steps of expectation maximisation, from the simulated spectrum or a flat one."""
-    response = model.response
-    efficiency = response.efficiency
-    counts = jnp.maximum(counts, 0.0)
-    shape = jnp.ones_like(efficiency)
-    if response.simulated is not None:
-        shape = jnp.where(response.simulated.any(), response.simulated + 1e-12 * response.simulated.max(), shape)
-    measured = 0.0 if model.off is None else model.off.smoothed_mean(model.dataset_sizes)
-    # Where the background dominates, a few steps hardly move the total.
-    signal = jnp.maximum(jnp.sum(counts - measured), jnp.sqrt(counts.sum() + TINY))
-
-    def step(_: int, f: Array) -> Array:
-        expected = jnp.maximum(model.smear(f, model.sources.centres) + measured, 0.0)
-        pull = response.matrix.T @ (counts / (expected + TINY))
-        return f * pull / jnp.where(efficiency > 0, efficiency, 1.0)
-
-    return lax.fori_loop(0, FIRST_STEPS, step, shape * signal / (efficiency @ shape))

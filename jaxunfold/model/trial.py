@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, namespace, require_x64
+from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, as_floats, is_traced, ratio, require_x64
 from jaxunfold._core.indexes import aligned, is_pandas
 from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.measured import CountsLike, as_rows
 from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import unweighted_off_counts
+from jaxunfold.model.likelihoods.base import Misfit, Observed
 from jaxunfold.model.model import Model
 from jaxunfold.model.problem import Problem
+
+AnyModel = TypeVar("AnyModel", bound=Model)
+
+# Steps of expectation maximisation before a fit. Each saves about half a Newton step, and more save nothing.
+FIRST_STEPS = 4
 
 
 class Trial(NamedTuple):
@@ -50,17 +58,29 @@ class Trial(NamedTuple):
 
     def pick(self, toy: Int[Array, ...] | slice | None) -> Trial:
         """Some toys of a stack; with None, this trial itself."""
-        return self if toy is None else jax.tree.map(lambda leaf: namespace(leaf, toy).asarray(leaf)[toy], self)
+        if toy is None:
+            return self
+        return jax.tree.map(lambda leaf: (jnp.asarray(leaf) if is_traced(toy) else leaf)[toy], self)
 
     def event_weights(self, model: Model) -> Scalar:
         """The weight of an event in each reco bin, for toys like these counts. A covariance holds it already."""
         return 1.0 if self.measured.variance is None or model.likelihood.signed else self.measured.mean_weights()
 
-    def applied(self, model: Model) -> Model:
+    def applied(self, model: AnyModel) -> AnyModel:
         return model.with_off_counts(self.off_counts).with_numbers(self.fields)
 
+    def misfit(self, model: Model) -> tuple[Misfit, Float[Array, " true"]]:
+        """The likelihood of these counts, and the first estimate of the spectrum that sets its variances."""
+        model = self.applied(model)
+        estimate = _first_estimate(model, self.measured.counts)
+        expected = model.smear(estimate, model.sources.centres)
+        prediction = model.prediction_variance(estimate)
+        return model.likelihood.given(
+            Observed(self.measured, model.off, expected, prediction, model.dataset_sizes)
+        ), estimate
+
     def problem(self, model: Model) -> Problem:
-        return Problem.of(self.applied(model), self.measured)
+        return Problem.of(self.applied(model), *self.misfit(model))
 
 
 def weighted(events: Float[Array, "toy reco"], weights: Scalar) -> Counts | Float[Array, "toy reco"]:
@@ -73,3 +93,23 @@ def _checked(model: Model) -> Model:
     if not isinstance(model, Model):
         raise InputError(f"model must be a Model, such as Model(response), not a {type(model).__name__}")
     return model
+
+
+def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array, " true"]:
+    """A few steps of f <- f A'(n / (A f + b)) / efficiency, from the simulated spectrum or a flat one."""
+    response = model.response
+    efficiency = response.efficiency
+    counts = jnp.maximum(counts, 0.0)
+    shape = jnp.ones_like(efficiency)
+    if response.simulated is not None:
+        shape = jnp.where(response.simulated.any(), response.simulated + 1e-12 * response.simulated.max(), shape)
+    measured = 0.0 if model.off is None else model.off.smoothed_mean(model.dataset_sizes)
+    # Where the background dominates, a few steps hardly move the total.
+    signal = jnp.maximum(jnp.sum(counts - measured), jnp.sqrt(counts.sum() + TINY))
+
+    def step(_: int, f: Array) -> Array:
+        expected = jnp.maximum(model.smear(f, model.sources.centres) + measured, 0.0)
+        pull = response.matrix.T @ (counts / (expected + TINY))
+        return f * ratio(pull, efficiency)
+
+    return lax.fori_loop(0, FIRST_STEPS, step, shape * signal / (efficiency @ shape))

@@ -8,7 +8,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, is_traced, xp
 from jaxunfold._core.display import Displayed
 from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
@@ -61,7 +61,6 @@ class Recipe(NamedTuple):
     def of(cls, result: Estimate, smear: bool = True) -> Recipe:
         if result.is_strict:
             raise InputError("strict bounds have no covariance, so no chi2: see whether the theory lies in interval()")
-        xp = namespace(result)
         identity = np.eye(result.values.shape[-1])
         held = result.at_zero & (result.values == 0)
         one_event = finite_part(result.errors)
@@ -87,16 +86,15 @@ def compare(
     given = predicted.counts
     if covariance is None and predicted.variance is not None:
         # A histogram that was filled once in each bin, with the value as the weight, holds no statistics.
-        xp = namespace(predicted)
         covariance = xp.where(xp.allclose(predicted.variance, given**2, rtol=1e-5, atol=0), 0.0, predicted.variance)
     own = None if covariance is None else _theory_covariance(covariance, size)
     if (step := result.normalisation) is not None:
         own = None if own is None else step.transform(given, own)
         given = step(given)
     expected = times(recipe.smearing, given) + recipe.offset
-    total = add_variance(recipe.covariance, recipe.poisson * namespace(given).abs(given))
+    total = add_variance(recipe.covariance, recipe.poisson * xp.abs(given))
     if own is not None:
-        total = total + recipe.smearing @ own @ recipe.smearing.swapaxes(-1, -2)
+        total = total + recipe.smearing @ own @ recipe.smearing.mT
     chi2, rank, untested = chi_squared(result.values - expected, total)
     ndof = rank - fitted_parameters
     if not is_traced(chi2):
@@ -113,9 +111,9 @@ def _theory_covariance(covariance: ArrayLike, size: int) -> Float[Array, "bin bi
     matrix = as_floats("the theory's covariance", covariance)
     if matrix.shape not in ((size,), (size, size)):
         raise InputError(f"the theory's covariance must have shape ({size},) or ({size}, {size}), not {matrix.shape}")
-    matrix = namespace(matrix).diag(matrix) if matrix.ndim == 1 else matrix
+    matrix = xp.diag(matrix) if matrix.ndim == 1 else matrix
     if not is_traced(matrix):
-        scales = np.sqrt(abs(np.diagonal(matrix))) + 1e-300
+        scales = np.sqrt(abs(np.diagonal(matrix))) + TINY
         correlation = matrix / scales / scales[:, None]
         # Published matrices are rounded to about three digits.
         if not np.allclose(correlation, correlation.T, atol=1e-3) or np.linalg.eigvalsh(correlation)[0] < -1e-2:
@@ -127,7 +125,6 @@ def chi_squared(
     residual: Float[Array, "... bin"], covariance: Float[Array, "... bin bin"]
 ) -> tuple[Array, Array, Array]:
     """Chi2, its degrees of freedom, and the largest residual (in errors) that a singular covariance hides."""
-    xp = namespace(residual, covariance)
     variance = variances(covariance)
     usable = (variance > 0) & (variance < np.inf)
     weights = xp.where(usable, xp.where(usable, variance, 1.0) ** -0.5, 0.0)

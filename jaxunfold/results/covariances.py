@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from statistics import NormalDist
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.arrays import TINY, Array, is_traced, xp
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.errors import InputError
 
@@ -25,24 +26,18 @@ def sigmas(level: float) -> float:
 
 
 def variances(covariance: Float[Array, "... bin bin"]) -> Float[Array, "... bin"]:
-    return namespace(covariance).diagonal(covariance, axis1=-2, axis2=-1)
+    return xp.diagonal(covariance, axis1=-2, axis2=-1)
 
 
 def finite_part(covariance: Array) -> Array:
     """`covariance` with the infinite variances of unmeasured bins set to zero."""
-    xp = namespace(covariance)
     return xp.where(xp.isinf(covariance), 0.0, covariance)
 
 
 def add_variance(
     covariance: Float[Array, "... bin bin"], variance: Float[Array, "... bin"]
 ) -> Float[Array, "... bin bin"]:
-    xp = namespace(covariance, variance)
     return covariance + xp.where(np.eye(covariance.shape[-1], dtype=bool), variance[..., None], 0.0)
-
-
-def magnitude(x: Array) -> Array:
-    return namespace(x).abs(x)
 
 
 def entrywise(function: Callable[[Array], Array], matrix: Array | Sparse) -> Array | Sparse:
@@ -56,30 +51,27 @@ def along_last_axis(matrix: Array | Sparse, x: Array) -> Array:
     """`matrix @ v` for each vector `v` along the last axis of `x`."""
     if not isinstance(matrix, Sparse):
         return x @ matrix.T
-    xp = namespace(matrix, x)
     shape = (*x.shape[:-1], matrix.shape[0])
-    if xp is np:
+    if not is_traced(matrix, x):
         return (matrix.to_scipy() @ np.asarray(x).reshape(-1, x.shape[-1]).T).T.reshape(shape)
-    return xp.zeros(shape).at[..., matrix.rows].add(matrix.data * xp.asarray(x)[..., matrix.columns])
+    return jnp.zeros(shape).at[..., matrix.rows].add(matrix.data * jnp.asarray(x)[..., matrix.columns])
 
 
 def transform_covariance(matrix: Array | Sparse, covariance: Array) -> Array:
     """M C M', in which only the rows that draw on an unmeasured bin have an infinite variance."""
-    xp = namespace(matrix, covariance)
     half = along_last_axis(matrix, finite_part(covariance))
-    unmeasured = along_last_axis(entrywise(magnitude, matrix), 1.0 * xp.isinf(variances(covariance))) > 0
+    unmeasured = along_last_axis(entrywise(xp.abs, matrix), 1.0 * xp.isinf(variances(covariance))) > 0
     return add_variance(along_last_axis(matrix, half.swapaxes(-1, -2)), xp.where(unmeasured, np.inf, 0.0))
 
 
 def square_root(variance: Array) -> Array:
     """The root, with zero for what is negative and a finite derivative there."""
-    xp = namespace(variance)
     return xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1.0)), 0.0 * xp.minimum(variance, 0.0))
 
 
 def symmetric_power(matrix: Float[Array, "n n"], exponent: float, least: float = 1e-16) -> Float[Array, "n n"]:
     """Of a positive definite matrix, none of whose eigenvalues is taken to be below `least` times the largest."""
-    xp = namespace(matrix)
     strengths, directions = xp.linalg.eigh(matrix)
     # Rounding can push the least of them below zero.
-    return directions * xp.maximum(strengths, least * strengths.max(initial=0)) ** exponent @ directions.T
+    floor = least * strengths.max(axis=-1, keepdims=True) + TINY
+    return directions * xp.maximum(strengths, floor)[..., None, :] ** exponent @ directions.mT

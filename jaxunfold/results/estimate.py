@@ -12,9 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, memoized, ratio, xp
 from jaxunfold._core.display import Displayed, Rows
-from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.detector.area import EffectiveArea
@@ -32,7 +31,7 @@ from jaxunfold.results.covariances import (
     variances,
 )
 from jaxunfold.results.intervals import DrawIntervals, Ends, carried, normal_significance
-from jaxunfold.results.linearisation import AREA, Linearisation
+from jaxunfold.results.linearisation import AREA, REGULARISATION, Linearisation
 from jaxunfold.results.operations import Derivation
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
 from jaxunfold.results.steps import Step
@@ -114,22 +113,27 @@ class Estimate(Displayed, Pytree):
     @property
     def errors(self) -> Float[Array, "... bin"]:
         """The roots of the variances."""
-        return namespace(self.covariance).sqrt(variances(self.full_covariance))
+        return xp.sqrt(variances(self.full_covariance))
 
     @property
     def correlation(self) -> Float[Array, "... bin bin"]:
         """The correlation matrix. A bin that is unmeasured, or exactly known, correlates with no other."""
-        covariance = finite_part(self.full_covariance)
-        xp = namespace(covariance)
-        errors = self.errors
-        spread = xp.where((errors == 0) | xp.isinf(errors), 1.0, errors)
-        return xp.where(
-            np.eye(errors.shape[-1], dtype=bool), 1.0, covariance / spread[..., None] / spread[..., None, :]
-        )
+        scale = ratio(1.0, self.errors)
+        correlation = finite_part(self.full_covariance) * scale[..., None] * scale[..., None, :]
+        return xp.where(np.eye(scale.shape[-1], dtype=bool), 1.0, correlation)
 
     def covariance_of(self, matrix: Float[Array | Sparse, "row bin"]) -> Float[Array, "... row row"]:
         """The covariance of `matrix @ values`."""
         return transform_covariance(self._checked_matrix(matrix), self.full_covariance)
+
+    def errors_of(self, bins: ArrayLike) -> Float[Array, " chosen"]:
+        """The errors of the true bins with these numbers. For a fit without a Hessian each takes one linear solve."""
+        size = self.values.shape[-1]
+        numbers = np.atleast_1d(bins)
+        if numbers.dtype.kind not in "iu" or numbers.ndim != 1 or not ((-size <= numbers) & (numbers < size)).all():
+            raise InputError(f"bins must be a list of bin numbers below {size}")
+        chosen = Sparse(np.ones(len(numbers)), np.arange(len(numbers)), numbers % size, (len(numbers), size))
+        return variances(self.covariance_of(chosen)) ** 0.5
 
     def _checked_matrix(self, matrix: Array | Sparse) -> Array | Sparse:
         matrix = matrix if isinstance(matrix, Sparse) else as_floats("matrix", matrix)
@@ -161,9 +165,8 @@ class Estimate(Displayed, Pytree):
     def upper_limits(self) -> Float[Array, "... bin"]:
         """The upper end of the 95% interval where `is_limit`, and NaN elsewhere."""
         is_limit = self.is_limit
-        xp = namespace(is_limit)
         # A fit's upper ends may take a profile.
-        needed = xp is not np or is_limit.any()
+        needed = is_traced(is_limit) or is_limit.any()
         return xp.where(is_limit, self.interval(LIMIT_LEVEL)[1] if needed else np.nan, np.nan)
 
     @property
@@ -245,18 +248,19 @@ class Estimate(Displayed, Pytree):
         return self._by_nuisance(lambda fitted: None if fitted.errors is None else fitted.errors / fitted.sigmas)
 
     @property
-    def linearisation(self) -> Linearisation | None:
-        return self.record.linearisation
+    def linearisation(self) -> Linearisation:
+        """The record from which the smearing, the scatter and the breakdown follow."""
+        return self.record.linearisation or Linearisation({"total": self.full_covariance})
 
     @property
     def smearing(self) -> Float[Array, "bin bin"] | None:
         """d values / d truth: how the method mixes the true bins. A posterior has none."""
-        return None if self.linearisation is None else self.linearisation.smearing
+        return self.linearisation.smearing
 
     @property
     def smearing_offset(self) -> Float[Array, " bin"] | None:
         """To first order a truth unfolds, on average, to `smearing @ truth + smearing_offset`."""
-        return None if self.linearisation is None else self.linearisation.offset
+        return self.linearisation.offset
 
     @property
     def effective_dof(self) -> Float[Array, ...] | None:
@@ -265,8 +269,8 @@ class Estimate(Displayed, Pytree):
 
     def propagated(self) -> Float[Array, "bin bin"]:
         """The scatter of the values over experiments, without their bias; `covariance` if there is no other."""
-        linearisation = self.linearisation
-        return self.full_covariance if linearisation is None or linearisation.scatter is None else linearisation.scatter
+        scatter = self.linearisation.scatter
+        return self.linearisation.covariance(REGULARISATION) if scatter is None else scatter
 
     def comparison_covariance(self) -> Float[Array, "bin bin"]:
         """The covariance of the values less a smeared theory."""
@@ -275,18 +279,19 @@ class Estimate(Displayed, Pytree):
     def breakdown(self, by: str = "source") -> dict[str, Float[Array, "bin bin"]]:
         """Covariances that add up to `covariance`, by "source" or by "group".
 
-        "statistical" is what remains with the nuisances fixed and an endless simulation.
+        "statistical" is that of the counts at fixed nuisances, with the bias that a prior or penalty allows.
         """
         if by not in ("source", "group"):
             raise InputError(f'by must be "source" or "group", not {by!r}')
-        if (linearisation := self.linearisation) is None:
-            return {"total": self.full_covariance}
-        return linearisation.breakdown(self.full_covariance, self.labels.nuisances, by == "group")
+        return self.linearisation.breakdown(self.labels.nuisances, by == "group")
 
     @property
     def shift_rows(self) -> Float[Array, "nuisance bin"]:
-        linearisation = self.linearisation if self.labels.nuisances else None
-        return np.zeros((0, self.values.shape[-1])) if linearisation is None else linearisation.signed_shifts
+        """Each nuisance's linear shift and its turn in quadrature, with the sign of the one that decides."""
+        if not self.labels.nuisances or (shifts := self.linearisation.shifts) is None:
+            return np.zeros((0, self.values.shape[-1]))
+        turns = self.linearisation.turns
+        return shifts if turns is None else xp.where(turns == 0, shifts, xp.sign(turns) * xp.hypot(shifts, turns))
 
     @property
     def shifts(self) -> dict[str, Float[Array, " bin"]]:
@@ -495,16 +500,15 @@ class Derived(Estimate):
             return covariance
         unmeasured = rows**2 @ (1.0 * (self.area_variance == np.inf)) > 0
         covariance = covariance + (rows * finite_part(self.area_variance)) @ rows.T
-        return add_variance(covariance, namespace(unmeasured).where(unmeasured, np.inf, 0.0))
+        return add_variance(covariance, xp.where(unmeasured, np.inf, 0.0))
 
     def interval(self, level: float = ONE_SIGMA) -> Ends:
         parent = self.parent
         step = self.step
         if (self.record.intervals is None and step.shift is not None) or (step.mixes and parent.covariance is None):
             return super().interval(level)
-        if self.record.intervals is not None and (self.draws is None or self._area_covariance() is None):
+        if self.record.intervals is not None and (self.draws is None or AREA not in self.linearisation.sources):
             return super().interval(level)
-        xp = namespace(self)
         z = sigmas(level)
         ends = parent.interval(level)
         if self.draws is None:
@@ -513,7 +517,7 @@ class Derived(Estimate):
         else:
             low, high = super().interval(level)
             down, up = self.values - low, high - self.values
-            extra = variances(self._area_covariance())  # type: ignore[arg-type]
+            extra = variances(self.linearisation.sources[AREA])
         if extra is not None:
             down, up = (xp.copysign(xp.sqrt(half**2 + z**2 * extra), half) for half in (down, up))
         low = xp.where(self.errors == np.inf, -np.inf, self.values - down)
@@ -527,49 +531,31 @@ class Derived(Estimate):
         if self.step.mixes:
             return super().significance
         # The evidence for a signal does not depend on what it is divided by.
-        return self.step.reach(self.parent.significance) / (self.step.reach(0 * self.parent.values + 1) + 1e-300)
+        return ratio(self.step.reach(self.parent.significance), self.step.reach(0 * self.parent.values + 1))
 
-    def breakdown(self, by: str = "source") -> dict[str, Float[Array, "bin bin"]]:
+    @memoized
+    def linearisation(self) -> Linearisation:
         if self.parent.covariance is None:
-            return super().breakdown(by)
-        sources = {name: self._transform(part) for name, part in self.parent.breakdown(by).items()}
+            return super().linearisation
+        found = self.step.linearised(self.parent.values, self.parent.linearisation)
         if self.area_variance is None:
-            return sources
-        sources = {"unfolding": sources["total"]} if list(sources) == ["total"] else sources
-        return sources | {AREA: add_variance(sources.get(AREA, self._zeros()), self.area_variance)}
+            return found
+        if "total" in found.sources:
+            found = found._replace(sources={"unfolding": found.sources["total"]})
+        area = add_variance(np.zeros(self.values.shape[-1:] * 2), self.area_variance)
+        return found.adding(AREA, area)._replace(scatter=None if found.scatter is None else found.scatter + area)
 
     @property
     def shift_rows(self) -> Float[Array, "nuisance bin"]:
         rows = self.parent.shift_rows
         return self.step.push(self.parent.values, rows) if len(rows) else super().shift_rows
 
-    def propagated(self) -> Float[Array, "bin bin"]:
-        covariance = self._transform(self.parent.propagated())
-        return covariance if self.area_variance is None else add_variance(covariance, self.area_variance)
-
-    @property
-    def smearing(self) -> Float[Array, "bin bin"] | None:
-        """d values / d truth, or None. Inside a merged bin the truth is given the shape of the result."""
-        if (smearing := self._origin_smearing()) is None:
-            return None
-        jacobian, lift = self._to_origin()
-        return jacobian @ smearing @ lift
-
-    @property
-    def smearing_offset(self) -> Float[Array, " bin"] | None:
-        origin = self.origin
-        if (smearing := self._origin_smearing()) is None or origin.smearing_offset is None:
-            return None
-        jacobian, lift = self._to_origin()
-        unseen = origin.values - times(lift, self.values)
-        return self.values + times(jacobian, times(smearing, unseen) + origin.smearing_offset - origin.values)
-
     def comparison_covariance(self) -> Float[Array, "bin bin"]:
         """What a theory in these bins leaves open is taken from the original result, with its noise and its bias.
 
         That is other species, the shape inside a bin, or the total.
         """
-        if (smearing := self._origin_smearing()) is None:
+        if self.smearing is None or (smearing := self.origin.smearing) is None:
             return super().comparison_covariance()
         jacobian, lift = self._to_origin()
         seen = jacobian @ smearing
@@ -577,32 +563,16 @@ class Derived(Estimate):
         noise = finite_part(self.origin.propagated())
         covariance = transform_covariance(jacobian - leak, noise)
         covariance = covariance + transform_covariance(leak, finite_part(self.origin.full_covariance) - noise)
-        area = self._area_covariance()
+        area = self.linearisation.sources.get(AREA)
         return covariance if area is None else covariance + transform_covariance(seen @ lift, finite_part(area))
 
     def facts(self) -> dict[str, str]:
         return {"from": self.origin.title} | self.origin.facts()
 
-    def _transform(self, covariance: Array) -> Array:
-        return self.step.transform(self.parent.values, covariance)
-
-    def _zeros(self) -> Array:
-        return np.zeros(self.values.shape[-1:] * 2)
-
-    def _origin_smearing(self) -> Array | None:
-        return None if self.origin.covariance is None else self.origin.smearing
-
-    def _area_covariance(self) -> Array | None:
-        earlier = self.parent._area_covariance() if isinstance(self.parent, Derived) else None
-        earlier = None if earlier is None else self._transform(earlier)
-        if self.area_variance is None:
-            return earlier
-        return add_variance(self._zeros() if earlier is None else earlier, self.area_variance)
-
     def _to_origin(self) -> tuple[Array, Array]:
         """d values / d origin, and the matrix that takes a change of the values back to the origin."""
         at = self.parent.values
-        jacobian = self.step.push(at, np.eye(at.shape[-1])).swapaxes(-1, -2)
+        jacobian = self.step.push(at, np.eye(at.shape[-1])).mT
         lift = self.step.lift(at)
         if not isinstance(self.parent, Derived):
             return jacobian, lift

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import abc
+from typing import NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, assembled, is_traced, memoized, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, memoized, name_bins, replace, xp
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import weigh
+from jaxunfold._core.linalg import diagonal_of, weigh
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.errors import InputError, warn
 from jaxunfold.model.model import Model
+from jaxunfold.model.problem import Problem
 from jaxunfold.model.spectra.base import Spectrum
 from jaxunfold.model.trial import Trial
-from jaxunfold.results import laplace
 from jaxunfold.results.covariances import (
     LIMIT_LEVEL,
     ONE_SIGMA,
@@ -28,11 +31,13 @@ from jaxunfold.results.covariances import (
     variances,
 )
 from jaxunfold.results.estimate import TOO_LARGE, Estimate
+from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import Ends
+from jaxunfold.results.laplace import Laplace, fitted_dof, laplace, probed_dof
 from jaxunfold.results.limits import Minima, bounded_interval, limits
-from jaxunfold.results.linearisation import Linearisation
-from jaxunfold.results.outcome import Outcome
-from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
+from jaxunfold.results.linearisation import STATISTICAL, Linearisation, deviance_relief, noise_of
+from jaxunfold.results.propagation import Propagation, covariance_times, nuisance_errors, to_values, unfitted_counts
+from jaxunfold.results.record import Labels, Record, Refolding
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.newton import ADVICE, Status
 
@@ -40,77 +45,129 @@ from jaxunfold.solver.newton import ADVICE, Status
 DEGENERATE_INFLATION = 30.0
 # Their covariance takes 200 MB.
 MOST_PROJECTIONS = 5_000
+PROPAGATED = "propagated (no bias term)"
 
 
-class Fit(Estimate):
-    """The minimum of a model's objective.
+class Fitted(Estimate):
+    """What a model gives for some counts.
 
     Attributes:
         model: fitted to the same counts, it gives this result again.
-        params: the model's own parameters, with their `parameter_covariance`.
         status: how the search ended; see `converged`.
         objective: its value at the minimum.
     """
 
-    model: Model
-    trial: Trial
-    params: Float[Array, "... parameter"]
-    parameter_covariance: Float[Array, "... parameter parameter"] | None
+    # Compiled code leaves these two to `labelled`.
+    model: Model = eqx.field(kw_only=True, default=None)
+    trial: Trial = eqx.field(kw_only=True, default=None)
     status: Int[Array, ...]
     objective: Float[Array, ...]
 
+    @abc.abstractmethod
+    def labelled(self, model: Model, trial: Trial) -> Self:
+        """What compiled code returned, with the bins, names and inputs that it does without."""
+
+    @abc.abstractmethod
+    def checked(self) -> Self:
+        """Warns of all that is wrong with a concrete result."""
+
+    @abc.abstractmethod
+    def _linearised(self) -> tuple[Linearisation, Linearisation]:
+        """The record of the whole covariance; and that of the scatter, with the gain."""
+
+    @memoized
+    def linearisation(self) -> Linearisation:
+        if (saved := self.record.linearisation) is not None and saved.scatter is not None:
+            return saved
+        own = variances(self.full_covariance)
+        whole, found = self._linearised()
+        # A bin that is at zero or unmeasured does not scatter to first order, and keeps its variance.
+        missing = xp.where(self.at_zero | xp.isinf(own), own, 0.0) - variances(found.covariance())
+        found = found.adding(STATISTICAL, add_variance(np.zeros(own.shape[-1:] * 2), xp.maximum(missing, 0.0)))
+        whole = found if self.covariance_kind == PROPAGATED else whole
+        return whole._replace(gain=found.gain, smearing=found.smearing, offset=found.offset, scatter=found.covariance())
+
+    def facts(self) -> dict[str, str]:
+        if self.values.ndim > 1:
+            return {"fits": f"{np.size(self.status)}, of which {np.sum(self.status != Status.CONVERGED)} failed"}
+        facts = {"status": "converged" if self.converged else f"FAILED: {ADVICE[Status(int(self.status))]}"}
+        if self.trial.measured.left_out:
+            facts["left out"] = f"{self.trial.measured.left_out:.6g} measured events outside the reco bins"
+        return facts
+
+
+class Fit(Fitted):
+    """The minimum of a model's objective.
+
+    Attributes:
+        params: the model's own parameters, with their `parameter_covariance`.
+    """
+
+    params: Float[Array, "... parameter"]
+    parameter_covariance: Float[Array, "... parameter parameter"] | None
+
     @classmethod
-    def of(cls, model: Model, trial: Trial, found: Outcome) -> Fit:
-        sources = model.sources
-        reporting = model.spectrum.reporting
-        efficiency = model.efficiency if reporting is None else reporting.folding.sum(axis=0)
-        unmeasured = efficiency == 0 if reporting is None else reporting.unmeasured
-        empty = found.values <= 0
-        if found.intervals is not None and found.covariance is not None:
-            empty = empty | (found.intervals.significance(found.values, variances(found.covariance) ** 0.5) == 0)
-        nuisances = None
-        if sources.size:
-            errors = None if found.nuisance_errors is None else found.nuisance_errors * sources.widths
-            spreads = sources.widths * sources.spread
-            nuisances = FittedNuisances(model.nuisances(found.params), errors, sources.centres, spreads)
+    def at(cls, problem: Problem, x: Array, status: Array, normal: Laplace | None = None) -> Fit:
+        """The numbers of the minimum x, in compiled code. Pass its `normal` approximation if that is at hand."""
+        model = problem.model
+        misfit = problem.misfit
+        values = model.values(x)
+        expected = model.expected(x)
+        terms = problem.terms(x, expected)
+        deviance = misfit.deviance(expected)
+        statistic = deviance.value + 2 * terms.constraint
+        covariance = errors = None
+        if model.hessian_free:
+            dof = probed_dof(*lax.stop_gradient((problem, x)))
+        else:
+            normal = normal or laplace(problem, x)
+            propagation = Propagation(problem, x, normal)
+            covariance = propagation.covariance()
+            dof = fitted_dof(problem, x, normal)
+            status = jnp.where((status == Status.CONVERGED) & normal.singular, Status.SINGULAR, status)
+            errors = nuisance_errors(problem, normal)
+            if propagation.unfitted is not None:
+                linear = (misfit.information(expected), propagation.jacobian, normal.covariance)
+                statistic -= deviance_relief(propagation.unfitted, misfit.slope(expected), *linear)
+                statistic = jnp.maximum(statistic, 0.0)
+        variance = sum(map(diagonal_of, noise_of(model, misfit, values, expected).values()), jnp.zeros(()))
         record = Record(
-            converged=found.status == Status.CONVERGED.value,
-            unmeasured=unmeasured,
-            at_zero=empty
-            & ~unmeasured
-            & (reporting is not None or (model.spectrum.is_binned and model.spectrum.nonnegative_values)),
-            efficiency=efficiency,
-            refolding=Refolding(trial.measured.counts, found.expected, found.variance, found.goodness),
-            reco_bins=model.response.reco_bins,
-            nuisances=nuisances,
-            intervals=found.intervals,
+            converged=status == Status.CONVERGED,
+            refolding=Refolding(
+                misfit.counts, misfit.total(expected), variance, Goodness.of(deviance._replace(value=statistic), dof)
+            ),
+            nuisances=model.sources.fitted(model.nuisances(x), errors),
         )
-        assume = model.spectrum.assumption
         kind = "inverse Hessian" + ", on request" * model.hessian_free
-        return assembled(
-            cls,
-            values=found.values,
-            covariance=found.covariance,
+        return cls(values, covariance, None, kind, status, terms.total, x, normal and normal.covariance, record=record)
+
+    def labelled(self, model: Model, trial: Trial) -> Self:
+        unmeasured = model.efficiency == 0
+        record = self.record._replace(
+            unmeasured=unmeasured,
+            at_zero=(self.values <= 0) & ~unmeasured & (model.spectrum.is_binned and model.spectrum.nonnegative_values),
+            efficiency=model.efficiency,
+            reco_bins=model.response.reco_bins,
+        )
+        return replace(
+            self,
             bins=model.bins,
-            covariance_kind="scatter, and the bias that the assumption allows" if assume else kind,
-            labels=Labels("Unfolding" if assume else "", assume=assume, nuisances=sources.labels),
+            labels=Labels(nuisances=model.sources.labels),
             record=record,
             model=model,
             trial=trial,
-            params=found.params,
-            parameter_covariance=found.parameter_covariance,
-            status=found.status[()],
-            objective=found.objective[()],
+            status=self.status[()],
+            objective=self.objective[()],
         )
 
-    def errors_of(self, bins: ArrayLike) -> Float[Array, " chosen"]:
-        """The errors of the true bins with these numbers. Without a Hessian each takes one linear solve."""
-        size = self.values.shape[-1]
-        numbers = np.atleast_1d(bins)
-        if numbers.dtype.kind not in "iu" or numbers.ndim != 1 or not ((-size <= numbers) & (numbers < size)).all():
-            raise InputError(f"bins must be a list of bin numbers below {size}")
-        chosen = Sparse(np.ones(len(numbers)), np.arange(len(numbers)), numbers % size, (len(numbers), size))
-        return variances(self.covariance_of(chosen)) ** 0.5
+    def checked(self) -> Self:
+        if is_traced(self.status, self.record.unmeasured, self.refolding.goodness):
+            return self
+        if self.model.spectrum.is_binned and self.unmeasured.any():
+            how = "nothing is known of it" if self.model.regularizer is None else "only the regularizer fills it"
+            warn(f"true {name_bins(self.unmeasured)} unmeasured: the response's column is zero, so {how}")
+        self.refolding.goodness.warn_unless_good(self.status)
+        return self
 
     def covariance_of(self, matrix: Float[Array | Sparse, "row bin"]) -> Float[Array, "... row row"]:
         if self.covariance is not None:
@@ -124,7 +181,7 @@ class Fit(Estimate):
         if not is_traced(covariance) and np.isnan(covariance).any():
             warn(f"the errors could not be computed: {ADVICE[Status.SINGULAR]}")
         blind = along_last_axis(matrix**2, 1.0 * (self.unmeasured & (self.model.regularizer is None))) > 0
-        return add_variance((covariance + covariance.T) / 2, namespace(blind).where(blind, np.inf, 0.0))
+        return add_variance((covariance + covariance.T) / 2, xp.where(blind, np.inf, 0.0))
 
     @property
     def _parameter_covariance(self) -> Float[Array, "... parameter parameter"]:
@@ -133,24 +190,21 @@ class Fit(Estimate):
         return self.parameter_covariance
 
     @property
-    def _minima(self) -> Minima:
+    def minima(self) -> Minima:
         parameter_errors = variances(self._parameter_covariance) ** 0.5
-        converged = namespace(self.status).asarray(self.converged)
-        return Minima(self.trial, self.params, parameter_errors, self.values, self.errors, converged)
+        return Minima(
+            self.trial, self.params, parameter_errors, self.values, self.errors, self.status == Status.CONVERGED
+        )
 
     def interval(self, level: float = ONE_SIGMA) -> Ends:
-        """As for any result. A model of your own gives `values` -+ z `errors`, cut at zero.
+        """`values` -+ z `errors`, cut at zero.
 
-        A bin within its error of zero then gets its upper end from the profile likelihood.
+        A bin within its error of zero gets its upper end from the profile likelihood.
         """
-        if self.record.intervals is not None:
-            return super().interval(level)
-        return bounded_interval(self.model, self._minima, level)
+        return bounded_interval(self.model, self.minima, level)
 
     @property
     def is_limit(self) -> Bool[Array, "... bin"]:
-        if self.record.intervals is not None:
-            return super().is_limit
         # The upper ends, which may need a profile, have no say in this.
         measured = (self.errors > 0) & (self.errors < np.inf)
         return (self.values <= sigmas(LIMIT_LEVEL) * self.errors) & measured & self.model.spectrum.nonnegative_values
@@ -158,12 +212,9 @@ class Fit(Estimate):
     def profile_interval(self, level: float = ONE_SIGMA, nuisance: str | None = None) -> Ends:
         """Where the objective, minimised over all else, rises by z^2 / 2: for each bin, or for one `nuisance`.
 
-        Sources that are not profiled are added in quadrature. The model of `unfold` profiles no nuisance, and its
-        objective is a parabola, so its bins get `interval`, which follows the counts' skew.
+        Sources that are not profiled are added in quadrature.
         """
         self._single()
-        if self.assume and nuisance is None:
-            return self.interval(level)
         size = len(self.values)
         z = sigmas(level)
         names = [self.model.nuisance_names[k] for k in self.model.sources.free]
@@ -176,10 +227,10 @@ class Fit(Estimate):
         if (shifts := self.unfitted_shifts()) is None:
             return low, high
         low, high = _widened(self.values, (low, high), z * shifts)
-        return (namespace(low).maximum(low, 0.0) if self.model.spectrum.nonnegative_values else low), high
+        return (xp.maximum(low, 0.0) if self.model.spectrum.nonnegative_values else low), high
 
     def _profiled(self, which: Int[np.ndarray, " quantity"], z: float) -> Ends:
-        found = limits(self.model, self._minima, None, np.tile(which, 2), np.repeat([-1.0, 1.0], len(which)), z**2 / 2)
+        found = limits(self.model, self.minima, None, np.tile(which, 2), np.repeat([-1.0, 1.0], len(which)), z**2 / 2)
         if not is_traced(found) and np.isnan(found).any():
             warn(f"{np.isnan(found).sum()} of the profile's limits are NaN, since their fits failed")
         return found[: len(which)], found[len(which) :]
@@ -187,7 +238,7 @@ class Fit(Estimate):
     @memoized
     def _unfitted(self) -> _Shifts | None:
         model = self.model
-        if not (len(model.sources.fixed) or model.likelihood.signed or self.assume):
+        if not (len(model.sources.fixed) or model.likelihood.signed):
             return None
         if self.params.ndim == 1:
             return _unfitted_shifts(model.bare, (self.trial, self.params))
@@ -205,15 +256,8 @@ class Fit(Estimate):
         shifts = self._unfitted
         return self._parameter_covariance + (0.0 if shifts is None else shifts.params.mT @ shifts.params)
 
-    @memoized
-    def linearisation(self) -> Linearisation:
-        own = variances(self.full_covariance)
-        found = _linearise(self.model.bare, self._single(), self.params, self.values)
-        assert found.scatter is not None
-        xp = namespace(own, found)
-        # A bin that is at zero or unmeasured does not scatter to first order, and keeps its variance.
-        least = xp.where(self.at_zero | xp.isinf(own), own, 0.0)
-        return found._replace(scatter=add_variance(found.scatter, xp.maximum(least - variances(found.scatter), 0.0)))
+    def _linearised(self) -> tuple[Linearisation, Linearisation]:
+        return _linearise(self.model.bare, self._single(), self.params)
 
     @memoized
     def _shape(self) -> tuple[Array, Array]:
@@ -290,13 +334,10 @@ class Fit(Estimate):
         return self.trial
 
     def facts(self) -> dict[str, str]:
+        facts = super().facts()
         if self.params.ndim > 1:
-            return {"fits": f"{np.size(self.status)}, of which {np.sum(self.status != Status.CONVERGED)} failed"}
-        facts = {"status": "converged" if self.converged else f"FAILED: {ADVICE[Status(int(self.status))]}"}
-        if not self.assume:
-            facts["regularizer"] = self.model.summary()["regularizer"]
-        if self.trial.measured.left_out:
-            facts["left out"] = f"{self.trial.measured.left_out:.6g} measured events outside the reco bins"
+            return facts
+        facts["regularizer"] = self.model.summary()["regularizer"]
         return facts | self._shape_facts() if self.model.spectrum.shape_names else facts
 
     def _shape_facts(self) -> dict[str, str]:
@@ -323,8 +364,10 @@ def _widened(centre: Float[Array, " quantity"], ends: Ends, shifts: Float[Array,
 
 
 @compiled
-def _linearise(model: Model, trial: Trial, x: Array, values: Array) -> Linearisation:
-    return laplace.linearise(trial.problem(model), x, values)
+def _linearise(model: Model, trial: Trial, x: Array) -> tuple[Linearisation, Linearisation]:
+    problem = trial.problem(model)
+    propagation = Propagation(problem, x, laplace(problem, x))
+    return propagation.by_source(), propagation.scatter()
 
 
 @compiled
@@ -332,11 +375,11 @@ def _unfitted_shifts(model: Model, minimum: tuple[Trial, Array]) -> _Shifts | No
     trial, x = minimum
     problem = trial.problem(model)
     expected = problem.model.expected(x)
-    if (unfitted := laplace.unfitted_counts(problem, x, expected)) is None:
+    if (unfitted := unfitted_counts(problem, x, expected)) is None:
         return None
     pulls = problem.jacobian(x).T @ weigh(problem.misfit.information(expected), unfitted.T)
-    shifts = -laplace.laplace(problem, x).covariance @ pulls
-    return _Shifts(laplace.to_reported(problem, x, shifts).T, shifts.T)
+    shifts = -laplace(problem, x).covariance @ pulls
+    return _Shifts(to_values(problem, x, shifts).T, shifts.T)
 
 
 @compiled
@@ -356,4 +399,4 @@ def _curve(spectrum: Spectrum, x: Array, covariance: Array, points: Array) -> tu
 def _covariance_row(shared: tuple[Model, Trial, Array, Array | Sparse], row: Array) -> Array:
     model, trial, x, matrix = shared
     weights = matrix.T @ (1.0 * (jnp.arange(matrix.shape[0]) == row))
-    return matrix @ laplace.covariance_times(trial.problem(model), x, weights)
+    return matrix @ covariance_times(trial.problem(model), x, weights)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar, is_traced, namespace
+from jaxunfold._core.arrays import Array, Scalar, is_traced, ratio, xp
 from jaxunfold.errors import warn
 from jaxunfold.model.likelihoods.base import Deviance
+from jaxunfold.solver.newton import ADVICE, Status
 
 # A right model gives a warning once in so many fits.
 POOR_FIT = 1e-4
@@ -33,7 +34,7 @@ class Goodness(NamedTuple):
 
     @classmethod
     def of(cls, deviance: Deviance, fitted_dof: Scalar) -> Goodness:
-        return cls(namespace(deviance, fitted_dof).array([*deviance, fitted_dof], float))
+        return cls(xp.array([*deviance, fitted_dof], float))
 
     @property
     def deviance(self) -> Float[Array, ...]:
@@ -50,11 +51,10 @@ class Goodness(NamedTuple):
     @property
     def p_value(self) -> Float[Array, ...]:
         """From a scaled chi2 with the deviance's mean and variance, which at few counts are far from a chi2's."""
-        xp = namespace(self.numbers)
         deviance, mean, variance, _, fitted_dof = xp.moveaxis(self.numbers, -1, 0)
         # With nothing left free, only a deviance of several units shows a fault.
         left = xp.maximum(mean - fitted_dof, 0.5)
-        scale = xp.maximum(variance / xp.maximum(mean, 1e-300) / 2, 0.5)
+        scale = xp.maximum(ratio(variance, 2 * mean), 0.5)
         return chi2_survival(xp.maximum(deviance, 0) / scale, left / scale)
 
     def warn_if_poor(self) -> None:
@@ -66,6 +66,13 @@ class Goodness(NamedTuple):
                 f"poor goodness of fit ({self}). The model does not describe these counts: "
                 "check the response, the background and the systematics, or regularise less"
             )
+
+    def warn_unless_good(self, status: Array) -> None:
+        """Of a search that ended with this `Status`."""
+        if status == Status.CONVERGED:
+            self.warn_if_poor()
+        else:
+            warn(f"the fit failed: {ADVICE[Status(int(status))]}")
 
     def __str__(self) -> str:
         if math.isnan(self.deviance):

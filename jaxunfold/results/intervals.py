@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, namespace, ratio
+from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
 from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.results.covariances import along_last_axis, finite_part, sigmas
@@ -41,8 +41,7 @@ class Intervals(Pytree):
 
 
 def normal_significance(values: Array, errors: Array) -> Array:
-    xp = namespace(values, errors)
-    return xp.maximum(values, 0.0) / xp.maximum(errors, 1e-300)
+    return xp.maximum(values, 0.0) / xp.maximum(errors, np.finfo(float).tiny)
 
 
 class CountIntervals(Intervals):
@@ -68,12 +67,10 @@ class CountIntervals(Intervals):
 
     def _scales(self, errors: Array) -> tuple[Array, Array]:
         """Finite errors, and 1 / sqrt(n)."""
-        xp = namespace(self, errors)
-        errors = xp.where(xp.isinf(errors), 1.0, xp.maximum(errors, 1e-150))
+        errors = xp.where(xp.isinf(errors), 1.0, xp.maximum(errors, TINY))
         return errors, xp.minimum(self.slope / errors, 1.0)
 
     def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
-        xp = namespace(self, values, errors)
         z = sigmas(level)
         error, skew = self._scales(errors)
 
@@ -92,24 +89,22 @@ class CountIntervals(Intervals):
 
     def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
         """The z at which the lower end reaches zero."""
-        xp = namespace(self, values, errors)
         error, skew = self._scales(errors)
         pull = xp.maximum(self.centre, 0.0) / error
         # The share of n that is not this bin's signal.
         rest = xp.maximum(1 - pull * skew, LEAST_BACKGROUND * skew**2)
-        pull = xp.minimum(pull, (1 - LEAST_BACKGROUND * skew**2) / xp.maximum(skew, 1e-150))
-        root = xp.cbrt(rest + 1e-150)
+        pull = xp.minimum(pull, (1 - LEAST_BACKGROUND * skew**2) / xp.maximum(skew, TINY))
+        root = xp.cbrt(rest + TINY)
         return xp.where(xp.isinf(errors), 0.0, xp.maximum(3 * pull / (1 + root + root**2) - skew / 3, 0.0))
 
     def mapped(self, step: Step, values: Float[Array, "... bin"]) -> Intervals | None:
         if step.shift is not None:
             return None
-        xp = namespace(self, step, values)
-        if xp is np and not step.keeps_sign(0 * values).all():
+        if not is_traced(self, step, values) and not step.keeps_sign(0 * values).all():
             return None
         centre = step(values) + step.push(values, (self.centre - values)[..., None, :])[..., 0, :]
-        gain = step.push(values, self.gain.swapaxes(-1, -2)).swapaxes(-1, -2)
-        spread = step.lift(values).swapaxes(-1, -2)
+        gain = step.push(values, self.gain.mT).mT
+        spread = step.lift(values).mT
         return CountIntervals(centre, gain, spread @ self.growth, ratio(1.0, times(spread, ratio(1.0, self.one_count))))
 
 
@@ -119,7 +114,6 @@ class EmptyBinIntervals(Intervals):
     at_zero: Bool[Array, "... bin"]
 
     def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
-        xp = namespace(self, values, errors)
         half = sigmas(level) * errors
         limit = -np.log1p(-level) * errors
         return xp.where(self.at_zero, 0.0, values - half), xp.where(self.at_zero, limit, values + half)
@@ -132,7 +126,6 @@ class DrawIntervals(Intervals):
 
     def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
         sigmas(level)
-        xp = namespace(self)
         low, high = xp.quantile(self.draws, xp.array([0.5 - level / 2, 0.5 + level / 2]), axis=(0, 1))
         return low, high
 
@@ -193,7 +186,6 @@ class MixtureIntervals(Intervals):
 
 def carried(step: Step, values: Array, errors: Array | None, ends: Ends, new_errors: Array, z: float) -> Ends:
     """How far below and above `step(values)` its interval reaches, given the present one and the new errors."""
-    xp = namespace(step, values, ends)
     down = finite_part(values - ends[0])
     up = finite_part(ends[1] - values)
     total = xp.abs(step.total(values))

@@ -11,16 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, namespace, ratio
+from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.covariances import sigmas
 from jaxunfold.results.intervals import Ends
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.profile import limit
-
-# Keeps the logarithm of a bin outside the splines finite.
-TINY = 1e-100
 
 
 class Minima(NamedTuple):
@@ -43,18 +40,18 @@ def bounded_interval(model: Model, minima: Minima, level: float) -> Ends:
     z = sigmas(level)
     low = minima.values - z * minima.errors
     high = minima.values + z * minima.errors
-    xp = namespace(low)
+    concrete = not is_traced(low)
     if model.spectrum.profiles_limits:
         near = (minima.values < minima.errors) & xp.isfinite(minima.errors) & xp.asarray(minima.converged)[..., None]
-        places = np.nonzero(near if xp is np else np.ones(near.shape))
+        places = np.nonzero(near if concrete else np.ones(near.shape))
         if len(places[0]):
             rise = max(z**2 / 2, -math.log1p(-level))
             toys = places[0] if minima.trial.is_stacked else None
             found = limits(model, minima, toys, places[-1], np.ones(len(places[0])), rise)
             spread = np.full(near.shape, np.nan)
-            if xp is np:
+            if concrete:
                 spread[places] = found
-            everywhere = spread if xp is np else found.reshape(near.shape)
+            everywhere = spread if concrete else found.reshape(near.shape)
             high = xp.where(near & ~xp.isnan(everywhere), everywhere, high)
             if not model.spectrum.is_binned:
                 # Stiff splines cannot raise one bin alone, but nature can.
@@ -99,15 +96,15 @@ def _limit(shared: tuple[Model, Minima, float], row: tuple[Array | None, Array, 
         """Something that grows with what is profiled, and is as linear in x as can be had."""
         if binned:
             return x[which]
-        values = model.reported(x)
+        values = model.values(x)
         return jnp.concatenate([jnp.where(climbs, jnp.log(jnp.abs(values) + TINY), values), x[size:], shape(x)])[which]
 
-    errors = jnp.where(climbs, jnp.minimum(errors / (model.reported(best) + TINY), 1.0), errors)
+    errors = jnp.where(climbs, jnp.minimum(errors / (model.values(best) + TINY), 1.0), errors)
     shape_errors = jnp.abs(jax.jacfwd(shape)(best)) @ parameter_errors
     sigma = (parameter_errors if binned else jnp.concatenate([errors, parameter_errors[size:], shape_errors]))[which]
     if model.spectrum.is_logarithmic(model.penalizer):
         sigma = jnp.minimum(sigma, 1.0)
     found = limit(problem, best, quantity, binned, jnp.where(sigma > 0, sigma, 1.0), side, rise)
     nuisances = model.nuisances(found.x)[model.sources.free]
-    value = jnp.concatenate([model.reported(found.x), nuisances, shape(found.x)])[which]
+    value = jnp.concatenate([model.values(found.x), nuisances, shape(found.x)])[which]
     return jnp.where(found.failed, jnp.nan, jnp.where(found.endless, side * jnp.inf, value))

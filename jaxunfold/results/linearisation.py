@@ -1,91 +1,182 @@
-"""A result to first order: all that its smearing, scatter and breakdown are made of, whatever the method."""
+"""A result to first order: its gain, and what each source of error does to it. Every method fills this one record."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, namespace
-from jaxunfold._core.linalg import weigh
+from jaxunfold._core.arrays import Array, xp
+from jaxunfold._core.linalg import ROUNDING, inverse_and_logdet, weigh
+from jaxunfold._core.objective import add_diagonal
+from jaxunfold.model.likelihoods.base import Misfit
+from jaxunfold.model.model import Model
 from jaxunfold.model.systematics.nuisances import Nuisance
-from jaxunfold.results.covariances import symmetric_power
+from jaxunfold.results.covariances import square_root, symmetric_power
 
 STATISTICAL = "statistical"
+REGULARISATION = "regularisation"
 SIMULATION = "simulation"
 BIN_WIDTH = "bin width"
 AREA = "area"
+# A matrix less what a fit takes from it keeps about this share of its diagonal as rounding.
+CANCELLATION = 1e-9
+
+Covariances = dict[str, Float[Array, "... bin bin"]]
 
 
 class Linearisation(NamedTuple):
-    """The values scatter around `smearing @ truth + offset` with the covariance `scatter`. Not for a posterior.
+    """The errors of a result, by source, and how its values follow the counts and the truth.
 
     Attributes:
-        shifts: what one standard deviation of each nuisance does to the values.
-        turns: what it adds to that by moving the values the same way on both sides, or None.
-        sources: the parts of the covariance that come neither from the counts nor from nuisances, by name.
+        sources: the covariance from each source that is no nuisance, by name.
+        slopes: d values / dz, for each nuisance z.
+        nuisance_covariance: that of the z; None for the identity.
+        turns: what a nuisance adds to its linear shift by moving the values the same way on both sides.
+        gain: d values / d counts.
+        smearing: d values / d truth. A truth unfolds, on average, to `smearing @ truth + offset`.
+        scatter: the covariance about that mean, unless it is that of all sources but the regularisation.
     """
 
-    smearing: Float[Array, "bin bin"] | None
-    offset: Float[Array, " bin"] | None
-    scatter: Float[Array, "bin bin"] | None
-    shifts: Float[Array, "nuisance bin"]
-    turns: Float[Array, "nuisance bin"] | None
-    sources: dict[str, Float[Array, "bin bin"]]
+    sources: Covariances
+    slopes: Float[Array, "... nuisance bin"] | None = None
+    nuisance_covariance: Float[Array, "... nuisance nuisance"] | None = None
+    turns: Float[Array, "... nuisance bin"] | None = None
+    gain: Float[Array, "... bin reco"] | None = None
+    smearing: Float[Array, "... bin bin"] | None = None
+    offset: Float[Array, "... bin"] | None = None
+    scatter: Float[Array, "... bin bin"] | None = None
 
-    @classmethod
-    def of(
-        cls,
-        values: Float[Array, " bin"],
+    def with_gain(
+        self,
         gain: Float[Array, "bin reco"],
+        values: Float[Array, " bin"],
         folding: Float[Array, "reco bin"],
         residual: Float[Array, " reco"],
-        count_covariance: Array,
-        sources: dict[str, Float[Array, "bin bin"]],
     ) -> Linearisation:
-        """From a method's values and their derivatives.
+        """smearing = gain @ folding, and offset = values - smearing @ values - gain @ residual.
 
         Args:
-            gain: d values / d counts.
             folding: d expected counts / d truth.
             residual: the counts less those that the values give.
         """
         smearing = gain @ folding
-        scatter = sum(sources.values(), gain @ weigh(count_covariance, gain.T))
-        offset = values - gain @ residual - smearing @ values
-        return cls(smearing, offset, scatter, np.zeros((0, len(values))), None, sources)
+        return self._replace(gain=gain, smearing=smearing, offset=values - smearing @ values - gain @ residual)
+
+    def adding(self, name: str, covariance: Float[Array, "... bin bin"]) -> Linearisation:
+        return self._replace(sources=self.sources | {name: self.sources.get(name, 0.0) + covariance})
+
+    def covariance(self, without: str = "") -> Float[Array, "... bin bin"]:
+        """The sum of the sources + slopes' nuisance_covariance slopes + turns' turns."""
+        parts = [part for name, part in self.sources.items() if name != without]
+        if (slopes := self.slopes) is not None:
+            parts.append(
+                slopes.mT @ (slopes if self.nuisance_covariance is None else self.nuisance_covariance @ slopes)
+            )
+        if self.turns is not None:
+            parts.append(self.turns.mT @ self.turns)
+        return sum(parts[1:], parts[0])
 
     @property
-    def signed_shifts(self) -> Float[Array, "nuisance bin"]:
-        """`shifts` and `turns` in quadrature, with the sign of the one that decides."""
-        if self.turns is None:
-            return self.shifts
-        xp = namespace(self)
-        return xp.where(self.turns == 0, self.shifts, xp.sign(self.turns) * xp.hypot(self.shifts, self.turns))
+    def shifts(self) -> Float[Array, "... nuisance bin"] | None:
+        """What one standard deviation of each nuisance does to the values: nuisance_covariance^(1/2) @ slopes.
 
-    def breakdown(self, covariance: Array, nuisances: Sequence[Nuisance], by_group: bool) -> dict[str, Array]:
-        """Covariances that add up to `covariance`; the statistical one is what the others leave."""
-        parts = dict(self.sources)
+        The symmetric root shares out what correlated nuisances cause together, so their order does not matter.
+        """
+        if self.slopes is None or self.nuisance_covariance is None:
+            return self.slopes
+        return symmetric_power(self.nuisance_covariance, 0.5) @ self.slopes
+
+    def breakdown(self, nuisances: Sequence[Nuisance], by_group: bool) -> Covariances:
+        """Covariances that add up to `covariance`. The statistical one holds the regularisation."""
+        parts = {STATISTICAL: self.sources[STATISTICAL]} if STATISTICAL in self.sources else {}
+        parts |= self.sources
+        if REGULARISATION in parts:
+            parts[STATISTICAL] = parts[STATISTICAL] + parts.pop(REGULARISATION)
+        if (shifts := self.shifts) is None:
+            return parts
         members: dict[str, list[int]] = {}
-        for number, nuisance in enumerate(nuisances[: len(self.shifts)]):
+        for number, nuisance in enumerate(nuisances[: shifts.shape[-2]]):
             name = nuisance.group if by_group else nuisance.source
             reserved = name in (STATISTICAL, SIMULATION, BIN_WIDTH, AREA)
             members.setdefault(f"{name} (nuisance)" if reserved else name, []).append(number)
         for name, numbers in members.items():
-            blocks = [rows[np.array(numbers)] for rows in (self.shifts, self.turns) if rows is not None]
-            parts[name] = sum((rows.T @ rows for rows in blocks[1:]), blocks[0].T @ blocks[0])
-        return {STATISTICAL: covariance - sum(parts.values()), **parts}
+            rows = xp.concatenate([each[..., numbers, :] for each in (shifts, self.turns) if each is not None], axis=-2)
+            parts[name] = rows.mT @ rows
+        return parts
 
 
-def shared_out(cross: Float[Array, "row nuisance"], covariance: Float[Array, "nuisance nuisance"]) -> Array:
-    """Shifts [row, nuisance] whose squares add up to what fixing all nuisances would take from a covariance.
+def sandwich(gain: Float[Array, "bin reco"], covariance: Array) -> Float[Array, "bin bin"]:
+    """gain @ covariance @ gain', for a matrix or a vector of variances."""
+    return gain @ weigh(covariance, gain.T)
 
-    What correlated nuisances cause together is shared out symmetrically, so their order does not matter.
+
+def noise_of(model: Model, misfit: Misfit, values: Float[Array, " true"], expected: Array) -> dict[str, Array]:
+    """The covariance of counts less `expected`, by source: the counts' own, and the simulation's finite size."""
+    prediction = model.prediction_variance(values)
+    return {STATISTICAL: misfit.covariance(expected)} | ({} if prediction is None else {SIMULATION: prediction})
+
+
+def propagated(
+    model: Model, values: Float[Array, " true"], gain: Float[Array, "bin reco"], noise: dict[str, Array]
+) -> Covariances:
+    """What each source of `noise` gives to `gain @ counts`."""
+    sources = {name: sandwich(gain, part) for name, part in noise.items()}
+    if SIMULATION in sources:
+        sources[SIMULATION] += model.shared_events_covariance(values, gain)
+    return sources
+
+
+def with_nuisances_apart(joint: Covariances, size: int) -> Linearisation:
+    """From the sources of `size` values together with some nuisances, which follow them in each matrix.
+
+    With their sum V, slopes = V_zz^-1 V_zf. Each source is then that of f - slopes' z: the values at fixed nuisances.
+    """
+    total = Linearisation(joint).covariance()
+    if len(total) == size:
+        return Linearisation(joint)
+    # A nuisance that a bound holds has no variance, and so no slope.
+    variance = xp.diagonal(total)[size:]
+    slopes = xp.linalg.solve(total[size:, size:] + xp.diag(ROUNDING * variance + (variance == 0)), total[size:, :size])
+    fixing = xp.concatenate([np.eye(size), -slopes]).T
+    return Linearisation({name: sandwich(fixing, part) for name, part in joint.items()}, slopes, total[size:, size:])
+
+
+def one_sided_shifts(
+    values: Float[Array, " bin"],
+    gain: Float[Array, "bin reco"],
+    up: Float[Array, "nuisance reco"],
+    down: Float[Array, "nuisance reco"],
+    linear: Callable[[Array], Array] = lambda odd: odd,
+) -> Float[Array, "nuisance bin"]:
+    """The `turns`: sqrt(even^2 - odd^2), where the even part of a nuisance's shift is the larger.
 
     Args:
-        cross: the covariance of the rows with the nuisances.
-        covariance: that of the nuisances.
+        up, down: the change of the expected counts if each nuisance alone moves by its error.
+        linear: replaces the odd parts by the shifts that the covariance holds, where these differ.
     """
-    return cross @ symmetric_power(covariance, -0.5) if len(covariance) else cross
+    even = -(up + down) / 2 @ gain.T
+    # An efficiency that is 20% lower makes a spectrum 25% higher.
+    even /= 1 - jnp.clip(even / jnp.where(values > 0, values, jnp.inf), 0.0, 0.5)
+    return jnp.sign(even) * square_root(even**2 - linear((down - up) / 2 @ gain.T) ** 2)
+
+
+def deviance_relief(
+    unfitted: Float[Array, "source reco"],
+    slope: Float[Array, " reco"],
+    weights: Array,
+    jacobian: Float[Array, "reco parameter"],
+    covariance: Float[Array, "parameter parameter"],
+) -> Float[Array, ""]:
+    """By how much the deviance would fall if the `unfitted` shifts U of the counts were fitted too.
+
+    With the misfit's `slope` s that is (U s)' (1 + U (W - W J C J' W) U')^-1 (U s).
+    """
+    weighted = weigh(weights, unfitted.T)
+    hessian = unfitted @ weighted - sandwich(weighted.T @ jacobian, covariance)
+    prior = 1 + CANCELLATION * (unfitted * weighted.T).sum(axis=1)
+    pull = unfitted @ slope
+    return jnp.nan_to_num(pull @ inverse_and_logdet(add_diagonal(hessian, prior))[0] @ pull)

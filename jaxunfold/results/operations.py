@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, name_bins, namespace, to_host
+from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, as_floats, is_traced, name_bins, ratio, to_host, xp
 from jaxunfold._core.compiling import refuse_fork
 from jaxunfold._core.indexes import is_pandas
 from jaxunfold._core.sparse import Sparse
@@ -46,15 +46,14 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     """The record of a derived result. A bin is unmeasured if any of its parts is, and at zero if all are."""
     record = parent.record
     step = derivation.step
-    xp = namespace(parent.values, record, step)
     unmeasured = step.reach(1.0 * parent.unmeasured) > 0
     if covariance is not None:
         unmeasured = unmeasured | (variances(covariance) == np.inf)
     at_zero = (step.reach(xp.where(parent.at_zero, 0 * parent.values, 1.0)) == 0) & ~unmeasured & (step.shift is None)
     efficiency = None
     if record.efficiency is not None and step.shift is None:
-        weights = namespace(parent.values).abs(parent.values) + 1e-100
-        efficiency = step.reach(record.efficiency * weights) / (step.reach(weights) + 1e-300)
+        weights = xp.abs(parent.values) + TINY
+        efficiency = ratio(step.reach(record.efficiency * weights), step.reach(weights))
     intervals = derivation.intervals
     if intervals is None and record.intervals is not None:
         intervals = record.intervals.mapped(step, parent.values)
@@ -79,7 +78,7 @@ def normalise(result: Estimate) -> Derivation:
     size = result.values.shape[-1]
     weights: Array = np.ones(size)
     if result.per_width and (sizes := widths(result.bins)) is not None:
-        weights = namespace(sizes).where(sizes == np.inf, 0.0, sizes)
+        weights = xp.where(sizes == np.inf, 0.0, sizes)
     if result.covariance is not None:
         weights = weights * (variances(result.covariance) != np.inf)
         weights = weights.reshape(-1, size).min(axis=0)
@@ -179,7 +178,7 @@ def flux(
     if isinstance(area, EffectiveArea):
         if isinstance(result.bins, Boxes) and not result.bins.matches(area.bins):
             raise InputError("the effective area has other bin edges than the result")
-        relative_errors = area.errors / namespace(area.values).where(area.values == 0, 1.0, area.values)
+        relative_errors = ratio(area.errors, area.values)
     numbers, area_unit = (area.values(), None) if is_histogram(area) else split_unit(area, "area")
     areas = per_bin("area", area, result, nonnegative=True, unit="m2")
     exposure = per_bin("live_time", live_time, result, positive=True, unit="s")
@@ -189,7 +188,6 @@ def flux(
     if per_width and not result.per_width:
         exposure = exposure * _widths_to_divide_by(result)
 
-    xp = namespace(result.values, areas, exposure)
     blind = (areas == 0) | (exposure == np.inf)
     efficiency = _shared_efficiency(result, np.ndim(numbers) > 0, same_losses)
     factors = xp.where(blind, 0.0, efficiency / xp.where(blind, 1.0, areas * exposure))
@@ -248,7 +246,7 @@ def _divided(unit: str, *divisors: str | None) -> str:
 
 
 def _blind_variance(blind: Array) -> Array | None:
-    return namespace(blind).where(blind, np.inf, 0.0) if is_traced(blind) or blind.any() else None
+    return xp.where(blind, np.inf, 0.0) if is_traced(blind) or blind.any() else None
 
 
 def _shared_efficiency(result: Estimate, area_varies: bool, same_losses: bool | None) -> Scalar:
@@ -293,8 +291,9 @@ def _merge(result: Estimate, bins: Boxes, members: Sparse) -> Derivation:
     """Sum the `members` of each of `bins`; average a density."""
     weights = members.data
     if result.per_width:
-        xp = namespace(result.bins, bins, members)
-        own = xp.asarray(widths(result.bins))[members.columns]
-        weights = weights * xp.where(own == np.inf, 1.0, own / xp.where(own == np.inf, 1.0, bins.widths[members.rows]))
+        own = xp.take(widths(result.bins), members.columns)
+        weights = weights * xp.where(
+            own == np.inf, 1.0, own / xp.where(own == np.inf, 1.0, xp.take(bins.widths, members.rows))
+        )
     matrix = Sparse(weights, members.rows, members.columns, members.shape)
     return Derivation(Step(matrix, merges=True), bins, result.labels)

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array
 from jaxunfold.detector.binning import Binning
-from jaxunfold.model.systematics.nuisances import Nuisance
+from jaxunfold.model.systematics.nuisances import FittedNuisances, Nuisance
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import Intervals
 from jaxunfold.results.linearisation import Linearisation
@@ -50,15 +50,6 @@ class Refolding(NamedTuple):
     expected: Float[Array, "... reco"]
     variance: Float[Array, "... reco"]
     goodness: Goodness
-
-
-class FittedNuisances(NamedTuple):
-    """In their own units, with the centres and standard deviations of their priors."""
-
-    values: Float[Array, "... nuisance"]
-    errors: Float[Array, "... nuisance"] | None
-    centres: Float[Array, "... nuisance"]
-    sigmas: Float[Array, "... nuisance"]
 
 
 class Record(NamedTuple):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
+
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar, namespace
+from jaxunfold._core.arrays import TINY, Array, Scalar, ratio, xp
+from jaxunfold._core.linalg import times
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.results.covariances import (
@@ -14,10 +18,15 @@ from jaxunfold.results.covariances import (
     along_last_axis,
     entrywise,
     finite_part,
-    magnitude,
     transform_covariance,
     variances,
 )
+from jaxunfold.results.linearisation import Linearisation
+
+# An empty bin takes this share of the largest one's part in a change.
+LEAST_SHARE = 1e-12
+# Singular values below this share of the largest are taken for rounding.
+RANK_TOLERANCE = 1e-10
 
 
 class Step(Pytree):
@@ -46,7 +55,7 @@ class Step(Pytree):
 
     def reach(self, sizes: Float[Array, "... bin"]) -> Float[Array, "... new"]:
         """|matrix| @ sizes."""
-        return along_last_axis(entrywise(magnitude, self.matrix), sizes)
+        return along_last_axis(entrywise(xp.abs, self.matrix), sizes)
 
     def push(self, at: Float[Array, "... bin"], rows: Float[Array, "... k bin"]) -> Float[Array, "... k new"]:
         """The Jacobian at the spectrum `at`, applied to each of `rows`."""
@@ -66,7 +75,6 @@ class Step(Pytree):
     def transform(self, at: Float[Array, "... bin"], covariance: Array) -> Float[Array, "... new new"]:
         if self.total_weights is None:
             return transform_covariance(self.matrix, covariance)
-        xp = namespace(self, at, covariance)
         pushed = self.push(at, self.push(at, finite_part(covariance)).swapaxes(-1, -2))
         # The variance of a bin that holds the whole total is zero, and may round to below that.
         floor = xp.maximum(-variances(pushed), 0.0)
@@ -74,16 +82,27 @@ class Step(Pytree):
 
     def lift(self, at: Float[Array, "... bin"]) -> Float[Array, "... bin new"]:
         """The matrix that spreads a change of each new value over its bins, in proportion to `at`."""
-        xp = namespace(self, at)
-        shares = xp.abs(at) + 1e-12 * xp.abs(at).max(axis=-1, keepdims=True) + 1e-100
+        shares = xp.abs(at) + LEAST_SHARE * xp.abs(at).max(axis=-1, keepdims=True) + TINY
         if self.shift is not None:
             roots = xp.sqrt(shares)[:, None]
             scaled = dense(self.matrix) * roots.T
-            norms = xp.linalg.norm(scaled, axis=1) + 1e-300
-            return roots * xp.linalg.pinv(scaled / norms[:, None], rtol=1e-10) / norms
+            per_norm = ratio(1.0, xp.linalg.norm(scaled, axis=1))
+            return roots * xp.linalg.pinv(scaled * per_norm[:, None], rtol=RANK_TOLERANCE) * per_norm
         sums = along_last_axis(self.matrix, shares) / self.total(at)
         members = dense(self.matrix).T != 0
         return members * shares[..., None] / xp.where(sums == 0, 1.0, sums)[..., None, :]
+
+    def linearised(self, at: Float[Array, "... bin"], old: Linearisation) -> Linearisation:
+        """The record of `self(at)`, from that of `at`. Inside a merged bin the truth is given the shape of `at`."""
+        sources, scatter = jax.tree.map(lambda part: self.transform(at, part), (OrderedDict(old.sources), old.scatter))
+        slopes, turns = jax.tree.map(lambda rows: self.push(at, rows), (old.slopes, old.turns))
+        new = Linearisation(dict(sources), slopes, old.nuisance_covariance, turns, scatter=scatter)
+        if old.smearing is None or old.offset is None:
+            return new
+        smearing = self.push(at, old.smearing.mT).mT @ self.lift(at)
+        bias = self.push(at, (times(old.smearing, at) + old.offset - at)[..., None, :])[..., 0, :]
+        gain = None if old.gain is None else self.push(at, old.gain.mT).mT
+        return new._replace(gain=gain, smearing=smearing, offset=self(at) + bias - times(smearing, self(at)))
 
     def keeps_sign(self, negative: Array) -> Array:
         """Which new values cannot be negative, if only the old ones marked `negative` can."""

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.arrays import Array, xp
 from jaxunfold._core.compiling import is_staging, jitted, refuse_fork
 from jaxunfold._core.progress import Progress
 from jaxunfold.errors import InputError
@@ -161,7 +161,7 @@ def _padded(rows: Rows, start: int, size: int) -> Rows:
     def cut(leaf: Array) -> Array:
         if start + size <= len(leaf):
             return leaf[start : start + size]
-        return namespace(leaf).asarray(leaf)[np.minimum(np.arange(start, start + size), len(leaf) - 1)]
+        return xp.take(leaf, np.arange(start, start + size), axis=0, mode="clip")
 
     return jax.tree.map(cut, rows)
 

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_numbers, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_numbers, xp
 from jaxunfold._core.indexes import in_bin_order
 from jaxunfold.detector.binning import Binning
 from jaxunfold.detector.counts import Counts
@@ -27,17 +27,16 @@ from jaxunfold.methods.classic.wiener import wiener_svd
 from jaxunfold.methods.fit import ROUNDS, fit, fit_trial
 from jaxunfold.methods.minimum import solved
 from jaxunfold.methods.scan.scan import scan, scan_each
+from jaxunfold.methods.unfold.linear import LinearModel
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfold_trial
 from jaxunfold.model.likelihoods.gaussian import Gaussian
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
-from jaxunfold.results.covariances import variances
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.intervals import Ends
 from jaxunfold.results.limits import Minima, bounded_interval
-from jaxunfold.results.outcome import Outcome
 from jaxunfold.solver.batching import gather, lanes_for, map_batched
-from jaxunfold.solver.newton import ROUGH_GOAL, Status
+from jaxunfold.solver.newton import ROUGH_GOAL
 from jaxunfold.validation.truths import folded_finely, refined
 
 Shared = TypeVar("Shared")
@@ -65,20 +64,12 @@ class Findings(NamedTuple):
     def of(
         cls, values: Array, errors: Array, converged: Array | bool, interval: Callable[[float], Ends], levels: Levels
     ) -> Findings:
-        xp = namespace(values, errors)
         intervals = xp.stack([xp.stack(interval(level), axis=-2) for level in levels], axis=-3)
         return cls(values, errors, intervals, xp.asarray(converged), {})
 
     @classmethod
     def of_estimate(cls, result: Estimate, levels: Levels) -> Findings:
         return cls.of(result.values, result.errors, result.converged, result.interval, levels)
-
-    @classmethod
-    def of_outcome(cls, found: Outcome, levels: Levels) -> Findings:
-        assert found.covariance is not None and found.intervals is not None
-        errors = variances(found.covariance) ** 0.5
-        interval = functools.partial(found.intervals.ends, found.values, errors)
-        return cls.of(found.values, errors, found.status == Status.CONVERGED, interval, levels)
 
 
 class Analysis(abc.ABC):
@@ -148,9 +139,9 @@ class Fitting(Analysis):
         model = self.model
         trials = Trial.stacked(model, counts, off)
         mapped = functools.partial(map_batched, lanes=lanes_for(model.floats_per_fit), rounds=ROUNDS, progress="toys")
-        if model.spectrum.reporting is not None:
+        if model.is_linear:
             return mapped(_findings_of(fit_trial, levels), model.bare, trials)
-        minima = Minima(trials, *mapped(_minimum, model.bare, trials))
+        minima = mapped(_minimum, model.bare, trials)._replace(trial=trials)
         interval = functools.partial(bounded_interval, model, minima)
         return Findings.of(minima.values, minima.errors, minima.converged, interval, levels)
 
@@ -176,28 +167,26 @@ class Scanning(Analysis):
         return 8 * reco + 4 * true * (true + math.prod(map(np.size, self.grid.values())))
 
 
-class Unfolding(Analysis):
-    model: Model
+class Default(Analysis):
+    """`unfold`."""
+
+    model: LinearModel
 
     def __init__(self, unfolder: Unfolder):
         self.unfolder = unfolder
         self.model = unfolder.model
-        self.name = "unfold" + f' with assume="{unfolder.assume}"' * (unfolder.assume != "resolved")
+        self.name = "unfold" + f' with assume="{self.model.assume}"' * (self.model.assume != "resolved")
 
     def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
         return self.unfolder(counts, off)
 
     def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
-        if self.unfolder.assume in STRICT:
+        if self.model.assume in STRICT:
             return super().each(counts, off, levels, size)
         trials = Trial.stacked(self.model, counts, off)
         lanes = lanes_for(self.unfolder.floats_per_toy)
         findings = _findings_of(unfold_trial, levels)
         return map_batched(findings, self.unfolder.plan, trials, lanes=lanes, rounds=UNFOLDING_ROUNDS, progress="toys")
-
-    @property
-    def bins(self) -> Binning:
-        return self.unfolder.bins
 
     def fold(self, truth: Float[Array, " true"]) -> Float[Array, " reco"]:
         """`unfold` sees inside the bins, where the simulated shape would give the truth a step at each edge."""
@@ -205,8 +194,7 @@ class Unfolding(Analysis):
 
     def in_true_bins(self, result: Estimate) -> Float[Array, " true"]:
         """The pilot, since the noise of the values would pass for structure finer than the resolution."""
-        design, _ = self.unfolder.designed(Trial.single(self.model, result.counts))
-        return design.spectrum.in_true_bins.mean
+        return self.unfolder.linear(result.counts).model.design.in_true_bins.mean
 
 
 class OnResponse(Analysis):
@@ -237,7 +225,7 @@ class IterativeBayes(OnResponse):
         shared = (model.bare, checked_prior(model, iterations, call.arguments["prior"]))
         lanes = lanes_for(floats_per_run(model.response, iterations))
         trials = Trial.stacked(model, counts, off)
-        return map_batched(_bayes_findings(iterations, levels), shared, trials, lanes=lanes, progress="toys")
+        return map_batched(_findings_of(bayes_trial(iterations), levels), shared, trials, lanes=lanes, progress="toys")
 
 
 class Function(Analysis):
@@ -261,7 +249,7 @@ def as_analysis(
         raise InputError("choosing the strength in each toy needs a Model and a grid, such as {'tau': taus}")
     if isinstance(method, Response):
         if using is None or using is unfold:
-            return Unfolding(_bound_call(Unfolder, method, **options))
+            return Default(_bound_call(Unfolder, method, **options))
         return (IterativeBayes if using is iterative_bayes else OnResponse)(method, using, options)
     if using is not None:
         raise InputError("using needs a Response as the method")
@@ -292,21 +280,14 @@ def _bound_call(function: Callable[..., Result], *arguments: object, **options: 
 
 
 @functools.cache
-def _findings_of(method: Callable[[Shared, Trial], Outcome], levels: Levels) -> Callable[[Shared, Trial], Findings]:
-    return lambda shared, trial: Findings.of_outcome(method(shared, trial), levels)
+def _findings_of(method: Callable[[Shared, Trial], Estimate], levels: Levels) -> Callable[[Shared, Trial], Findings]:
+    """For a method that runs in compiled code."""
+    return lambda shared, trial: Findings.of_estimate(method(shared, trial), levels)
 
 
-@functools.cache
-def _bayes_findings(iterations: int, levels: Levels) -> Callable[[tuple[Model, Array], Trial], Findings]:
-    return lambda shared, trial: Findings.of_estimate(bayes_trial(iterations)(shared, trial), levels)
-
-
-def _minimum(model: Model, trial: Trial) -> tuple[Array, Array, Array, Array, Array]:
-    """The fields of `Minima` after the trial. The compiler drops the rest of the fit."""
-    found = solved(trial.problem(model), ROUGH_GOAL)
-    assert found.parameter_covariance is not None and found.covariance is not None
-    parameter_errors, errors = (variances(each) ** 0.5 for each in (found.parameter_covariance, found.covariance))
-    return found.params, parameter_errors, found.values, errors, found.status == Status.CONVERGED
+def _minimum(model: Model, trial: Trial) -> Minima:
+    """Without its trial. The compiler drops the rest of the fit."""
+    return solved(trial.problem(model), ROUGH_GOAL).minima
 
 
 def _as_estimate(result: Estimate | tuple[ArrayLike, ArrayLike]) -> Estimate:

@@ -17,11 +17,11 @@ import numpy as np
 
 from jaxunfold.errors import InputError
 from jaxunfold.io.files import FilePath, reading, replacing
-from jaxunfold.io.storage import documents, version1
+from jaxunfold.io.storage import documents, version1, version2
 from jaxunfold.io.storage.reader import Reader
 from jaxunfold.io.storage.writer import checked_document
 
-VERSION = 2
+VERSION = 3
 # More than any response that the library fits; it bounds what a small archive can unpack to.
 MAX_BYTES = 32 * 2**30
 
@@ -73,7 +73,9 @@ def load(path: FilePath, own: Mapping[str, object] | None = None) -> Any:
             )
         document = documents.joined(json.loads(array(_DESCRIPTION_KEY).item()), array)
         reader = Reader(own or {}, _check_bytes)
-        return reader.build(version1.migrated(document, reader) if version == 1 else document)
+        if version == 1:
+            document = version1.migrated(document, lambda node: reader.build(version2.migrated(node)))
+        return reader.build(version2.migrated(document) if version <= 2 else document)
 
 
 def is_saved(path: FilePath) -> bool:

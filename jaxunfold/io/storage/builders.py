@@ -13,12 +13,12 @@ from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.power_law import GeneratedPowerLaw
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.io.storage.missing import Answers, IncompleteModel, Missing, RecordedFit
+from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, IncompleteModel, Missing, RecordedFit
+from jaxunfold.methods.unfold.linear import LinearModel
 from jaxunfold.model.model import Model
 from jaxunfold.model.spectra.shaped import ShapedSplines, ShapeLike
 from jaxunfold.model.systematics.nuisances import Nuisance
 from jaxunfold.results.fit import Fit
-from jaxunfold.results.linearisation import Linearisation
 
 
 def sparse(
@@ -57,13 +57,7 @@ def shaped_splines(
     )
 
 
-def model(
-    response: Response,
-    labels: tuple[Nuisance, ...],
-    held: Float[Array, " nuisance"] | None = None,
-    held_root: Float[Array, "nuisance nuisance"] | None = None,
-    **arguments: Any,
-) -> Model:
+def model(response: Response, labels: tuple[Nuisance, ...], **arguments: Any) -> Model:
     given = response
     names = tuple(label.name for label in labels)
     if (outside := response.outside) is not None:
@@ -71,25 +65,20 @@ def model(
         systematic_names = {name for systematic in arguments["systematics"] for name in systematic.names}
         least = np.finfo(float).tiny * np.isin(outside.names, list(set(names) - systematic_names))
         given = replace(response, outside=replace(outside, uncertainty=np.maximum(outside.uncertainty, least)))
-    built = replace(Model(given, **arguments), response=response)
+    built = replace((LinearModel if "design" in arguments else Model)(given, **arguments), response=response)
     if built.nuisance_names != names:
         raise InputError(f"a model has the nuisances {names}, but its parts make {built.nuisance_names}")
-    if held is None or held_root is None:
-        return built
-    return replace(built, sources=built.sources.holding(held, held_root))
+    return built
 
 
 def incomplete_model(needed_name: str, arguments: Mapping[str, object]) -> IncompleteModel:
-    fields = dict(arguments)
-    sources = Missing(needed_name, {name: fields.pop(name, None) for name in ("labels", "held", "held_root")})
-    return assembled(IncompleteModel, **fields, sources=sources, backgrounds=Missing(needed_name, {}), dataset_sizes=())
+    fields = {"regularizer": None, "spectrum": None, "hessian_free": False, **arguments}
+    sources = Missing(needed_name, {"labels": fields.pop("labels")})
+    kind = IncompleteLinearModel if "design" in fields else IncompleteModel
+    return assembled(kind, **fields, sources=sources, backgrounds=Missing(needed_name, {}), dataset_sizes=())
 
 
-def fit(model: Model, linearisation: Linearisation | None = None, answers: Answers | None = None, **fields: Any) -> Fit:
+def fit(model: Model, answers: Answers | None = None, **fields: Any) -> Fit:
     if isinstance(model, IncompleteModel):
-        built: Fit = RecordedFit(model=model, answers=answers or Answers(), **fields)
-    else:
-        built = Fit(model=model, **fields)
-    if linearisation is not None:
-        Fit.linearisation.fset(built, linearisation)
-    return built
+        return RecordedFit(model=model, answers=answers or Answers(), **fields)
+    return Fit(model=model, **fields)

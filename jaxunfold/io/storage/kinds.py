@@ -21,23 +21,21 @@ from jaxunfold.detector.response import Response
 from jaxunfold.io.flux_points import FluxPoints
 from jaxunfold.io.storage import builders
 from jaxunfold.io.storage.average import PriorAverage
-from jaxunfold.io.storage.missing import Answers, IncompleteModel, RecordedFit
+from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, IncompleteModel, RecordedFit
 from jaxunfold.methods.sample.posterior import Posterior
 from jaxunfold.methods.scan.result import LCurve, Scan, TruthStudy
 from jaxunfold.methods.unfold.bounds import StrictIntervals
+from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, Unfolding
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model import shapes
 from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.likelihoods.gaussian import Gaussian
-from jaxunfold.model.likelihoods.linearised import Linearised
 from jaxunfold.model.likelihoods.poisson import Poisson
 from jaxunfold.model.model import Model
 from jaxunfold.model.regularizers.maxent import MaxEnt
-from jaxunfold.model.regularizers.normal import LogNormal, Ridge
+from jaxunfold.model.regularizers.normal import LogNormal
 from jaxunfold.model.regularizers.tikhonov import LogTikhonov, Tikhonov
-from jaxunfold.model.spectra.base import Reporting
 from jaxunfold.model.spectra.bins import Bins
-from jaxunfold.model.spectra.modes import Affine, Modes
 from jaxunfold.model.spectra.shaped import PlainShape, ShapedSplines
 from jaxunfold.model.spectra.smooth import Species
 from jaxunfold.model.spectra.splines import Splines
@@ -49,7 +47,7 @@ from jaxunfold.model.trial import Trial
 from jaxunfold.results import intervals
 from jaxunfold.results.comparison import Comparison
 from jaxunfold.results.estimate import Derived, Estimate
-from jaxunfold.results.fit import Fit
+from jaxunfold.results.fit import Fit, Fitted
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.linearisation import Linearisation
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
@@ -66,7 +64,6 @@ PARTS: dict[str, type] = {
     "nodes": Nodes,
     "record": Record,
     "trial": Trial,
-    "view": Reporting,
 }
 
 
@@ -129,6 +126,11 @@ def is_ours(cls: type) -> bool:
     return cls.__module__.partition(".")[0] == "jaxunfold"
 
 
+def _linearisation(fit: Fitted) -> Linearisation | None:
+    """It is computed on request, which a file's reader may lack the code for."""
+    return fit.record.linearisation if fit.covariance is None or fit.values.ndim > 1 else fit.linearisation
+
+
 _BASIS = "breaks=basis.breaks degree=basis.degree log_x=basis.log_x"
 _TRIAL = "counts=trial.measured off_counts=trial.off_counts settings=trial.fields"
 _ESTIMATE = """
@@ -136,8 +138,9 @@ _ESTIMATE = """
     per_width=labels.per_width assume=labels.assume nuisances=labels.nuisances facts=labels.facts
     converged=record.converged unmeasured=record.unmeasured at_zero=record.at_zero efficiency=record.efficiency
     refolding=record.refolding reco_bins=record.reco_bins fitted_nuisances=record.nuisances intervals=record.intervals
+    linearisation=record.linearisation
 """
-_LINEARISED_ESTIMATE = _ESTIMATE + "linearisation=record.linearisation "
+_FITTED = f"{_ESTIMATE} model {_TRIAL} status objective"
 
 _TABLE = [
     # The detector
@@ -177,8 +180,7 @@ _TABLE = [
     Kind(
         "model",
         Model,
-        """response regularizer spectrum likelihood background systematics hessian_free nuisances=sources.labels
-        held=sources.held held_root=sources.held_root""",
+        "response regularizer spectrum likelihood background systematics hessian_free nuisances=sources.labels",
         builders.model,
         caches="backgrounds dataset_sizes",
         rank=2,
@@ -186,11 +188,9 @@ _TABLE = [
     Kind("off region", OffRegion, "counts alpha grouped", rank=1),
     Kind("poisson", Poisson),
     Kind("gaussian", Gaussian, "covariance", caches="precision"),
-    Kind("fixed weights", Linearised, "likelihood pilot least_variance"),
     Kind("tikhonov", Tikhonov, "tau ends order bias", caches="differences origin widths"),
     Kind("log tikhonov", LogTikhonov, "tau d reference ends order per_bin", caches="differences origin"),
     Kind("maximum entropy", MaxEnt, "alpha reference", caches="shares"),
-    Kind("ridge", Ridge, "tau"),
     Kind("log-normal", LogNormal, "tau log_reference root floor description"),
     Kind("free bins", Bins, "nonnegative", caches="bounded count"),
     Kind("splines", Splines, f"{_BASIS} log_f", caches="quadrature at_nodes control efficiency span bin_count"),
@@ -211,10 +211,18 @@ _TABLE = [
         caches="bin_counts",
     ),
     Kind(
-        "linear modes",
-        Modes,
-        """in_true_bins in_counts in_bins bins folding=view.folding bin_width_shift=view.bin_width_shift
-        unmeasured=view.unmeasured one_count=view.one_count assume=assumed""",
+        "linear model",
+        LinearModel,
+        "response likelihood background systematics nuisances=sources.labels assume bins=reported_bins design",
+        builders.model,
+        caches="backgrounds dataset_sizes regularizer spectrum hessian_free",
+        rank=2,
+    ),
+    Kind(
+        "design",
+        Design,
+        """in_true_bins in_counts in_bins folding bin_width_shift unmeasured one_count pilot least_variance held
+        held_root""",
     ),
     Kind("affine map", Affine, "mean modes"),
     Kind("exponential", shapes.Exponential, "pivot"),
@@ -242,29 +250,28 @@ _TABLE = [
     Kind("varied backgrounds", variations.VariedBackgrounds, "up down"),
     Kind("background deviation", variations.BackgroundDeviation, "deviations"),
     # Results
-    Kind("estimate", Estimate, _LINEARISED_ESTIMATE),
+    Kind("estimate", Estimate, _ESTIMATE),
     Kind(
         "fit",
         Fit,
-        f"{_ESTIMATE} linearisation model {_TRIAL} params parameter_covariance status objective answers",
+        f"{_FITTED} params parameter_covariance answers",
         builders.fit,
-        read={
-            "linearisation": lambda fit: None if fit.covariance is None or fit.params.ndim > 1 else fit.linearisation,
-            "answers": lambda fit: None,  # Only the writer sees whether a model holds a user's code.
-        },
+        # Only the writer sees whether a model holds a user's code, and so needs answers.
+        read={"linearisation": _linearisation, "answers": lambda fit: None},
     ),
+    Kind("unfolding", Unfolding, _FITTED, read={"linearisation": _linearisation}),
     Kind(
         "posterior",
         Posterior,
-        _LINEARISED_ESTIMATE + "model names other_draws diverging r_hat ess nuisance_r_hat nuisance_ess method warmup",
+        _ESTIMATE + "model names other_draws diverging r_hat ess nuisance_r_hat nuisance_ess method warmup",
     ),
-    Kind("prior average", PriorAverage, _LINEARISED_ESTIMATE + "model weights failures"),
-    Kind("derived", Derived, _LINEARISED_ESTIMATE + "parent step area_variance"),
-    Kind("flux points", FluxPoints, _LINEARISED_ESTIMATE + "parent step area_variance"),
+    Kind("prior average", PriorAverage, _ESTIMATE + "model weights failures"),
+    Kind("derived", Derived, _ESTIMATE + "parent step area_variance"),
+    Kind("flux points", FluxPoints, _ESTIMATE + "parent step area_variance"),
     Kind("step", Step, "matrix total_weights merges shift"),
     Kind("refolding", Refolding, "counts expected variance goodness=goodness.numbers"),
     Kind("fitted nuisances", FittedNuisances, "values errors centres sigmas"),
-    Kind("linearisation", Linearisation, "smearing offset scatter shifts turns sources"),
+    Kind("linearisation", Linearisation, "sources slopes nuisance_covariance turns gain smearing offset scatter"),
     Kind("answers", Answers, "levels ends nonnegative facts shape_params shape_covariance"),
     Kind("count intervals", intervals.CountIntervals, "centre gain growth one_count"),
     Kind("empty-bin intervals", intervals.EmptyBinIntervals, "at_zero"),
@@ -286,4 +293,8 @@ _TABLE = [
     Kind("response quality", Quality, "purity stability condition modes"),
 ]
 BY_NAME = {kind.name: kind for kind in _TABLE}
-BY_CLASS = {kind.cls: kind for kind in _TABLE} | {IncompleteModel: BY_NAME["model"], RecordedFit: BY_NAME["fit"]}
+BY_CLASS = {kind.cls: kind for kind in _TABLE} | {
+    IncompleteModel: BY_NAME["model"],
+    IncompleteLinearModel: BY_NAME["linear model"],
+    RecordedFit: BY_NAME["fit"],
+}

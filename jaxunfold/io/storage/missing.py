@@ -12,7 +12,9 @@ from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, ArrayLike
 from jaxunfold._core.pytree import Pytree
+from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
+from jaxunfold.methods.unfold.linear import Design
 from jaxunfold.model.model import Model
 from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA, sigmas
 from jaxunfold.results.estimate import Estimate
@@ -91,6 +93,14 @@ class IncompleteModel(Model):
         }
 
 
+class IncompleteLinearModel(IncompleteModel):
+    """Likewise, for the model of `unfold`."""
+
+    reported_bins: Binning
+    assume: str = eqx.field(static=True)
+    design: Design
+
+
 class Answers(NamedTuple):
     """What a fit asks of its model on request, recorded in case the model's code is missing.
 
@@ -122,12 +132,12 @@ class Answers(NamedTuple):
 class RecordedFit(Fit):
     """The fit of an `IncompleteModel`."""
 
-    model: IncompleteModel
+    model: IncompleteModel = eqx.field(kw_only=True)
     answers: Answers
 
     @property
     def title(self) -> str:
-        return self.labels.title or "Fit"
+        return "Fit"
 
     def facts(self) -> dict[str, str]:
         return dict(self.answers.facts)
@@ -135,8 +145,6 @@ class RecordedFit(Fit):
     def interval(self, level: float = ONE_SIGMA) -> Ends:
         answers = self.answers
         low, high = Estimate.interval(self, level)
-        if self.record.intervals is not None:
-            return low, high
         ends = self._recorded(answers.ends)
         if level in answers.levels:
             low, high = ends[answers.levels.index(level)]

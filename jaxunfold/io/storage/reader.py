@@ -94,7 +94,7 @@ class Reader:
 
 def _made(kind: Kind, entries: dict[str, object], lacking: list[str]) -> object:
     arguments = kind.arguments(entries)
-    if lacking and kind.cls is Model:
+    if lacking and issubclass(kind.cls, Model):
         return builders.incomplete_model(lacking[0], arguments)
     try:
         return (kind.make or kind.cls)(**arguments)

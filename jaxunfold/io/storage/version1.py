@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace as Fields
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +14,21 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, replace
 from jaxunfold._core.compiling import compiled
+from jaxunfold._core.linalg import weigh
 from jaxunfold.detector.counts import Counts
 from jaxunfold.errors import InputError
 from jaxunfold.io.storage.documents import Node, mapping
 from jaxunfold.io.storage.missing import IncompleteModel
-from jaxunfold.io.storage.reader import Reader
 from jaxunfold.model.likelihoods.base import Observed
 from jaxunfold.model.likelihoods.gaussian import GaussianMisfit
 from jaxunfold.model.likelihoods.poisson import PoissonMisfit, deviance_moments
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
-from jaxunfold.results import laplace
-from jaxunfold.results.covariances import add_variance, variances
-from jaxunfold.results.linearisation import shared_out
+from jaxunfold.results.covariances import add_variance, symmetric_power, variances
+from jaxunfold.results.laplace import laplace
+from jaxunfold.results.linearisation import propagated
 from jaxunfold.results.operations import Derivation, mapped_record
+from jaxunfold.results.propagation import Propagation, to_values
 from jaxunfold.results.record import Labels, Record
 
 # The classes that need only a kind's name. Their fields are its entries, except for those that are renamed with
@@ -77,14 +79,14 @@ EXAMPLES = ("Events", "Muons", "MuonCapture")
 STATISTICAL_NAMES = ("statistical", "statistics", "counts")
 
 
-def migrated(document: Node, reader: Reader) -> Node:
-    """`reader` builds the models and parents, from which version 2 has some more entries."""
-    return _Migration(reader).node(document)
+def migrated(document: Node, build: Callable[[Node], Any]) -> Node:
+    """`build` makes objects of the nodes of models and parents, from which version 2 has some more entries."""
+    return _Migration(build).node(document)
 
 
 class _Migration:
-    def __init__(self, reader: Reader):
-        self.build = reader.build
+    def __init__(self, build: Callable[[Node], Any]):
+        self.build = build
         self.rules: dict[str, Callable[[Fields], Node]] = {
             "TreeBinning": _tree,
             "OffRegion": lambda old: _node("off region", **vars(old), grouped=False),
@@ -408,12 +410,17 @@ def _linearise(model: Model, trial: Trial, x: Array, covariance: Array, share: A
         whole = model.likelihood.given(Observed(Counts(nothing), model.off, nothing, variance, model.dataset_sizes))
         misfit = replace(whole, counts=misfit.counts)
     problem = replace(problem, misfit=misfit, information=None)
-    found = laplace.linearise(problem, x, model.values(x))
+    propagation = Propagation(problem, x, laplace(problem, x))
+    found = propagation.scatter()._replace(turns=None)
     size = model.spectrum.size
-    shifts = laplace.to_reported(problem, x, shared_out(covariance[:, size:], covariance[size:, size:])).T
-    assert found.scatter is not None
-    scatter = found.scatter if found.turns is None else found.scatter - found.turns.T @ found.turns
-    return found.smearing, found.offset, scatter, shifts, found.sources
+    shifts: Array = np.zeros((len(x), 0))
+    if len(x) > size:
+        shifts = covariance[:, size:] @ symmetric_power(covariance[size:, size:], -0.5)
+    # The simulation's share is that at fixed nuisances.
+    weighted = weigh(misfit.information(propagation.expected), propagation.jacobian * propagation.normal.free)
+    gain = to_values(problem, x, propagation.normal.covariance - shifts @ shifts.T) @ weighted.T
+    sources = propagated(model, propagation.values, gain, propagation.noise)
+    return found.smearing, found.offset, found.covariance(), to_values(problem, x, shifts).T, sources
 
 
 def _recorded(old: Fields) -> dict[str, Node]:

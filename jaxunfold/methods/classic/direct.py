@@ -7,16 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.arrays import Array, ratio, replace, xp
 from jaxunfold._core.linalg import diagonal_of
 from jaxunfold.errors import InputError
 from jaxunfold.model.likelihoods.base import Deviance
 from jaxunfold.model.model import Model
-from jaxunfold.results.covariances import add_variance
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import EmptyBinIntervals
-from jaxunfold.results.linearisation import SIMULATION, Linearisation
+from jaxunfold.results.linearisation import SIMULATION, STATISTICAL, Linearisation, sandwich
 from jaxunfold.results.record import Labels, Record, Refolding
 
 # A dense matrix of so many entries takes 200 MB.
@@ -67,37 +66,32 @@ def direct_estimate(
         deviance: that of the refolded values.
     """
     matrix = folding_matrix(model)
-    xp = namespace(found, matrix)
     expected = matrix @ found.values + background_of(model)
     efficiency = model.response.efficiency
-    linear = Linearisation.of(found.values, found.gain, matrix, counts - expected, covariance, _sources(model, found))
-    assert linear.scatter is not None and linear.smearing is not None
-    one_event = found.at_zero / xp.where(efficiency > 0, efficiency, 1.0) ** 2
-    total = add_variance(linear.scatter, xp.where(efficiency == 0, np.inf, one_event))
+    one_event = xp.where(efficiency == 0, np.inf, ratio(found.at_zero, efficiency**2))
+    sources = {STATISTICAL: sandwich(found.gain, covariance) + xp.diag(one_event), **_sources(model, found)}
+    linear = Linearisation(sources).with_gain(found.gain, found.values, matrix, counts - expected)
     variance = diagonal_of(covariance) if model.likelihood.signed else expected
     record = Record(
         converged=xp.isfinite(found.values).all(),
         unmeasured=efficiency == 0,
         at_zero=found.at_zero,
         efficiency=efficiency,
-        refolding=Refolding(counts, expected, variance, Goodness.of(deviance, linear.smearing.trace())),
-        linearisation=linear._replace(scatter=None),
+        refolding=Refolding(counts, expected, variance, Goodness.of(deviance, xp.trace(linear.smearing))),
+        linearisation=linear,
         intervals=EmptyBinIntervals(found.at_zero),
     )
-    return Estimate(found.values, total, None, "propagated", record=record)
+    return Estimate(found.values, linear.covariance(), None, "propagated", record=record)
 
 
 def labelled(result: Estimate, model: Model, method: str) -> Estimate:
     """A result of `direct_estimate`, with the model's bins and the method's name."""
     labels = Labels(title=method[:1].upper() + method[1:], facts=(("errors", "leave out the method's bias"),))
     record = result.record._replace(reco_bins=model.response.reco_bins)
-    return Estimate(result.values, result.covariance, model.bins, result.covariance_kind, labels=labels, record=record)
+    return replace(result, bins=model.bins, labels=labels, record=record)
 
 
 def _sources(model: Model, found: Derivatives) -> dict[str, Float[Array, "true true"]]:
-    def sandwich(slope: Array, variance: Array) -> Array:
-        return slope * variance @ slope.T
-
     sources = {}
     known = None if model.backgrounds is None else model.backgrounds.variance
     measured = None if model.off is None else model.off.alpha * model.off.mean

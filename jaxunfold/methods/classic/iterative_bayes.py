@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, name_bins
+from jaxunfold._core.arrays import TINY, Array, is_traced, name_bins
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.linalg import outer
 from jaxunfold._core.sparse import dense
@@ -23,6 +23,7 @@ from jaxunfold.model.backgrounds import BackgroundLike
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.linearisation import sandwich
 
 # Long before this the method has become the unregularised fit.
 MOST_ITERATIONS = 10_000
@@ -87,8 +88,7 @@ def bayes_trial(iterations: int) -> Callable[[tuple[Model, Array], Trial], Estim
         model = trial.applied(shared[0])
         counts = trial.measured
         found = _differentiate(model, counts.counts, shared[1], iterations)
-        problem = trial.problem(model)
-        deviance = problem.misfit.deviance(model.smear(found.values, model.sources.centres))
+        deviance = trial.misfit(model)[0].deviance(model.smear(found.values, model.sources.centres))
         return direct_estimate(model, counts.counts, counts.variances(), found, deviance)
 
     return run
@@ -142,7 +142,7 @@ def _simulation_covariance(response: Response, along: Callable[[Array], Array]) 
     def add_column(covariance: Array, column: tuple[Array, Array, Array, Array | None]) -> tuple[Array, None]:
         direction, cells, variance, generated = column
         slope = along(direction)
-        covariance += slope * variance @ slope.T
+        covariance += sandwich(slope, variance)
         if generated is None:
             return covariance, None
         # The migrating events are part of the generated ones, so both fluctuate together.
@@ -156,4 +156,4 @@ def _simulation_covariance(response: Response, along: Callable[[Array], Array]) 
 
 def _reciprocal(x: Array) -> Array:
     """1 / x, and 0 where x is too small to invert."""
-    return jnp.where(x > 1e-150, 1 / jnp.where(x > 1e-150, x, 1.0), 0.0)
+    return jnp.where(x > TINY, 1 / jnp.where(x > TINY, x, 1.0), 0.0)

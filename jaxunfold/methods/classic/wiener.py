@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, xp
 from jaxunfold._core.linalg import weigh
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.response import Response
@@ -53,7 +53,6 @@ def wiener_svd(
         raise InputError("the filter needs the expected spectrum: pass signal, or a response with simulated")
     spectrum = as_values("signal", signal, response.true_bins)
     differences = _differences(order, len(spectrum))
-    xp = namespace(matrix, measured, noise, spectrum, differences, offset)
 
     # Whitened so, the counts have unit variance and each singular vector is measured independently.
     precision = noise.precision

@@ -26,7 +26,6 @@ from jaxunfold.model.problem import Problem
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.laplace import Laplace, held_by_penalty, laplace
-from jaxunfold.results.outcome import Outcome, outcome
 from jaxunfold.solver.newton import ADVICE, Status
 
 
@@ -134,7 +133,7 @@ class LogDensity(Density):
         model = self.problem.model
         x, values, log_jacobian = self._mapped(y)
         xi = model.nuisances(x)
-        terms = self.problem.terms(x, model.smear(values, xi, model.spectrum.detail(x[: model.spectrum.size])))
+        terms = self.problem.terms(x, model.smear(values, xi))
         rest = log_jacobian - terms.unpenalised
         if self.volume_powers is not None:
             # A lower efficiency leaves more room for f, which would otherwise pull every nuisance that way.
@@ -152,8 +151,7 @@ class LogDensity(Density):
         return self._mapped(y)[0]
 
     def values(self, y: Float[Array, " coordinate"]) -> Float[Array, " bin"]:
-        x, values, _ = self._mapped(y)
-        return values if self.bin_map is not None else self.problem.model.reported(x)
+        return self._mapped(y)[1]
 
     def nuisances(self, y: Float[Array, " coordinate"]) -> Float[Array, " nuisance"]:
         return self.problem.model.nuisances(self.params(y))
@@ -226,7 +224,7 @@ def density_and_mode(model: Model, trial: Trial, upper: ArrayLike | None) -> tup
             f"true {name_bins(model.efficiency == 0)} unmeasured, so a posterior needs upper= or a regularizer"
         )
     density, found = _build(model.bare, trial, ceiling)
-    mode = Fit.of(model, trial, found)
+    mode = found.labelled(model, trial)
     if is_traced(density):
         return density, mode
     if not np.isfinite(density.covariance).all():
@@ -240,7 +238,7 @@ def density_and_mode(model: Model, trial: Trial, upper: ArrayLike | None) -> tup
 
 
 @compiled
-def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity, Outcome]:
+def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity, Fit]:
     problem = trial.problem(model)
     spectrum = model.spectrum
     # The coordinates are a matter of convenience, and take no part in derivatives.
@@ -269,7 +267,7 @@ def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity,
         # Where the data say nothing, the Jacobian alone sets a width.
         hessian = add_diagonal(hessian, jnp.pad(0.01 / (bin_map.softness**2 + own**2), (0, model.size - len(own))))
     covariance = jnp.where(status == Status.NOT_FINITE, jnp.nan, inverse_and_logdet(hessian)[0])
-    return LogDensity(problem, bin_map, powers, start, covariance), outcome(frozen, x, status, normal)
+    return LogDensity(problem, bin_map, powers, start, covariance), Fit.at(frozen, x, status, normal)
 
 
 def _bin_map(problem: Problem, x: Array, normal: Laplace, upper: Array | None) -> tuple[BinMap, Array]:

@@ -17,8 +17,7 @@ from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.intervals import DrawIntervals
-from jaxunfold.results.linearisation import Linearisation, shared_out
-from jaxunfold.results.record import Labels
+from jaxunfold.results.linearisation import STATISTICAL, with_nuisances_apart
 
 # Draws with a divergence are discarded, and taken again with a shorter step.
 RETRIES = 3
@@ -97,9 +96,11 @@ def _with_unfitted(mode: Fit, stretch: Stretch, random: np.random.Generator) -> 
         losses = stretch.values * np.exp(
             np.minimum(moves, 0) / np.maximum(mode.values, stretch.values.std(axis=(0, 1)) + 1e-300)
         )
-        values = np.where(moves < 0, losses, values) if model.spectrum.reporting is None else np.maximum(values, 0)
+        values = np.where(moves < 0, losses, values)
     nuisances = np.array(stretch.nuisances)
-    nuisances[..., sources.fixed] += normal[..., : len(sources.fixed)] @ sources.root.T * sources.widths[sources.fixed]
+    nuisances[..., sources.fixed] += (
+        normal[..., : len(sources.fixed)] * (sources.spread * sources.widths)[sources.fixed]
+    )
     return stretch._replace(values=values, nuisances=nuisances)
 
 
@@ -114,12 +115,11 @@ def _posterior(
     scales = np.append(np.ones(size), sources.widths)
     means = flat.mean(axis=0)
     covariance = np.atleast_2d(np.cov((flat / scales).T))
-    shifts = shared_out(covariance[:size, size:], covariance[size:, size:]).T
     fitted = mode.record.nuisances
     record = mode.record._replace(
         at_zero=False,
         nuisances=fitted and fitted._replace(values=means[size:], errors=flat[:, size:].std(axis=0)),
-        linearisation=Linearisation(None, None, None, shifts, None, {}),
+        linearisation=with_nuisances_apart({STATISTICAL: covariance}, size),
         intervals=DrawIntervals(stretch.values),
     )
     return Posterior(
@@ -127,7 +127,7 @@ def _posterior(
         covariance=covariance[:size, :size],
         bins=mode.bins,
         covariance_kind="of the posterior draws",
-        labels=Labels(assume=mode.assume, nuisances=sources.labels),
+        labels=mode.labels,
         record=record,
         model=mode.model,
         names=names,

@@ -11,7 +11,8 @@ from jaxunfold._core.arrays import Array, namespace
 from jaxunfold._core.linalg import diagonal_of, inverse_and_logdet, weigh
 from jaxunfold._core.objective import hessian_diagonal
 from jaxunfold.model.problem import Problem
-from jaxunfold.results.laplace import laplace, propagate
+from jaxunfold.results.laplace import laplace
+from jaxunfold.results.propagation import Propagation
 from jaxunfold.solver.implicit import exact_hessian
 from jaxunfold.solver.steps import solve_free
 
@@ -47,7 +48,7 @@ def cross_validation(problem: Problem, x: Float[Array, " parameter"]) -> Float[A
 
 
 def errors(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " bin"]:
-    return jnp.sqrt(hessian_diagonal(propagate(problem, x, laplace(problem, x)).covariance))
+    return jnp.sqrt(hessian_diagonal(Propagation(problem, x, laplace(problem, x)).covariance()))
 
 
 def l_curve(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " 4"]:

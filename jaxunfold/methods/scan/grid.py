@@ -96,7 +96,7 @@ def _fit_path(shared: tuple[Model, Trial], row: tuple[Array | None, dict[str, Ar
         x = implicit(here, x)
         terms = here.terms(x)
         return Points(
-            x, status.astype("int8"), here.model.reported(x), 2 * terms.unpenalised, jax.numpy.asarray(terms.penalty)
+            x, status.astype("int8"), here.model.values(x), 2 * terms.unpenalised, jax.numpy.asarray(terms.penalty)
         )
 
     return jax.vmap(point)(path, minima.x, minima.status)

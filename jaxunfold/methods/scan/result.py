@@ -19,14 +19,12 @@ from jaxunfold._core.display import Displayed
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.errors import InputError, warn
-from jaxunfold.methods.fit import checked, finished
 from jaxunfold.methods.scan import criteria
 from jaxunfold.methods.scan.grid import fit_grid
 from jaxunfold.model.model import Model
 from jaxunfold.model.problem import Problem
 from jaxunfold.model.trial import Trial, weighted
 from jaxunfold.results.fit import Fit
-from jaxunfold.results.outcome import Outcome, outcome
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.implicit import minimum
 from jaxunfold.solver.newton import Status
@@ -252,8 +250,8 @@ class Scan(Displayed, Pytree):
         row = (self.trial._replace(fields=fields), start, xp.isfinite(flat.min(axis=-1)))
         if lead:
             lanes = lanes_for(self.model.floats_per_fit)
-            return Fit.of(self.model, row[0], map_batched(_refit, self.model.bare, row, lanes=lanes))
-        return checked(Fit.of(self.model.with_numbers(fields), self.trial, _refit(self.model.bare, row)))
+            return map_batched(_refit, self.model.bare, row, lanes=lanes).labelled(self.model, row[0])
+        return _refit(self.model.bare, row).labelled(self.model.with_numbers(fields), self.trial).checked()
 
     def _check_choice(self, name: str, scores: Array, place: tuple[Array, ...], cornerless: bool) -> None:
         if not np.isfinite(scores).any():
@@ -299,11 +297,11 @@ def _at_point(function: Callable[[Problem, Array], Array]) -> Callable[..., Arra
 
 
 @compiled
-def _refit(model: Model, row: tuple[Trial, Array, Array]) -> Outcome:
+def _refit(model: Model, row: tuple[Trial, Array, Array]) -> Fit:
     trial, start, found = row
     problem = trial.problem(model)
     x, status, _ = minimum(problem, start, warm=True)
-    return finished(model, outcome(problem, x, jnp.where(found, status, Status.NOT_FINITE)))
+    return Fit.at(problem, x, jnp.where(found, status, Status.NOT_FINITE))
 
 
 def _sums(scan: Scan, truth: Array) -> tuple[Array, ...]:

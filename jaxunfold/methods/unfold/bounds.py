@@ -8,21 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, ratio, replace
+from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, replace
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.linalg import diagonal_of
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning, Boxes, finite_edges
 from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.unfold.cells import Cells
-from jaxunfold.methods.unfold.design import Plan, cell_matrix
+from jaxunfold.methods.unfold.design import cell_matrix
+from jaxunfold.methods.unfold.linear import LinearModel, Unfolding
 from jaxunfold.methods.unfold.strict import StrictBounds
-from jaxunfold.model.model import Model
-from jaxunfold.model.spectra.modes import Modes
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.covariances import ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.fit import Fit
 from jaxunfold.results.goodness import POOR_FIT
 from jaxunfold.results.intervals import Ends, Intervals
 from jaxunfold.results.record import Labels, Record
@@ -43,7 +41,7 @@ class StrictIntervals(Intervals):
 
     def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
         low, high = self.bounds.interval(level)
-        return self.factors * low, np.where(self.factors > 0, self.factors, np.inf) * np.maximum(high, 1e-300)
+        return self.factors * low, np.where(self.factors > 0, self.factors, np.inf) * np.maximum(high, TINY)
 
     def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
         """The most standard deviations, up to 8, at which the lower bound is still above zero."""
@@ -67,22 +65,19 @@ class StrictIntervals(Intervals):
         return StrictIntervals(self.bounds, matrix @ self.factors)
 
 
-def strict_bounds(start: Fit, plan: Plan, inner: Binning) -> Estimate:
+def strict_bounds(start: Unfolding, cells: Cells, inner: Binning) -> Estimate:
     """The bounds for the counts of the default unfolding `start`, whose cells inside the true range are `inner`."""
     if is_traced(start):
         raise InputError(f'assume="{start.assume}" cannot run under jit, vmap or grad: use "resolved" there')
     model = start.model
-    cells = plan.cells
-    # The nuisances have their priors again: the bounds use the counts themselves.
-    free = replace(model.bare, sources=plan.model.sources, likelihood=plan.model.likelihood)
     shares = np.maximum(cells.report, 0.0)
     contents = start.values @ ratio(shares, shares.sum(axis=1, keepdims=True))
-    without_signal = _inputs(free, cells, start.trial, 0 * contents).shifts
+    without_signal = _inputs(model.bare, cells, start.trial, 0 * contents).shifts
     runs, widths = _falling(inner, len(contents)) if start.assume == "falling" else ([], None)
     report = np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, len(contents) - inner.size)))
     signed = model.likelihood.signed
     for _ in range(MOST_ROUNDS):
-        inputs = _inputs(free, cells, start.trial, contents)
+        inputs = _inputs(model.bare, cells, start.trial, contents)
         bounds = StrictBounds(
             np.maximum(inputs.matrix, 0.0),
             start.counts,
@@ -96,7 +91,7 @@ def strict_bounds(start: Fit, plan: Plan, inner: Binning) -> Estimate:
             runs=runs,
             widths=widths,
         )
-        moved = (inputs.matrix @ (bounds.best() - contents)) ** 2 / np.maximum(start.refolding.variance, 1e-300)
+        moved = ratio((inputs.matrix @ (bounds.best() - contents)) ** 2, start.refolding.variance)
         contents = bounds.best()
         if not model.sources.size or moved.sum() < SETTLED:
             break
@@ -145,31 +140,22 @@ class _Inputs(NamedTuple):
 
 
 @compiled
-def _inputs(model: Model, cells: Cells, trial: Trial, contents: Float[Array, " cell"]) -> _Inputs:
+def _inputs(model: LinearModel, cells: Cells, trial: Trial, contents: Float[Array, " cell"]) -> _Inputs:
     """Linear about these `contents`, and about the centres of the nuisances' priors."""
-    spectrum = model.spectrum
-    assert isinstance(spectrum, Modes)
-    values = cells.to_true @ contents
-    spectrum = replace(
-        spectrum,
-        in_true_bins=spectrum.in_true_bins._replace(mean=values),
-        in_counts=spectrum.in_counts._replace(mean=cells.detail @ contents),
-    )
-    model = replace(model, spectrum=spectrum)
-    problem = trial.problem(model)
-    misfit = problem.misfit
     sources = model.sources
-    x = jnp.zeros(model.size)
-    expected = model.expected(x)
-    background = model.smear(0 * values, sources.centres) + (0.0 if model.off is None else model.off.mean)
+    misfit, _ = trial.misfit(model)
+    values = cells.to_true @ contents
+    spectrum = (values, sources.centres, cells.detail @ contents)
+    expected = model.smear(*spectrum)
+    background = model.smear(0 * values, sources.centres) + model.off_mean
     prediction = model.prediction_variance(values)
     extra = 0 * expected if prediction is None else prediction
     if model.off is not None and not model.likelihood.signed:
         # A channel without off counts may still have a background, as its neighbours show.
         pooled = diagonal_of(misfit.covariance(0 * expected)) / (1 + model.off.alpha)
         extra += model.off.alpha * jnp.maximum(model.off.mean, pooled)
-    shifts = [spectrum.view.bin_width_shift[None], misfit.unfitted(expected)]
-    shifts.append(problem.nuisance_jacobian(x) * sources.spread[:, None] if sources.size else None)
+    shifts = [model.design.bin_width_shift[None], misfit.unfitted(expected)]
+    shifts.append(model.nuisance_jacobian(*spectrum) * sources.spread[:, None] if sources.size else None)
     return _Inputs(
         matrix=cell_matrix(model, cells, sources.centres),
         background=background,

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, namespace, ratio
+from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
+from jaxunfold._core.linalg import ROUNDING
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning, Grid, subdivide
@@ -18,8 +19,7 @@ from jaxunfold.detector.binning.edges import scaled
 from jaxunfold.detector.outside import FAKES
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.methods.unfold.geometry import Geometry, Parts, axis_count
-from jaxunfold.methods.unfold.trends import Trends
+from jaxunfold.methods.unfold.geometry import Geometry, Parts, Trends, axis_count
 
 # What the slope inside a cell does falls with the square of its width: to 1/16 on one axis, and to 1/4 on several.
 WAYS_ON_ONE_AXIS = 4
@@ -116,7 +116,6 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     inner = _inner(source, coarse, reference, ways)
     fine = Geometry.of(inner.parts.bins)
     outer = _outer(source, coarse, reference)
-    xp = namespace(inner, outer, reported, response)
 
     def padded(rows: Array) -> Array:
         return xp.pad(rows, ((0, 0), (0, len(outer.reference))))
@@ -132,7 +131,7 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
 
     species = 1.0 * (fine.species == np.arange(len(source.true_bins.species))[:, None])
     from_anchors = outer.anchors[:, inner.parts.parents]
-    from_anchors = from_anchors / xp.maximum(from_anchors.sum(axis=1, keepdims=True), 1e-300)
+    from_anchors = ratio(from_anchors, from_anchors.sum(axis=1, keepdims=True))
     positions, others = _positions(fine, species, outer, from_anchors)
     species = xp.concatenate([species, species @ from_anchors.T], axis=1)
     trends = Trends.of(
@@ -200,11 +199,10 @@ def _reference(response: Response, geometry: Geometry) -> Float[Array, " bin"]:
     volumes = geometry.volumes
     if (simulated := response.simulated) is None:
         return volumes
-    xp = namespace(simulated, volumes)
     filled = simulated > 0
-    if xp is np and filled.all():
+    if not is_traced(simulated, volumes) and filled.all():
         return simulated
-    empty = np.flatnonzero(~filled) if xp is np else np.arange(len(filled))
+    empty = np.arange(len(filled)) if is_traced(filled) else np.flatnonzero(~filled)
     distances = (((geometry.middles[empty, None] - geometry.middles) / geometry.widths) ** 2).sum(axis=2)
     weights = filled * (geometry.species[empty, None] == geometry.species) / (distances + 1e-9) ** 3
     logarithms = xp.log(xp.where(filled, simulated / volumes, 1.0))
@@ -215,13 +213,12 @@ def _reference(response: Response, geometry: Geometry) -> Float[Array, " bin"]:
 def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) -> _Inner:
     """Columns for the parts of each bin, which change as smoothly as they do from bin to bin, and keep their mean."""
     matrix = dense(source.matrix)
-    xp = namespace(matrix, geometry, reference)
     parts = Parts.of(source.true_bins, max(ways, 2))
     shares = parts.growth(geometry, xp.log(reference / geometry.volumes))
     shares = shares / parts.summed(shares)[parts.parents]
     # Maxima are picked by index, for the reason that `linalg.greatest` gives.
     largest = xp.take_along_axis(matrix, matrix.argmax(axis=1)[:, None], axis=1)
-    logarithms = xp.log(matrix + LEAST_ENTRY * largest + 1e-300)
+    logarithms = xp.log(matrix + LEAST_ENTRY * largest + TINY)
     # A bin's column is a mean over its parts, so the column at its middle is found by a few corrections.
     growth = parts.growth(geometry, logarithms)
     for _ in range(2):
@@ -268,7 +265,6 @@ def _outer(source: Response, geometry: Geometry, reference: Array) -> _Outer:
             none.reshape(reco, 0), none, none.reshape(0, 0), none.reshape(0, size), none.reshape(0, axes), none > 0
         )
     outside = source.outside.on_scale_of(reference)
-    xp = namespace(outside, reference)
     sides = np.flatnonzero(_sides(source))
     counts = (outside.columns * (outside.anchors @ reference)[:, None])[sides]
     members = np.eye(len(sides))
@@ -295,7 +291,6 @@ def _report(bins: Binning, inner: Binning, geometry: Geometry) -> Float[Array, "
         raise InputError(f"bins must lie inside the response's true edges: {error}") from None
     if not is_traced(shares) and (shares.data == 1).all():
         return dense(shares)
-    xp = namespace(shares, geometry)
     probes = Parts.of(inner, 8 if geometry.middles.shape[1] == 1 else 2)
     inside = dense(bins.overlap(probes.bins)) / np.bincount(probes.parents)[probes.parents]
     report = dense(shares)
@@ -309,14 +304,13 @@ def _positions(
     geometry: Geometry, species: Array, outer: _Outer, from_anchors: Array
 ) -> tuple[Float[Array, "cell axis"], Float[Array, "cell axis"]]:
     """From -1 to 1 along each axis; and the same in x on a logarithmic axis, and in ln x on a positive linear one."""
-    xp = namespace(geometry, outer, from_anchors)
 
     def extent(low: Array, high: Array) -> tuple[Array, Array]:
         """The middle and half the length of each cell's species."""
         members = species[..., None] > 0
         start = species.T @ xp.where(members, low, np.inf).min(axis=1)
         stop = species.T @ xp.where(members, high, -np.inf).max(axis=1)
-        return (start + stop) / 2, xp.maximum(stop - start, 1e-300) / 2
+        return (start + stop) / 2, xp.maximum(stop - start, TINY) / 2
 
     low = geometry.middles - geometry.widths / 2
     middle, half = extent(low, low + geometry.widths)
@@ -344,7 +338,6 @@ def _steps(geometry: Geometry, positions: Array, species: Array) -> tuple[Array,
 
 def _alike(columns: Float[Array, "reco bin"]) -> Bool[Array, " bin"]:
     """The bins whose column is a multiple of another's."""
-    xp = namespace(columns)
     shapes = ratio(columns, columns.sum(axis=0))
-    shapes = ratio(shapes, xp.sqrt((shapes**2).sum(axis=0) + 1e-300))
-    return (shapes.T @ shapes > 1 - 1e-12).sum(axis=0) > 1
+    shapes = ratio(shapes, xp.sqrt((shapes**2).sum(axis=0) + TINY))
+    return (shapes.T @ shapes > 1 - ROUNDING).sum(axis=0) > 1

@@ -1,4 +1,4 @@
-"""From counts to the linear model that `unfold` fits: pilot, prior and nuisances."""
+"""From counts to the design of the linear fit: a pilot, and a prior about it."""
 
 from __future__ import annotations
 
@@ -7,76 +7,125 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ratio, replace
-from jaxunfold._core.linalg import cholesky, greatest, inverse_and_logdet, weigh
-from jaxunfold._core.objective import add_diagonal, hessian_diagonal
-from jaxunfold.methods.minimum import solved
+from jaxunfold._core.arrays import TINY, Array, ratio
+from jaxunfold._core.linalg import diagonal_of, greatest, inverse_and_logdet, weigh
+from jaxunfold._core.objective import Domain, Expansion, Objective, add_diagonal, hessian_diagonal
 from jaxunfold.methods.unfold.cells import Cells
-from jaxunfold.methods.unfold.pilot import Pilot, fit_pilot
-from jaxunfold.methods.unfold.prior import Prior, Sight, mode_covariance
+from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, normal_counts
+from jaxunfold.methods.unfold.prior import Prior, Sight
 from jaxunfold.model.likelihoods.base import Misfit
-from jaxunfold.model.likelihoods.linearised import Linearised
 from jaxunfold.model.model import Model
-from jaxunfold.model.problem import Problem
-from jaxunfold.model.regularizers.normal import Ridge
-from jaxunfold.model.spectra.base import Reporting
-from jaxunfold.model.spectra.modes import Affine, Modes
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.laplace import inverse_with_flat_priors
-from jaxunfold.results.outcome import Outcome
-from jaxunfold.solver.newton import Status
+from jaxunfold.solver.implicit import minimum
 
-# Each round squares the error of the nuisances; what is left after the last is added to their covariance.
-ROUNDS = 4
-# While nuisances are measured, each cell is free by so many times its content and its prior's width. A change of the
-# spectrum by 100% in a thousand cells then adds a tenth to a nuisance's precision.
-FREEDOM = 100.0
+# More events weigh no more against the pilot's prior: with few reco bins the fit would creep along a curved valley.
+MOST_EVENTS = 1e8
+# The pilot's modes reach 10, so a step of this length is a few e-folds.
+LONGEST_STEP = 0.5
+# The least variance, in counts, of a reco bin that no cell fills.
+UNFILLED_VARIANCE = 1e-9
 
 
 class Plan(NamedTuple):
     """All that an unfolding needs but its counts. `model` holds the response, backgrounds and nuisances."""
 
-    model: Model
+    model: LinearModel
     cells: Cells
     prior: Prior
 
 
-class Design(NamedTuple):
-    """What turns a plan's model into the one that is fitted. `held` and `root` are those of its `Nuisances`."""
+class Pilot(Objective):
+    """The misfit of the cells `reference * exp(modes @ x)`, plus `precision` x' x / 2: a stiff and positive fit."""
 
-    spectrum: Modes
-    pilot: Float[Array, " reco"]
-    least_variance: Float[Array, " reco"]
-    held: Float[Array, " nuisance"]
-    root: Float[Array, "nuisance nuisance"]
-    status: Int[Array, ""]
+    misfit: Misfit
+    matrix: Float[Array, "reco cell"]
+    background: Float[Array, " reco"]
+    reference: Float[Array, " cell"]
+    modes: Float[Array, "cell mode"]
+    precision: Float[Array, ""]
 
-    def applied(self, model: Model) -> Model:
-        return replace(
-            model,
-            spectrum=self.spectrum,
-            regularizer=Ridge(np.ones(())),
-            likelihood=Linearised(model.likelihood, self.pilot, self.least_variance),
-            sources=model.sources.holding(self.held, self.root),
+    @classmethod
+    def of(cls, misfit: Misfit, cells: Cells, matrix: Float[Array, "reco cell"], background: Array) -> Pilot:
+        excess = jnp.sum(misfit.counts - misfit.total(background))
+        # Where no signal shows, the fit starts from the least that could have been seen.
+        least = jnp.sqrt(jnp.sum(diagonal_of(misfit.covariance(background))) + jnp.mean(misfit.dispersion) ** 2)
+        reference = cells.reference * jnp.maximum(excess, least) / (matrix @ cells.reference).sum()
+        signal = matrix @ reference
+        events = signal @ weigh(misfit.information(signal + background), signal)
+        return cls(misfit, matrix, background, reference, cells.trends.pilot, jnp.maximum(events / MOST_EVENTS, 1.0))
+
+    @property
+    def domain(self) -> Domain:
+        return Domain.between(-np.inf, np.inf, self.modes.shape[1], LONGEST_STEP)
+
+    def spectrum(self, x: Float[Array, " mode"]) -> Float[Array, " cell"]:
+        return self.reference * jnp.exp(self.modes @ x)
+
+    def expand(self, x: Float[Array, " mode"], exact: Bool[Array, ...] | bool) -> Expansion:
+        spectrum = self.spectrum(x)
+        expected = self.matrix @ spectrum + self.background
+        pull = self.misfit.slope(expected) @ self.matrix * spectrum
+        weights = self.misfit.curvature(expected)
+        if weights.ndim == 1:
+            # Where far too much is expected, the observed curvature is nearly zero.
+            weights = jnp.where(exact, weights, jnp.maximum(weights, self.misfit.information(expected)))
+        jacobian = self.matrix @ (spectrum[:, None] * self.modes)
+        hessian = weigh(weights, jacobian).T @ jacobian
+        hessian += self.modes.T * jnp.where(exact, pull, jnp.maximum(pull, 0.0)) @ self.modes
+        return Expansion(
+            self.misfit(expected) + self.precision * x @ x / 2,
+            pull @ self.modes + self.precision * x,
+            add_diagonal(hessian, jnp.full_like(x, self.precision)),
         )
 
 
-def unfolded(plan: Plan, trial: Trial) -> tuple[Design, Outcome]:
-    """The design for these counts, and its fit."""
-    problem = trial.problem(plan.model)
-    sources = plan.model.sources
-    root = np.diag(np.where(sources.profiled, 0.0, sources.spread))
-    if any(sources.profiled):
-        _, designs = lax.scan(lambda held, _: _round(plan, problem, held), jnp.zeros(sources.size), length=ROUNDS)
-        design = jax.tree.map(lambda leaf: leaf[-1], designs)
-        design = design._replace(root=design.root + root)
-    else:
-        design = _design(plan, problem, jnp.zeros(sources.size), root)[0]
-    found = solved(_linear_problem(problem, design))
-    return design, found._replace(status=jnp.where(design.status == Status.CONVERGED, found.status, design.status))
+class Designed(NamedTuple):
+    """A design, with the response and the prior of its cells, and the `Status` of its pilot's fit."""
+
+    design: Design
+    matrix: Float[Array, "reco cell"]
+    prior: Affine
+    status: Int[Array, ""]
+
+
+def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_root: Array) -> Designed:
+    """For nuisances that are taken to be `held`."""
+    model, cells, _ = plan
+    xi = model.sources.centres + model.sources.widths * held
+    matrix = cell_matrix(model, cells, xi)
+    background = model.smear(jnp.zeros(len(cells.to_true)), xi)
+    objective = Pilot.of(misfit, cells, matrix, background)
+    amplitudes, status, _ = minimum(objective, jnp.zeros(objective.modes.shape[1]))
+    pilot = objective.spectrum(amplitudes)
+    pilot_counts = jnp.maximum(matrix @ pilot + background, 0.0)
+
+    inside = _inside_bins(cells, pilot, amplitudes)
+    weighted_inside = model.signal_weights(xi) * inside
+    least_variance = misfit.dispersion**2 * _one_count(model, cells)
+    excess, weights = normal_counts(misfit, pilot_counts, least_variance)
+    residual = excess - (matrix @ pilot + background + cells.inside_share[0] * weighted_inside)
+    prior = Affine(pilot, plan.prior.modes(cells, pilot, Sight.of(matrix, residual, _variance_bound(weights))))
+
+    in_counts = prior.through(cells.detail)
+    shares = jnp.maximum(cells.report, 0.0) * (pilot + TINY * cells.reference / cells.reference.max())
+    folding = ratio(matrix @ shares.T, shares.sum(axis=1))
+    efficiency = folding.sum(axis=0)
+    per_count = ratio((misfit.dispersion * folding.T).sum(axis=1), efficiency) * plan.prior.allows_lone_counts
+    design = Design(
+        in_true_bins=prior.through(cells.to_true),
+        in_counts=in_counts._replace(mean=in_counts.mean + cells.inside_share[0] * inside),
+        in_bins=prior.through(cells.report),
+        folding=folding,
+        bin_width_shift=cells.inside_share[1] * weighted_inside,
+        unmeasured=cells.unmeasured,
+        one_count=ratio(per_count, efficiency),
+        pilot=pilot_counts,
+        least_variance=least_variance,
+        held=held,
+        held_root=held_root,
+    )
+    return Designed(design, matrix, prior, status)
 
 
 def cell_matrix(model: Model, cells: Cells, xi: Float[Array, " nuisance"]) -> Float[Array, "reco cell"]:
@@ -86,104 +135,32 @@ def cell_matrix(model: Model, cells: Cells, xi: Float[Array, " nuisance"]) -> Fl
     return (matrix.T * model.signal_weights(xi)).T
 
 
-def _linear_problem(problem: Problem, design: Design) -> Problem:
-    model = design.applied(problem.model)
-    assert isinstance(model.likelihood, Linearised)
-    return Problem(model, model.likelihood.about(problem.misfit), problem.estimate)
+def _one_count(model: Model, cells: Cells) -> Float[Array, " reco"]:
+    """The most that each reco bin gets of one count from any cell or background.
+
+    Without it an empty control region would fix its background at zero exactly.
+    """
+    one_count = greatest(ratio(cells.matrix, cells.matrix.sum(axis=0)).T) + UNFILLED_VARIANCE
+    if model.backgrounds is None:
+        return one_count
+    known = jnp.abs(model.backgrounds.known.T)
+    return jnp.maximum(one_count, greatest(ratio(known, known.sum(axis=0)).T))
 
 
-def _design(plan: Plan, problem: Problem, held: Array, root: Array) -> tuple[Design, Array, Affine]:
-    """For nuisances that are taken to be `held`. It comes with the cells' matrix and their prior."""
-    model = problem.model
-    cells = plan.cells
-    xi = model.sources.centres + model.sources.widths * held
-    matrix = cell_matrix(model, cells, xi)
-    pilot = fit_pilot(problem, cells, matrix, model.smear(jnp.zeros(len(cells.to_true)), xi))
-
-    inside = _inside_bins(cells, pilot)
-    weights = model.signal_weights(xi)
-    expected = pilot.expected + cells.inside_share[0] * weights * inside
-    # One count for each resolution element.
-    one_count = greatest(ratio(cells.matrix, cells.matrix.sum(axis=0)).T) + 1e-9
-    if model.backgrounds is not None:
-        # And one for each background, or an empty control region would fix it at zero exactly.
-        known = jnp.abs(model.backgrounds.known.T)
-        one_count = jnp.maximum(one_count, greatest(ratio(known, known.sum(axis=0)).T))
-    likelihood = Linearised(
-        model.likelihood, jnp.maximum(pilot.expected, 0.0), problem.misfit.dispersion**2 * one_count
-    )
-    misfit = likelihood.about(problem.misfit)
-    sight = Sight.of(matrix, misfit.counts - misfit.total(expected), _variance_bound(misfit, expected))
-    prior = Affine(pilot.spectrum, plan.prior.modes(cells, pilot.spectrum, sight))
-
-    in_counts = prior.through(cells.detail)
-    shares = jnp.maximum(cells.report, 0.0) * (pilot.spectrum + 1e-100 * cells.reference / cells.reference.max())
-    folding = ratio(matrix @ shares.T, shares.sum(axis=1))
-    efficiency = folding.sum(axis=0)
-    per_count = ratio((misfit.dispersion * folding.T).sum(axis=1), efficiency) * plan.prior.allows_lone_counts
-    spectrum = Modes(
-        in_true_bins=prior.through(cells.to_true),
-        in_counts=in_counts._replace(mean=in_counts.mean + cells.inside_share[0] * inside),
-        in_bins=prior.through(cells.report),
-        bins=None,
-        view=Reporting(
-            folding, cells.inside_share[1] * weights * inside, cells.unmeasured, ratio(per_count, efficiency)
-        ),
-        assumed="",
-    )
-    return Design(spectrum, likelihood.pilot, likelihood.least_variance, held, root, pilot.status), matrix, prior
-
-
-def _inside_bins(cells: Cells, pilot: Pilot) -> Float[Array, " reco"]:
+def _inside_bins(
+    cells: Cells, pilot: Float[Array, " cell"], amplitudes: Float[Array, " mode"]
+) -> Float[Array, " reco"]:
     """What the pilot's slope inside the response's finest bins, beyond the simulated one, adds to the signal."""
-    contents = jax.ops.segment_sum(pilot.spectrum[: len(cells.parents)], cells.parents, cells.moments.shape[1])
+    contents = jax.ops.segment_sum(pilot[: len(cells.parents)], cells.parents, cells.moments.shape[1])
     # Beyond two e-folds in a bin, the first order says nothing.
-    slopes = jnp.clip(jnp.tensordot(pilot.amplitudes, cells.slopes, 1), -2.0, 2.0)
+    slopes = jnp.clip(jnp.tensordot(amplitudes, cells.slopes, 1), -2.0, 2.0)
     return jnp.tensordot(cells.moments, contents[:, None] * slopes, 2)
 
 
-def _variance_bound(misfit: Misfit, expected: Array) -> Float[Array, " reco"]:
-    """Variances of independent counts that are at least as uncertain as these, in every direction."""
-    weights = misfit.information(expected)
+def _variance_bound(weights: Array) -> Float[Array, " reco"]:
+    """Variances of independent counts that are in no direction more certain than counts with these weights."""
     if weights.ndim == 1:
         return 1 / weights
     covariance = inverse_and_logdet(weights)[0]
     errors = jnp.sqrt(hessian_diagonal(covariance))
     return errors * (jnp.abs(covariance) @ (1 / errors))
-
-
-def _round(plan: Plan, problem: Problem, held: Array) -> tuple[jax.Array, Design]:
-    """One Gauss-Newton step of the profiled nuisances, on only that part of the counts which no spectrum can give.
-
-    The prior must not take part: with many events it would measure any nuisance that makes a spectrum less smooth.
-    """
-    sources = problem.model.sources
-    free = sources.free
-    design, matrix, prior = _design(plan, problem, held, np.zeros((sources.size,) * 2))
-    linear = _linear_problem(problem, design)
-    misfit = linear.misfit
-    x = solved(linear).params
-    expected = linear.model.expected(x)
-    weights = misfit.information(expected)
-
-    columns = matrix * FREEDOM * jnp.sqrt(prior.mean**2 + (prior.modes[:, : len(prior.mean)] ** 2).sum(axis=1))
-    weighted = weigh(weights, columns)
-    moves = jnp.concatenate([linear.nuisance_jacobian(x), (misfit.counts - misfit.total(expected))[None]]).T
-    inverse = mode_covariance(columns.T @ weighted)[0]
-    absorbed = inverse @ (weighted.T @ moves)
-    # The inverse has about four digits. With many events, what its rounding leaves would pass for a measurement.
-    for _ in range(2):
-        absorbed += inverse @ (weighted.T @ (moves - columns @ absorbed) - absorbed)
-    left = moves - columns @ absorbed
-    products = left.T @ weigh(weights, left) + absorbed.T @ absorbed
-
-    # Sources that are never constrained still blur what the counts say of the others.
-    precision = np.where(sources.profiled, sources.precision, sources.spread**-2.0)
-    flat = np.where(sources.profiled, ~sources.is_measurement / sources.spread**2, 0.0)
-    covariance = inverse_with_flat_priors(add_diagonal(products[:-1, :-1], precision), flat)[0]
-    step = (covariance @ (products[:-1, -1] - precision * held))[free]
-    moved = jnp.clip(held[free] + step, *sources.bounds)
-    remainder = moved - held[free]
-    root = cholesky(covariance[free][:, free] + jnp.outer(remainder, remainder))
-    place = np.eye(sources.size)[free]
-    return moved @ place, design._replace(root=place.T @ root @ place)

@@ -1,19 +1,26 @@
-"""Where bins lie, and how a smooth function changes inside them."""
+"""Where bins lie, and how a smooth function changes across and inside them."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, namespace
+from jaxunfold._core.arrays import Array, is_traced, xp
 from jaxunfold.detector.binning import Binning, Boxes, Grid, Slices, finite_edges, is_logarithmic
 from jaxunfold.detector.binning.edges import scaled
 
 # Fewer bins along an axis say too little about what happens inside them.
 FEWEST_BINS = 4
+# The standard deviations of the level, the tilt and the curvature. They are wide enough for any spectrum, and only
+# keep a fit to no counts finite.
+PILOT_SPREADS = np.array([10.0, 5.0, 1.5])
+# Waves are the polynomials from the pilot's degree up to below this one.
+END_OF_WAVES = 5
 
 
 class Geometry(NamedTuple):
@@ -51,10 +58,9 @@ class Geometry(NamedTuple):
 
         def per_axis(function: Callable[[Array], Array], absent: float) -> Array:
             parts = [_along_axes(part, function) for part in bins.species]
-            xp = namespace(parts)
             return xp.concatenate([xp.pad(p, ((0, 0), (0, axes - p.shape[1])), constant_values=absent) for p in parts])
 
-        widths = per_axis(lambda edges: namespace(edges).diff(_coordinates(edges)), 1.0)
+        widths = per_axis(lambda edges: xp.diff(_coordinates(edges)), 1.0)
         middles = per_axis(lambda edges: _coordinates(edges)[:-1], 0.0) + widths / 2
         logarithmic = per_axis(lambda edges: is_logarithmic(edges) * np.ones(len(edges) - 1), 0.0) > 0
         return cls(middles, widths, logarithmic, species, neighbours, np.array(borders, int).reshape(-1, 2).T)
@@ -71,7 +77,6 @@ class Geometry(NamedTuple):
 
     def limited_slopes(self, values: Float[Array, "... bin"]) -> Float[Array, "... bin axis"]:
         """The first derivative, but none beside a step or a peak: van Leer's limiter, J. Comput. Phys. 23, 276."""
-        xp = namespace(self, values)
         _, lower, upper = self._steps(values)
         # The small slope that always passes keeps the result differentiable where the values are constant.
         most = 2 * xp.minimum(xp.abs(lower), xp.abs(upper)) * (lower * upper > 0) + 1e-3
@@ -115,18 +120,62 @@ class Parts(NamedTuple):
         return cls(bins.subdivided(ways), np.concatenate(parents), np.concatenate(offsets))
 
     def summed(self, values: Float[Array, "... part"]) -> Float[Array, "... bin"]:
-        xp = namespace(values)
-        sums = xp.zeros((*values.shape[:-1], self.parents.max() + 1))
-        if xp is not np:
-            return sums.at[..., self.parents].add(values)
+        size = self.parents.max() + 1
+        if is_traced(values):
+            return jnp.zeros((*values.shape[:-1], size)).at[..., self.parents].add(values)
         order = np.argsort(self.parents, kind="stable")
-        return np.add.reduceat(values[..., order], np.searchsorted(self.parents[order], np.arange(sums.shape[-1])), -1)
+        return np.add.reduceat(values[..., order], np.searchsorted(self.parents[order], np.arange(size)), -1)
 
     def growth(self, geometry: Geometry, logarithms: Float[Array, "... bin"]) -> Float[Array, "... part"]:
         """By what factor a smooth function, with these logarithms in the bins, differs in each part from its bin."""
-        xp = namespace(geometry, logarithms)
         first, second = (each[..., self.parents, :] for each in geometry.derivatives(logarithms))
         return xp.exp(xp.clip((self.offsets * (first + self.offsets * second / 2)).sum(axis=-1), -20, 20))
+
+
+class Trends(NamedTuple):
+    """The smooth ways in which ln(spectrum / reference) may vary: products of Legendre polynomials, for each species.
+
+    Attributes:
+        pilot: those up to degree 2, times their standard deviations.
+        waves: those of the next two degrees.
+    """
+
+    pilot: Float[Array, "cell mode"]
+    waves: Float[Array, "cell wave"]
+
+    @classmethod
+    def of(
+        cls,
+        positions: Float[Array, "cell axis"],
+        others: Float[Array, "cell axis"] | None,
+        species: Float[Array, "species cell"],
+        axes: list[int],
+    ) -> Trends:
+        """`positions` run from -1 to 1 along the `axes` of each species. A tilt in the `others` is free too."""
+
+        def polynomials(x: Array, lowest: int, end: int) -> tuple[Array, np.ndarray]:
+            legendre = [xp.ones_like(x.T), x.T]
+            for n in range(1, end - 1):
+                legendre.append(((2 * n + 1) * x.T * legendre[n] - n * legendre[n - 1]) / (n + 1))
+            degrees = [degrees_between(count, lowest, end) for count in axes]
+            table = xp.stack(legendre)
+            modes = [
+                table[own, np.arange(own.shape[1])].prod(axis=1) * members
+                for own, members in zip(degrees, species, strict=True)
+            ]
+            return xp.concatenate(modes).T, np.concatenate([own.sum(axis=1) for own in degrees])
+
+        modes, degrees = polynomials(positions, 0, len(PILOT_SPREADS))
+        pilot = modes * PILOT_SPREADS[degrees]
+        if others is not None:
+            pilot = xp.concatenate([pilot, PILOT_SPREADS[2] * polynomials(others, 1, 2)[0]], axis=1)
+        return cls(pilot, polynomials(xp.clip(positions, -1, 1), len(PILOT_SPREADS), END_OF_WAVES)[0])
+
+
+def degrees_between(axes: int, lowest: int, end: int) -> np.ndarray:
+    """The degrees along each axis, [product, axis], of the products whose total lies in a range."""
+    totals = (itertools.combinations_with_replacement(range(axes), total) for total in range(lowest, end))
+    return np.array([np.bincount(np.array(each, int), minlength=axes) for each in itertools.chain(*totals)])
 
 
 def axis_count(bins: Binning) -> int:

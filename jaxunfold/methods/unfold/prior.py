@@ -1,4 +1,4 @@
-"""What the priors of `unfold` share: how far the spectrum may lie from the pilot, as modes."""
+"""The prior of `unfold`: how far the spectrum may lie from the pilot. docs/method.md derives the default one."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from jax import lax
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import cholesky, inverse_and_logdet
+from jaxunfold._core.linalg import ROUNDING, cholesky, greatest, inverse_and_logdet
 from jaxunfold._core.objective import add_diagonal, hessian_diagonal
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.methods.unfold.cells import Cells
+
+# The square of a significance counts only above this, two standard deviations, so that noise widens nothing.
+NOISE = 4.0
 
 
 class Sight(NamedTuple):
@@ -61,7 +64,7 @@ class Sight(NamedTuple):
 def mode_covariance(information: Float[Array, "mode mode"]) -> tuple[Float[Array, "mode mode"], Float[Array, ""]]:
     """Of standard normal modes on which the counts give this information, and the log determinant of its inverse."""
     # With many events the prior's 1 would be lost to rounding.
-    return inverse_and_logdet(add_diagonal(information, 1 + 1e-12 * hessian_diagonal(information)))
+    return inverse_and_logdet(add_diagonal(information, 1 + ROUNDING * hessian_diagonal(information)))
 
 
 def relative_modes(cells: Cells, waves: Float[Array, "cell wave"]) -> Float[Array, "cell mode"]:
@@ -87,3 +90,126 @@ class Prior(Pytree):
         single = cells.looseness * pilot**2 + 1e-10 * hessian_diagonal(covariance) + (1e-10 * pilot) ** 2 + 1e-200
         relative = relative_modes(cells, waves)
         return jnp.concatenate([cholesky(add_diagonal(covariance, single)), pilot[:, None] * relative], axis=1)
+
+
+class Resolved(Prior):
+    """The constants of `assume="resolved"`. `python -m benchmarks.calibrate` shows what each one trades."""
+
+    allows_lone_counts = True
+
+    # Everything as wide as the resolution is free by so many times what the counts can measure,
+    floor: float = 5.5
+    # and by so many times more for each standard deviation of a feature nearby, or of any residual.
+    growth: float = 3.0
+    far_growth: float = 2.0
+    # The pilot hides a feature that it can mimic, as near the ends of the range. The floor grows by up to this there.
+    hidden: float = 3.0
+    # Lines and edges are sought in what this share of that freedom leaves unexplained,
+    share: float = 0.42
+    # and count where the square of their significance is above these.
+    line_noise: float = 2.5
+    edge_noise: float = 0.6
+    # Only what a feature has beyond this squared significance can be one, or noise would often widen the errors.
+    least_line: float = 12.0
+    least_edge: float = 1.2
+    # Their standard deviation is `sharp` times their fitted size, which is at most `largest` times the feature nearby.
+    sharp: float = 4.5
+    largest: float = 5.0
+    # The pilot mimics an endpoint. So near where the counts vanish, an edge of this relative size needs no evidence.
+    endpoint: float = 5.0
+    # One or two reco bins cannot show a shape, so this share of a feature that fills no more may be a line.
+    undersampled: float = 0.5
+    # The standard deviation of the third and fourth polynomial, and that of single cells relative to the floor.
+    waves: float = 0.08
+    white: float = 0.05
+
+    def freedom(
+        self, cells: Cells, pilot: Float[Array, " cell"], sight: Sight
+    ) -> tuple[Float[Array, "cell cell"], Float[Array, "cell wave"]]:
+        per_error = sight.per_error
+        strength = pilot * per_error
+        nearby, reach = _nearby(sight)
+        anywhere = jnp.maximum(greatest(sight.significance**2) - NOISE, 0.0)
+        factors = jnp.sqrt(self.floor**2 + self.growth**2 * nearby + self.far_growth**2 * anywhere)
+        shown = _Leftover.of(sight, strength[:, None] * cells.trends.pilot).information + 0.01
+        covariance = sight.resolved(factors * jnp.clip(shown.mean() / shown, 1.0, self.hidden))
+        waves = self.waves * cells.trends.waves
+
+        modest = self.share**2 * covariance * per_error * per_error[:, None]
+        root = cholesky(add_diagonal(modest, 1e-10 * hessian_diagonal(modest) + 1e-12))
+        relative = relative_modes(cells, waves)
+        leftover = _Leftover.of(sight, jnp.concatenate([root, strength[:, None] * relative], axis=1))
+        single = self.white**2 * hessian_diagonal(covariance) + self._lines(sight, leftover, nearby)
+        if cells.steps.shape[1]:
+            covariance += self._edges(cells, pilot, sight, leftover, nearby, reach)
+        return add_diagonal(covariance, single), waves
+
+    def _lines(self, sight: Sight, leftover: _Leftover, nearby: Array) -> Float[Array, " cell"]:
+        """The variance for a line in each cell."""
+        nearby = jnp.maximum(nearby - self.least_line, 0.0)
+        sizes = _squared_size(leftover.score, leftover.information, self.line_noise)
+        sizes = jnp.minimum(sizes, self.largest**2 * nearby)
+        sizes += self.undersampled**2 * nearby * (sight.columns**4).sum(axis=0) ** 4
+        return self.sharp**2 * sizes * sight.alone**2 / sight.neighbours
+
+    def _edges(
+        self, cells: Cells, pilot: Array, sight: Sight, leftover: _Leftover, nearby: Array, reach: Array
+    ) -> Float[Array, "cell cell"]:
+        """The covariance for a step, relative to the pilot, at each border."""
+        nearby = jnp.maximum(nearby - self.least_edge, 0.0)
+        strength = pilot * sight.per_error
+        expected = sight.overlap @ strength
+        sizes = _squared_size(*leftover.along(strength[:, None] * cells.steps), self.edge_noise)
+        sizes = jnp.minimum(sizes, self.largest**2 * nearby / (expected + 1e-9) ** 2 @ cells.borders)
+        lost = jnp.clip(-sight.significance * expected / (expected**2 + 1), 0.0, 1.0)
+        sizes += self.endpoint**2 * greatest(reach * lost[:, None] ** 8) @ cells.borders
+        steps = self.sharp * pilot[:, None] * cells.steps
+        return steps * (sizes / (sight.neighbours @ cells.borders)) @ steps.T
+
+
+def _nearby(sight: Sight) -> tuple[Float[Array, " cell"], Float[Array, "cell cell"]]:
+    """The largest square of a significance near each cell, less its local mean; and how near cells are, from 0 to 1."""
+    mean = sight.overlap / sight.neighbours[:, None]
+    smoothed = mean @ sight.overlap
+    narrow = sight.overlap - smoothed
+    pattern = sight.significance - mean @ sight.significance
+    # A detector that confuses no cells leaves no pattern, and its rounding must not pass for one.
+    noise = hessian_diagonal(narrow) - (narrow * mean).sum(axis=1) + 1e-5
+    reach = jnp.minimum(smoothed / (hessian_diagonal(smoothed) + 1e-300), 1.0)
+    return greatest(reach * jnp.maximum(pattern**2 / noise - NOISE / 2, 0.0)[:, None]), reach
+
+
+class _Leftover(NamedTuple):
+    """What the counts still say of each cell, in units of `Sight.alone`, once some standard normal modes are fitted.
+
+    Attributes:
+        shared: the significances that each mode gives.
+        absorbed: how far an excess in each cell moves each mode.
+    """
+
+    overlap: Float[Array, "cell cell"]
+    shared: Float[Array, "cell mode"]
+    absorbed: Float[Array, "cell mode"]
+    score: Float[Array, " cell"]
+
+    @classmethod
+    def of(cls, sight: Sight, modes: Float[Array, "cell mode"]) -> _Leftover:
+        shared = sight.overlap @ modes
+        absorbed = shared @ mode_covariance(modes.T @ shared)[0]
+        return cls(sight.overlap, shared, absorbed, sight.significance - absorbed @ (sight.significance @ modes))
+
+    @property
+    def information(self) -> Float[Array, " cell"]:
+        """The variance of `score`: the share of an excess in a cell that the modes do not take."""
+        return jnp.maximum(1 - (self.shared * self.absorbed).sum(axis=1), 1e-6)
+
+    def along(self, shapes: Float[Array, "cell shape"]) -> tuple[Float[Array, " shape"], Float[Array, " shape"]]:
+        """`score` and `information` for these shapes in place of single cells."""
+        left = self.overlap - self.absorbed @ self.shared.T
+        least = 1e-9 * (shapes**2).sum(axis=0) + 1e-100
+        return self.score @ shapes, jnp.maximum((shapes * (left @ shapes)).sum(axis=0), least)
+
+
+def _squared_size(score: Array, information: Array, noise: float) -> Array:
+    """Of each shape, if it alone is added. With `noise` = 1 this is the prior variance with the greatest evidence."""
+    return jnp.maximum(score**2 / information - noise, 0.0) / information

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import TINY, Array
 from jaxunfold.methods.unfold.cells import Cells
+from jaxunfold.methods.unfold.geometry import degrees_between
 from jaxunfold.methods.unfold.prior import Prior, Sight, mode_covariance
-from jaxunfold.methods.unfold.trends import degrees_between
 
 # The points at which the hyperprior is integrated. Lengths are in halves of the range, amplitudes relative.
 LENGTHS = np.array([1.0, 0.5, 0.25, 0.12])
@@ -75,10 +75,10 @@ class Smooth(Prior):
         hyperprior = (by_amplitude[:, None] + self.length_power * np.log(LENGTHS)).reshape(-1, 1) + by_peak
         weights = jax.nn.softmax(self.trust * jax.lax.map(log_evidence, variances) + hyperprior, axis=(0, 1))
 
-        shapes = peaks * jax.lax.rsqrt((peaks**2).sum(axis=0) + 1e-300)
+        shapes = peaks * jax.lax.rsqrt((peaks**2).sum(axis=0) + TINY)
         chances = weights[:, 1:].sum(axis=0)
         chances += self.peak_shape * chances @ (shapes.T @ shapes) ** 2
-        spreads = jnp.sqrt(jnp.append(weights.sum(axis=1) @ variances, chances) + 1e-100)
+        spreads = jnp.sqrt(jnp.append(weights.sum(axis=1) @ variances, chances) + TINY)
         return jnp.zeros_like(sight.overlap), jnp.concatenate([waves, peaks], axis=1) * spreads
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core.arrays import Array, is_traced, memoized, name_bins, replace
@@ -13,21 +14,18 @@ from jaxunfold.detector.binning import Binning, BinsLike, as_binning
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, warn
-from jaxunfold.methods.fit import checked, finished
 from jaxunfold.methods.unfold.cells import Cells, cells_of
-from jaxunfold.methods.unfold.design import Design, Plan, unfolded
-from jaxunfold.methods.unfold.prior import Prior
-from jaxunfold.methods.unfold.resolved import Resolved
+from jaxunfold.methods.unfold.design import Plan, designed
+from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit
+from jaxunfold.methods.unfold.nuisances import with_fitted_nuisances
+from jaxunfold.methods.unfold.prior import Prior, Resolved
 from jaxunfold.methods.unfold.smooth import Smooth
 from jaxunfold.model.backgrounds import BackgroundLike
 from jaxunfold.model.likelihoods.base import Likelihood
-from jaxunfold.model.model import POISSON, Model
-from jaxunfold.model.spectra.modes import Placeholder
+from jaxunfold.model.model import POISSON
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.fit import Fit
-from jaxunfold.results.outcome import Outcome
 from jaxunfold.results.record import ASSUMPTIONS
 from jaxunfold.solver.threads import blas_threads_for, one_blas_thread
 
@@ -80,35 +78,34 @@ class Unfolder:
     ):
         if not isinstance(assume, str) or assume not in ASSUMPTIONS:
             raise InputError(f"assume must be one of {', '.join(map(repr, ASSUMPTIONS))}, not {assume!r}")
-        self.assume = assume
-        self.model = Model(response, None, Placeholder(), likelihood, background, systematics)
+        model = LinearModel(response, likelihood, background, systematics, assume)
         chosen = None if bins is None else as_binning("bins", bins).in_units_of(response.true_bins)
-        self.bins = response.true_bins if chosen is None else _named_like(chosen, response.true_bins)
+        self.model = model if chosen is None else replace(model, reported_bins=_named_like(chosen, response.true_bins))
         cells, self.inner_bins = _cells(response, chosen)
         self.plan = Plan(self.model.bare, cells, SMOOTH if assume == "smooth" else RESOLVED)
 
+    def linear(self, counts: CountsLike, off_counts: Array | None = None) -> Unfolding:
+        """The linear fit, from which strict bounds start too. Nothing warns."""
+        trial = Trial.single(self.model, counts)
+        model = self.model.with_off_counts(off_counts)
+        _, cells, prior = self.plan
+        if not is_staging(cells, prior):
+            cells, prior = _on_device.fget(cells), _on_device.fget(prior)
+        with blas_threads_for(len(cells.reference)):
+            design, found = _unfolded(Plan(self.plan.model, cells, prior), trial._replace(off_counts=off_counts))
+            return found.constrained().labelled(replace(model, design=design), trial)
+
     def __call__(self, counts: CountsLike, off_counts: Array | None = None) -> Estimate:
-        trial = Trial.single(self.model, counts)._replace(off_counts=off_counts)
-        with blas_threads_for(len(self.plan.cells.reference)):
-            design, found = self.designed(trial)
-            spectrum = replace(design.spectrum, bins=self.bins, assumed=self.assume)
-            model = design._replace(spectrum=spectrum).applied(trial.applied(self.model))
-            result = Fit.of(model, trial._replace(off_counts=None), finished(model, found))
+        result = self.linear(counts, off_counts)
         alike = self.plan.cells.alike
-        if not is_traced(alike, found) and alike.any():
+        if not is_traced(alike, result.values) and alike.any():
             warn(f"the data cannot tell true {name_bins(alike)} apart, so only their sum is measured: merge them")
-        if self.assume not in STRICT:
-            return checked(result)
+        if self.model.assume not in STRICT:
+            return result.checked()
         from jaxunfold.methods.unfold.bounds import strict_bounds
 
         with one_blas_thread:
-            return strict_bounds(result, self.plan, self.inner_bins)
-
-    def designed(self, trial: Trial) -> tuple[Design, Outcome]:
-        model, cells, prior = self.plan
-        if not is_staging(cells, prior):
-            cells, prior = _on_device.fget(cells), _on_device.fget(prior)
-        return _unfolded(Plan(model, cells, prior), trial)
+            return strict_bounds(result, self.plan.cells, self.inner_bins)
 
     @property
     def floats_per_toy(self) -> int:
@@ -117,13 +114,25 @@ class Unfolder:
         return self.model.floats_per_fit + (6 * cells + 3 * reco) * (cells + self.model.sources.size)
 
 
+def unfolded(plan: Plan, trial: Trial) -> tuple[Design, Unconstrained]:
+    """The design for these counts, and its linear fit."""
+    misfit, _ = trial.misfit(plan.model)
+    plan = plan._replace(model=trial.applied(plan.model))
+    sources = plan.model.sources
+    root = np.diag(np.where(sources.profiled, 0.0, sources.spread))
+    if any(sources.profiled):
+        design, *_, status = with_fitted_nuisances(plan, misfit, root)
+    else:
+        design, *_, status = designed(plan, misfit, jnp.zeros(sources.size), root)
+    return design, linear_fit(plan.model, design, misfit, status)
+
+
 _unfolded = compiled(unfolded)
 
 
-def unfold_trial(plan: Plan, trial: Trial) -> Outcome:
+def unfold_trial(plan: Plan, trial: Trial) -> Estimate:
     """The numbers of one whole unfolding, for use inside compiled code."""
-    design, found = unfolded(plan, trial)
-    return finished(design.applied(plan.model), found)
+    return unfolded(plan, trial)[1].constrained()
 
 
 def _named_like(bins: Binning, own: Binning) -> Binning:

@@ -1,4 +1,4 @@
-"""Penalties that are normal priors."""
+"""A penalty that is a normal prior."""
 
 from __future__ import annotations
 
@@ -10,23 +10,6 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, Scalar
 from jaxunfold.model.regularizers.base import Regularizer
-
-
-class Ridge(Regularizer):
-    """norm(x)^2 / (2 tau): standard normal amplitudes for the modes of a spectrum, if tau is 1."""
-
-    tau: Scalar = 1.0
-
-    strength: ClassVar[str | None] = "tau"
-    power: ClassVar[int] = -1
-    convex: ClassVar[bool] = True
-    is_quadratic: ClassVar[bool] = True
-
-    def penalty(self, f: Float[Array, " cell"]) -> Float[Array, ""]:
-        return f @ f / (2 * self.tau)
-
-    def hessian_at(self, x: Float[Array, " cell"]) -> Float[Array, "cell cell"]:
-        return jnp.eye(len(x)) / self.tau
 
 
 class LogNormal(Regularizer):

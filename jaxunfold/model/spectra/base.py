@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import jax
 import numpy as np
@@ -21,22 +21,6 @@ from jaxunfold.model.regularizers.base import Regularizer
 LONGEST_LOG_STEP = 3.0
 
 
-class Reporting(NamedTuple):
-    """How the counts see the reported bins of a spectrum that is fitted on finer cells.
-
-    Attributes:
-        folding: the signal that one more event in a bin gives.
-        bin_width_shift: one standard deviation of what the response's bin width may do to the signal.
-        unmeasured: the bins that the response does not see.
-        one_count: the events in a bin that give one count, below which no limit is scaled; or zero.
-    """
-
-    folding: Float[Array, "reco bin"]
-    bin_width_shift: Float[Array, " reco"]
-    unmeasured: Bool[Array, " bin"]
-    one_count: Float[Array, " bin"]
-
-
 class Spectrum(Pytree):
     """True events per bin as a function of parameters x, whose meaning may depend on the regularizer.
 
@@ -47,8 +31,6 @@ class Spectrum(Pytree):
     is_binned: ClassVar[bool] = False
     # Whether a fit must walk down from strong regularisation.
     needs_continuation: ClassVar[bool] = False
-    # Whether `detail` accounts for the events from outside the true range, which then need no nuisances.
-    frees_feed_in: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -69,10 +51,6 @@ class Spectrum(Pytree):
         """This spectrum, prepared for the true bins. `signed` says that negative values would do no harm."""
         return self
 
-    def bare(self) -> Self:
-        """Without what compiled code does not need."""
-        return self
-
     def normalised(self) -> Self:
         """The same family of spectra, in the parameters that suit a penalty blind to the normalisation."""
         return self
@@ -81,26 +59,15 @@ class Spectrum(Pytree):
         """This spectrum with whatever it needs to have a minimum when there is no regularizer."""
         return self
 
-    def detail(self, x: Float[Array, " own"]) -> Float[Array, " reco"] | None:
-        """What the shape inside the response's bins adds to the signal, if this spectrum knows it."""
-        return None
-
-    def jacobians(self, x: Float[Array, " own"], regularizer: Regularizer) -> tuple[Array, Array | None]:
-        """d values / dx and d detail / dx."""
-        return jax.jacfwd(lambda x: (self.values(x, regularizer), self.detail(x)))(x)
-
-    def reported(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, " bin"]:
-        """True events in each of `reported_bins`."""
-        return self.values(x, regularizer)
-
-    def reported_bins(self, true_bins: Binning) -> Binning:
-        return true_bins
+    def jacobian(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, "true own"]:
+        """d values / dx."""
+        return jax.jacfwd(self.values)(x, regularizer)
 
     def to_reported(
         self, x: Float[Array, " own"], regularizer: Regularizer, rows: Float[Array, "own k"]
     ) -> Float[Array, "bin k"]:
-        """(d reported / dx) @ rows."""
-        return jax.jacfwd(self.reported)(x, regularizer) @ rows
+        """(d values / dx) @ rows."""
+        return self.jacobian(x, regularizer) @ rows
 
     def penalised_cells(self, bins: Binning) -> tuple[Binning, Int[np.ndarray, " cell"]]:
         """The true bins that a penalty sees, and their numbers."""
@@ -153,16 +120,6 @@ class Spectrum(Pytree):
     def stretch(self, x: Float[Array, " own"], regularizer: Regularizer) -> Scalar:
         """d values / dx, for a binned spectrum."""
         return 1.0
-
-    @property
-    def reporting(self) -> Reporting | None:
-        """Given by a spectrum whose fit may go below zero, and whose intervals follow the counts' own skew."""
-        return None
-
-    @property
-    def assumption(self) -> str:
-        """The `assume` of `unfold` that this spectrum was made for, if any."""
-        return ""
 
     @property
     def nonnegative_values(self) -> bool:

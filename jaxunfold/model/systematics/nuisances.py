@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, namespace, replace
+from jaxunfold._core.arrays import Array, is_traced, xp
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
@@ -43,11 +43,19 @@ class Nuisance(NamedTuple):
     group: str
 
 
+class FittedNuisances(NamedTuple):
+    """In their own units, with the centres and standard deviations of their priors."""
+
+    values: Float[Array, "... nuisance"]
+    errors: Float[Array, "... nuisance"] | None
+    centres: Float[Array, "... nuisance"]
+    sigmas: Float[Array, "... nuisance"]
+
+
 class Nuisances(Pytree):
     """The parameters xi = centres + widths * z. A fit moves the z that are `profiled`.
 
-    The others stay at `held`, and their covariance, `held_root @ held_root.T`, is propagated. By default these are
-    their priors' centres and variances.
+    The others stay at their priors' centres, and their variances are propagated.
     """
 
     labels: tuple[Nuisance, ...] = eqx.field(static=True)
@@ -57,8 +65,6 @@ class Nuisances(Pytree):
     centres: Float[Array, " nuisance"]
     widths: Float[Array, " nuisance"]
     stacks: tuple[Stack, ...]
-    held: Float[Array, " nuisance"]
-    held_root: Float[Array, "held held"] | None
 
     @classmethod
     def of(cls, systematics: Sequence[Systematic], response: Response, backgrounds: Backgrounds | None) -> Nuisances:
@@ -74,9 +80,7 @@ class Nuisances(Pytree):
                 raise InputError(f"{len(owners)} nuisance parameters are past the limit of {MOST_NUISANCES:,}")
             for effect, own in systematic.effects:
                 centre = [systematic.priors[k].centre for k in own]
-                context = Context(
-                    f"systematic {systematic.name!r}", namespace(centre).stack(centre), response, backgrounds
-                )
+                context = Context(f"systematic {systematic.name!r}", xp.stack(centre), response, backgrounds)
                 index = np.array([owners[systematic.names[k]][0] for k in own])
                 stack = Stack(effect.bind(context), index)
                 leaves, structure = jax.tree.flatten(stack)
@@ -84,7 +88,6 @@ class Nuisances(Pytree):
         groups = {name: each.group for each in systematics for name in each.names if each.group is not None}
         sources = {name: owner.source or name for name, (_, _, owner) in owners.items()}
         priors = tuple(prior for _, prior, _ in owners.values())
-        xp = namespace(priors)
         return cls(
             labels=tuple(Nuisance(name, source, groups.get(name, source)) for name, source in sources.items()),
             priors=priors,
@@ -92,14 +95,8 @@ class Nuisances(Pytree):
             profiled=tuple(owner.profiled for _, _, owner in owners.values()),
             centres=xp.array([prior.centre for prior in priors], float),
             widths=xp.array([prior.width for prior in priors], float),
-            stacks=tuple(jax.tree.map(_stacked, *stacks) for stacks in by_kind.values()),
-            held=np.zeros(len(priors)),
-            held_root=None,
+            stacks=tuple(jax.tree.map(lambda *leaves: xp.stack(leaves), *stacks) for stacks in by_kind.values()),
         )
-
-    def holding(self, z: Float[Array, " nuisance"], root: Float[Array, "nuisance nuisance"]) -> Nuisances:
-        """With none profiled: all are taken to be z, with the covariance `root @ root.T`."""
-        return replace(self, profiled=(False,) * self.size, held=z, held_root=root)
 
     @property
     def size(self) -> int:
@@ -133,9 +130,9 @@ class Nuisances(Pytree):
         return np.array([kind.spread for kind in self.kinds])
 
     @property
-    def root(self) -> Float[Array, "held held"]:
-        """A root of the covariance of the z that are held: `root @ root.T`."""
-        return np.diag(self.spread[self.fixed]) if self.held_root is None else self.held_root
+    def flat_precision(self) -> Float[np.ndarray, " nuisance"]:
+        """1 / variance of each z that is profiled under a flat prior: no error can be larger than that prior's."""
+        return np.where(self.profiled, ~self.is_measurement / self.spread**2, 0.0)
 
     @property
     def can_turn(self) -> bool:
@@ -145,11 +142,16 @@ class Nuisances(Pytree):
         """All z, from those that are profiled."""
         if all(self.profiled):
             return free
-        return self.held + free @ np.eye(self.size)[self.free]
+        return free @ np.eye(self.size)[self.free]
 
     def at(self, free: Float[Array, "... free"]) -> Float[Array, "... nuisance"]:
         """All parameters in their own units, from the z that are profiled."""
         return self.centres + self.widths * self.standard(free)
+
+    def fitted(self, xi: Float[Array, " nuisance"], errors: Float[Array, " nuisance"] | None) -> FittedNuisances | None:
+        """For a result. The `errors` are those of the z."""
+        errors = None if errors is None else errors * self.widths
+        return FittedNuisances(xi, errors, self.centres, self.widths * self.spread) if self.size else None
 
     def _each(self, function: Callable[[Effect, Array], Change], xi: Array) -> Iterable[tuple[Change, Array]]:
         for effect, index in self.stacks:
@@ -218,18 +220,11 @@ class Nuisances(Pytree):
         return twice * self.widths * self.widths[:, None], mixed * self.widths[:, None]
 
 
-NO_NUISANCES = Nuisances((), (), (), (), np.zeros(0), np.zeros(0), (), np.zeros(0), None)
-
-
 def add_changes(changes: Iterable[Change]) -> Change:
     total = Change()
     for change in changes:
         total = Change(*(b if a is None else a if b is None else a + b for a, b in zip(total, change, strict=True)))
     return total
-
-
-def _stacked(*leaves: Array) -> Array:
-    return namespace(leaves).stack(leaves)
 
 
 def _check_agreement(name: str, prior: Prior, systematic: Systematic, first_prior: Prior, first: Systematic) -> None:

@@ -1,18 +1,22 @@
-"""The nearest spectrum without negative bins, for a fit that is linear in the counts."""
+"""The nearest spectrum without negative bins, for a result that is linear in the counts."""
 
 from __future__ import annotations
+
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, is_traced
+from jaxunfold._core.arrays import Array, ratio, replace
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.objective import Domain, Expansion, Objective, Operator, add_diagonal
 from jaxunfold.results.covariances import LIMIT_LEVEL, finite_part, sigmas, variances
+from jaxunfold.results.fit import Fitted
 from jaxunfold.results.goodness import Goodness
-from jaxunfold.results.outcome import Outcome
 from jaxunfold.solver.implicit import minimum
+
+Result = TypeVar("Result", bound=Fitted)
 
 # Past this many bins, finding those at zero one by one takes longer than conjugate gradients do.
 MOST_DENSE_BINS = 200
@@ -28,8 +32,7 @@ class _Forces(Objective):
 
     @property
     def domain(self) -> Domain:
-        endless = np.full(len(self.pulls), np.inf)
-        return Domain(np.zeros(len(endless)), endless, endless, np.zeros(len(endless), bool))
+        return Domain.between(0.0, np.inf, len(self.pulls))
 
     def expand(self, x: Float[Array, " bin"], exact: Bool[Array, ...] | bool) -> Expansion:
         moved = self.correlation @ x
@@ -38,24 +41,26 @@ class _Forces(Objective):
         return Expansion(x @ (self.pulls + moved / 2), self.pulls + moved, hessian)
 
 
-def nonnegative(found: Outcome, folding: Float[Array, "reco bin"]) -> Outcome:
-    """With the values that are nearest, as the covariance measures it, among those that are not negative.
+@compiled
+def nonnegative(found: Result, folding: Float[Array, "reco bin"], normalisation: Array | None) -> Result:
+    """With the values f >= 0 that minimise (f - values)' covariance^-1 (f - values).
 
     The covariance and the intervals stay those of the linear fit.
+
+    Args:
+        normalisation: the shifts of the counts by the errors that the likelihood keeps out of the fit.
     """
-    return _project(found, folding) if is_traced(found) or (found.values < 0).any() else found
-
-
-@compiled
-def _project(found: Outcome, folding: Float[Array, "reco bin"]) -> Outcome:
-    assert found.covariance is not None and found.intervals is not None
+    record = found.record
+    linear = record.linearisation
+    assert record.intervals and linear and linear.gain is not None and linear.offset is not None
     centre = found.values
-    measured = jnp.isfinite(variances(found.covariance))
-    errors = jnp.sqrt(jnp.where(measured, variances(found.covariance), 1.0) + 1e-300)
-    covariance = finite_part(found.covariance)
-    if found.normalisation is not None:
+    measured = jnp.isfinite(variances(found.full_covariance))
+    errors = jnp.sqrt(jnp.where(measured, variances(found.full_covariance), 1.0) + np.finfo(float).tiny)
+    covariance = finite_part(found.full_covariance)
+    if normalisation is not None:
         # Or the cheapest way to zero would be to shrink the whole spectrum.
-        covariance -= found.normalisation.T @ found.normalisation
+        shifts = linear.gain @ normalisation.T
+        covariance -= shifts @ shifts.T
     correlation = covariance * (measured & measured[:, None]) / errors / errors[:, None]
     correlation = add_diagonal(correlation, RIDGE + ~measured)
     forces = minimum(_Forces(centre / errors, correlation), jnp.zeros_like(centre)).x
@@ -64,13 +69,15 @@ def _project(found: Outcome, folding: Float[Array, "reco bin"]) -> Outcome:
 
     # Raising bins to zero would bias the total, so other bins that are only limits give those events back.
     efficiency = folding.sum(axis=0)
-    is_limit = found.intervals.significance(values, errors) < sigmas(LIMIT_LEVEL)
+    is_limit = record.intervals.significance(values, errors) < sigmas(LIMIT_LEVEL)
     spare = (efficiency * is_limit) @ values
-    share = jnp.clip(efficiency @ (values - centre) / jnp.where(spare > 0, spare, 1.0), 0.0, 1.0)
+    share = jnp.clip(ratio(efficiency @ (values - centre), spare), 0.0, 1.0)
     values *= 1 - is_limit * share
-    change = jnp.array([forces @ moves, 0, 0, 0, -jnp.sum(forces > 0)])
-    return found._replace(
-        values=values,
+    refolding = found.refolding._replace(
         expected=found.expected + folding @ (values - centre),
-        goodness=Goodness(found.goodness.numbers + change),
+        goodness=Goodness(
+            found.refolding.goodness.numbers + jnp.array([forces @ moves, 0, 0, 0, -jnp.sum(forces > 0)])
+        ),
     )
+    linear = linear._replace(offset=linear.offset + values - centre)
+    return replace(found, values=values, record=record._replace(refolding=refolding, linearisation=linear))
