@@ -18,9 +18,6 @@ Rows = list[list[str]]
 class Labelled(Protocol):
     """What a table needs of a binning."""
 
-    @property
-    def size(self) -> int: ...
-
     def label(self, index: int) -> str: ...
 
 
@@ -36,30 +33,30 @@ class Displayed:
         return []
 
     def __repr__(self) -> str:
-        return text(self)
-
-    def __str__(self) -> str:
-        return text(self)
+        """The summary and the table, aligned for a terminal."""
+        title, summary, rows = self._contents()
+        width = max(map(len, summary), default=0)
+        lines = [title, *(f"  {label:<{width}}  {value}" for label, value in summary.items())]
+        return "\n".join([*lines, "", text_table(rows)] if rows else lines)
 
     def _repr_html_(self) -> str:
-        return html(self)
+        """The same as an HTML fragment, with all text escaped."""
+        title, summary, rows = self._contents()
+        facts = "".join(
+            f"<tr>{_cell('th', label, 'left')}{_cell('td', value, 'left')}</tr>" for label, value in summary.items()
+        )
+        return f"<div><strong>{escape(title)}</strong><table>{facts}</table>{html_table(rows)}</div>"
 
-
-def text(obj: Displayed) -> str:
-    """The summary and table of `obj`, aligned for a terminal."""
-    title, summary, rows = _contents(obj)
-    width = max(map(len, summary), default=0)
-    lines = [title, *(f"  {label:<{width}}  {value}" for label, value in summary.items())]
-    return "\n".join([*lines, "", text_table(rows)] if rows else lines)
-
-
-def html(obj: Displayed) -> str:
-    """The summary and table of `obj` as an HTML fragment, with all text escaped."""
-    title, summary, rows = _contents(obj)
-    facts = "".join(
-        f"<tr>{_cell('th', label, 'left')}{_cell('td', value, 'left')}</tr>" for label, value in summary.items()
-    )
-    return f"<div><strong>{escape(title)}</strong><table>{facts}</table>{html_table(rows)}</div>"
+    def _contents(self) -> tuple[str, dict[str, str], Rows]:
+        title = getattr(self, "title", type(self).__name__)
+        if is_traced(self):
+            return f"{title} (traced: it holds no numbers yet)", {}, []
+        try:
+            return title, {str(label): str(value) for label, value in self.summary().items()}, self.table()
+        except (TypeError, ValueError, IndexError, AttributeError):
+            # JAX builds copies whose leaves are gradients, shapes or stacks, and prints them in its own errors.
+            shape = getattr(getattr(self, "values", None), "shape", None)
+            return title + ("" if shape is None else f" with values of shape {shape}"), {}, []
 
 
 def text_table(rows: Rows) -> str:
@@ -94,10 +91,6 @@ def bin_label(bins: Labelled | None, index: int) -> str:
     return str(index) if bins is None else bins.label(index)
 
 
-def bin_labels(bins: Labelled) -> list[str]:
-    return [bins.label(index) for index in range(bins.size)]
-
-
 def rounded(value: float, error: float) -> str:
     """`value` down to the third digit of `error`."""
     if not (math.isfinite(value) and 0 < error < math.inf):
@@ -105,20 +98,10 @@ def rounded(value: float, error: float) -> str:
     last = math.floor(math.log10(error)) - 2
     if last >= -6 and max(abs(value), error) < 1e9:
         return f"{value:z.{max(-last, 0)}f}"
-    first = math.floor(math.log10(abs(value))) if value else last
-    return f"{value:.{min(max(first - last, 0), 15)}e}" if value else "0"
-
-
-def _contents(obj: Displayed) -> tuple[str, dict[str, str], Rows]:
-    title = getattr(obj, "title", type(obj).__name__)
-    if is_traced(obj):
-        return f"{title} (traced: it holds no numbers yet)", {}, []
-    try:
-        return title, {str(label): str(value) for label, value in obj.summary().items()}, obj.table()
-    except (TypeError, ValueError, IndexError, AttributeError):
-        # JAX builds copies whose leaves are gradients, shapes or stacks, and prints them in its own errors.
-        shape = getattr(getattr(obj, "values", None), "shape", None)
-        return title + ("" if shape is None else f" with values of shape {shape}"), {}, []
+    if not value:
+        return "0"
+    first = math.floor(math.log10(abs(value)))
+    return f"{value:.{min(max(first - last, 0), 15)}e}"
 
 
 def _side(column: int, row: list[str]) -> str:

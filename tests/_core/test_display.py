@@ -55,4 +55,4 @@ def test_values_are_rounded_to_their_errors(value, error, shown):
 
 
 def test_close_edges_are_told_apart():
-    assert display.bin_labels(ju.Grid([10000.1, 10000.2])) == ["[10000.1, 10000.2)"]
+    assert display.bin_label(ju.Grid([10000.1, 10000.2]), 0) == "[10000.1, 10000.2)"
