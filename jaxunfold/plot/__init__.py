@@ -5,11 +5,10 @@ Names and labels are shown as plain text; for mathematics, set a label on the re
 
 from jaxunfold.plot.chains import corner, trace
 from jaxunfold.plot.detector import binning, effective_area, response, tree_estimate
-from jaxunfold.plot.diagnostics import correlations, residuals
+from jaxunfold.plot.diagnostics import breakdown, correlations, impacts, pulls, residuals, systematic_weights
 from jaxunfold.plot.scans import l_curve, scan
 from jaxunfold.plot.spectra import curve, slices, spectrum
 from jaxunfold.plot.studies import bias, coverage, purity
-from jaxunfold.plot.systematics import breakdown, impacts, pulls, systematic_weights
 
 __all__ = [
     "bias",

@@ -1,23 +1,27 @@
-"""Bins laid out along the axes of a figure."""
+"""Bins laid out along the axes of a figure, and the marks in them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
+from matplotlib.axes import Axes
+from matplotlib.markers import CARETLEFT, CARETRIGHT
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.transforms import offset_copy
+from matplotlib.typing import ColorType
 
 from jaxunfold._core.arrays import Array
 from jaxunfold.detector.binning import Binning, finite_edges, is_logarithmic
 from jaxunfold.detector.binning.edges import range_label
-from jaxunfold.plot.common import GUIDE, literal, short, with_unit
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from jaxunfold.plot.common import GUIDE, Style, literal, short, with_unit
 
 # More lines between slices than this would hide the data.
 MOST_DIVIDERS = 30
+# More markers would overlap, so a line with a band takes their place.
+MOST_MARKERS = 80
 
 
 class BinAxis(NamedTuple):
@@ -57,8 +61,9 @@ class BinAxis(NamedTuple):
         return cls(drawn, scale, with_unit(name, bins.axis_units[axis]), open_ends=open_ends)
 
     @classmethod
-    def joint(cls, axes: Sequence[BinAxis]) -> BinAxis:
+    def joint(cls, runs: Sequence[Series]) -> BinAxis:
         """One that holds all of these."""
+        axes = [each.axis for each in runs]
         lowest = min(axes, key=lambda axis: axis.edges[0])
         highest = max(axes, key=lambda axis: axis.edges[-1])
         return axes[0]._replace(
@@ -72,6 +77,10 @@ class BinAxis(NamedTuple):
         low, high = self.edges[:-1], self.edges[1:]
         return np.sqrt(low) * np.sqrt(high) if self.scale == "log" else (low + high) / 2
 
+    def spaced(self, count: int) -> Float[np.ndarray, " point"]:
+        """So many points from end to end, evenly spaced as drawn."""
+        return (np.geomspace if self.scale == "log" else np.linspace)(self.edges[0], self.edges[-1], count)
+
     @property
     def is_uneven(self) -> bool:
         """Whether the bins visibly differ in width."""
@@ -79,7 +88,7 @@ class BinAxis(NamedTuple):
         return bool(drawn.max() > 1.05 * drawn.min())
 
     def apply(self, ax: Axes, side: Literal["x", "y"] = "x") -> None:
-        from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+        """Give one side of `ax` this range, scale, label and ticks."""
 
         limits = (self.edges[0], self.edges[-1])
         ax.set(**{f"{side}scale": self.scale, f"{side}lim": limits, f"{side}label": self.label})
@@ -139,4 +148,53 @@ def plane(bins: Binning, kind: str = "true") -> list[BinAxis]:
 def index_image(bins: Binning, x: BinAxis, y: BinAxis) -> Int[np.ndarray, "y x"]:
     """The bin of each cell, or -1."""
     points = np.stack(np.meshgrid(x.centers, y.centers), axis=-1)
-    return np.asarray(bins.index(points.reshape(-1, 2))).reshape(points.shape[:2])
+    return np.reshape(bins.index(points.reshape(-1, 2)), points.shape[:2])
+
+
+def draw_points(
+    ax: Axes,
+    axis: BinAxis,
+    points: Float[np.ndarray, "3 bin"],
+    limits: Bool[np.ndarray, " bin"] | bool = False,
+    label: str = "",
+    colour: ColorType | None = None,
+) -> ColorType:
+    """Draw (low, value, high) in each bin, or an arrow down from `high` in the `limits`. Returns the colour."""
+    x = axis.centers
+    missing = ~np.isfinite(points[2])
+    arrows = limits & ~missing
+    low, values, high = np.where(missing | arrows, np.nan, points)
+    many = len(x) > MOST_MARKERS
+    style = Style(linewidth=1, drawstyle="steps-mid") if many else Style(marker="o", markersize=3.5, linestyle="")
+    (line,) = ax.plot(x, values, label=label, color=colour, zorder=3, **style)
+    colour = line.get_color()
+    if many:
+        ax.stairs(high, axis.edges, baseline=low, fill=True, color=colour, alpha=0.3, linewidth=0)
+    else:
+        ax.vlines(x, low, high, color=colour, linewidth=1.2, zorder=3)
+    tops = np.where(arrows, points[2], np.nan if many else values)
+    ax.hlines(tops, axis.edges[:-1], axis.edges[1:], color=colour, linewidth=1.2, zorder=3)
+    for end, is_open, marker in zip((0, -1), axis.open_ends, (CARETLEFT, CARETRIGHT), strict=True):
+        if is_open:
+            ax.plot(axis.edges[end], tops[end], marker=marker, markersize=6, color=colour)
+    if arrows.any():
+        length = 4 if many else 12
+        below = offset_copy(ax.transData, ax.figure.figure, y=-length, units="points")
+        stem = [(0, 0), (0, -1)]
+        ax.plot(x[arrows], tops[arrows], linestyle="", marker=stem, markersize=2 * length - 2, color=colour)
+        ax.plot(x[arrows], tops[arrows], "v", markersize=2 if many else 4, color=colour, transform=below)
+    return colour
+
+
+def trim_log_axis(ax: Axes, points: Float[np.ndarray, "3 point"], truth: Float[np.ndarray, ...] | None = None) -> None:
+    """Keep lower ends near zero, and values far below their upper ends, from stretching the axis."""
+    usable = np.isfinite(points[2]) & (points[2] > 0)
+    if not usable.any():
+        return
+    low, values, high = points[:, usable]
+    bottom = np.maximum(np.maximum(low, values / 5), high / 20).min()
+    if truth is not None and (truth > 0).any():
+        bottom = np.clip(truth[truth > 0].min(), bottom / 100, bottom)
+    # What was drawn before stays in view.
+    earlier = np.inf if ax.get_autoscaley_on() or ax.get_ylim()[0] <= 0 else ax.get_ylim()[0]
+    ax.set_ylim(min(bottom / 2, earlier), ax.dataLim.ymax * 2.5)

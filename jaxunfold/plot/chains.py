@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Shaped
+from matplotlib.axes import Axes
 
 from jaxunfold._core.arrays import ArrayLike
 from jaxunfold._core.display import bin_label
@@ -15,9 +15,6 @@ from jaxunfold.errors import InputError
 from jaxunfold.plot.common import literal, new_axes, panels
 from jaxunfold.results.covariances import ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # More do not fit on a page.
 MOST_PANELS = 20
@@ -60,7 +57,7 @@ def corner(
             panel.stairs(*np.histogram(x, edges[row]), color="C0", fill=True, alpha=0.6)
             panel.set_yticks([])
         else:
-            _regions(panel, x.ravel(), y.ravel(), edges[column], edges[row])
+            _regions(panel, *np.histogram2d(y.ravel(), x.ravel(), [edges[row], edges[column]]))
         panel.set_xlim(edges[column][[0, -1]])
         panel.locator_params(axis="x" if column == row else "both", nbins=3)
         panel.tick_params(labelbottom=row == n - 1, labelleft=column == 0, labelsize="x-small")
@@ -70,15 +67,12 @@ def corner(
 
 
 def _regions(
-    ax: Axes,
-    x: Float[np.ndarray, " draw"],
-    y: Float[np.ndarray, " draw"],
-    x_edges: Float[np.ndarray, " edge"],
-    y_edges: Float[np.ndarray, " edge"],
+    ax: Axes, counts: Float[np.ndarray, "y x"], y_edges: Float[np.ndarray, " edge"], x_edges: Float[np.ndarray, " edge"]
 ) -> None:
+    """Shade the fullest cells of a smoothed histogram that hold 68% and 95% of its counts."""
     from scipy.ndimage import gaussian_filter
 
-    cells = gaussian_filter(np.histogram2d(y, x, [y_edges, x_edges])[0], 0.8)
+    cells = gaussian_filter(counts, 0.8)
     ordered = np.sort(cells, axis=None)
     levels = ordered[np.searchsorted(np.cumsum(ordered), np.array([0.05, 1 - ONE_SIGMA]) * ordered.sum())]
     centers = [(edges[1:] + edges[:-1]) / 2 for edges in (x_edges, y_edges)]
@@ -100,13 +94,12 @@ def _chosen(
     chosen = []
     for each in which:
         if each in others:
-            # A sampled strength spans decades.
-            is_strength = each not in posterior.nuisances
-            draws = np.asarray(others[str(each)])
-            chosen.append((literal(f"log10 {each}"), np.log10(draws)) if is_strength else (literal(each), draws))
+            name, draws = str(each), others[str(each)]
+            if name not in posterior.nuisances:  # a sampled strength, which spans decades
+                name, draws = f"log10 {name}", np.log10(draws)
         elif each in range(-size, size):
-            name = f"bin {bin_label(posterior.bins, int(each) % size)}"
-            chosen.append((literal(name), np.asarray(posterior.draws[..., int(each)])))
+            name, draws = f"bin {bin_label(posterior.bins, int(each) % size)}", posterior.draws[..., int(each)]
         else:
             raise InputError(f"{each!r} is neither one of the {size} bins nor a nuisance in {list(others)}")
+        chosen.append((literal(name), np.asarray(draws)))
     return chosen

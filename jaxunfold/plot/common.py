@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float, Shaped
+from matplotlib.axes import Axes
 
 from jaxunfold._core.arrays import Array, ArrayLike, is_traced
 from jaxunfold.errors import InputError
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.record import ASSUMPTIONS
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.colors import Normalize
 
 # Inches: a column of a page.
 SIZE = (6.4, 4.4)
@@ -22,34 +19,18 @@ SIZE = (6.4, 4.4)
 LONGEST_NAME = 36
 
 
-class Style(TypedDict, total=False):
-    """Of a line or its markers."""
-
-    color: str
-    linewidth: float
-    linestyle: str
-    marker: str
-    markersize: float
-    markeredgecolor: str
-    zorder: float
-    clip_on: bool
-
+# Keywords for a line or its markers.
+Style = dict[str, Any]
 
 GUIDE = Style(color="0.45", linewidth=0.8, zorder=1)
 
 
-def new_axes(
-    rows: int,
-    columns: int,
-    size: tuple[float, float],
-    *,
-    sharex: bool = False,
-    height_ratios: tuple[float, ...] | None = None,
-) -> Shaped[np.ndarray, "row column"]:
+def new_axes(rows: int, columns: int, size: tuple[float, float], **layout: Any) -> Shaped[np.ndarray, "row column"]:
+    """The panels of a new figure; `layout` goes to `Figure.subplots`."""
     import matplotlib.pyplot as plt
 
     figure = plt.figure(figsize=size, layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False, sharex=sharex, height_ratios=height_ratios)
+    axes = figure.subplots(rows, columns, squeeze=False, **layout)
     for each in axes.flat:
         each.tick_params(which="both", direction="in", top=True, right=True)
     return axes
@@ -83,14 +64,10 @@ def with_unit(name: str, unit: str | None) -> str:
     return literal(f"{name} ({unit})" if unit else name)
 
 
-def legend(
-    ax: Axes,
-    loc: Literal["best", "upper left", "lower left"] = "best",
-    anchor: tuple[float, float] | None = None,
-    columns: int = 1,
-) -> None:
+def legend(ax: Axes, loc: Literal["best", "upper left", "lower left"] = "best", **placement: Any) -> None:
+    """A legend, if anything has a label."""
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False, fontsize="small", loc=loc, bbox_to_anchor=anchor, ncols=columns)
+        ax.legend(frameon=False, fontsize="small", loc=loc, **placement)
 
 
 def colour_map(
@@ -99,14 +76,10 @@ def colour_map(
     y: Float[Array, " y_edge"],
     cells: Float[Array, "y x"],
     label: str,
-    *,
-    norm: Normalize | str | None = None,
-    cmap: str | None = None,
-    limits: tuple[float | None, float | None] = (None, None),
+    **colours: Any,
 ) -> None:
-    """Draw the cells between the edges `x` and `y`, with a colour bar."""
-    shown = np.ma.masked_invalid(cells)
-    mesh = ax.pcolormesh(x, y, shown, rasterized=True, norm=norm, cmap=cmap, vmin=limits[0], vmax=limits[1])
+    """Draw the finite cells between the edges `x` and `y`, with a colour bar. `colours` go to `pcolormesh`."""
+    mesh = ax.pcolormesh(x, y, cells, rasterized=True, **colours)
     ax.figure.colorbar(mesh, ax=ax, label=label, pad=0.02)
 
 

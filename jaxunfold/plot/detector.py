@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING
-
 import numpy as np
+from matplotlib.axes import Axes
 
 from jaxunfold._core.arrays import ArrayLike, as_floats, ratio
 from jaxunfold._core.indexes import aligned
@@ -17,17 +15,12 @@ from jaxunfold.detector.columns import Events
 from jaxunfold.detector.matrices import entries
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.plot.bins import BinAxis, Series, index_image, plane, series
+from jaxunfold.plot.bins import BinAxis, Series, draw_points, index_image, plane, series, trim_log_axis
 from jaxunfold.plot.common import GUIDE, colour_map, given_or_new, legend, literal, scale_for, with_unit
-from jaxunfold.plot.points import draw_points, trim_log_axis
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # Along one side of an image: about as many as a figure shows.
 PIXELS = 500
 SQUARE = (6.0, 4.8)
-NO_PLANE = "only a binning of exactly two features can be drawn"
 
 
 def response(response: Response, *, ax: Axes | None = None, scale: str = "log") -> Axes:
@@ -44,7 +37,7 @@ def response(response: Response, *, ax: Axes | None = None, scale: str = "log") 
     label = "P(reco bin | true bin)" if response.probabilities else "response"
     shown = np.where((image > 0) & (image >= least), image, np.nan)
     ax = given_or_new(ax, SQUARE)
-    colour_map(ax, x_edges, y_edges, shown, label, norm=scale if image.any() else "linear", limits=(least, None))
+    colour_map(ax, x_edges, y_edges, shown, label, norm=scale if image.any() else "linear", vmin=least)
     x.apply(ax)
     y.apply(ax, "y")
     return ax
@@ -57,9 +50,8 @@ def effective_area(area: EffectiveArea, *, ax: Axes | None = None, label: str = 
     ax = given_or_new(ax)
     ax.set(yscale=scale_for(area.values, 1.0), ylabel=with_unit("effective area", area.unit))
     for each in runs:
-        own = points[:, each.bins]
-        draw_points(ax, each.axis, own, np.zeros(own.shape[1], bool), f"{literal(label)} {each.name}".rstrip())
-    BinAxis.joint([each.axis for each in runs]).apply(ax)
+        draw_points(ax, each.axis, points[:, each.bins], label=f"{literal(label)} {each.name}".rstrip())
+    BinAxis.joint(runs).apply(ax)
     if ax.get_yscale() == "log":
         trim_log_axis(ax, points)
     legend(ax)
@@ -68,7 +60,13 @@ def effective_area(area: EffectiveArea, *, ax: Axes | None = None, label: str = 
 
 def binning(bins: Binning, events: Events | None = None, *, ax: Axes | None = None) -> Axes:
     """The bins of a tree, grid, merged grid or slices over two features, coloured by their count of `events`."""
-    x, y = _cells(bins)
+    grid = bins.grid if isinstance(bins, MergedGrid) else bins
+    if isinstance(bins, TreeBinning) and len(bins.bounds) == 2:
+        x, y = _pixels(bins)
+    elif grid.ndim == 2 and grid.ends is not None and len(grid.species) == 1:
+        x, y = plane(grid, "reco")
+    else:
+        raise InputError("only a binning of exactly two features can be drawn")
     index = index_image(bins, x, y)
     ax = given_or_new(ax, SQUARE)
     if events is None:
@@ -106,33 +104,17 @@ def tree_estimate(
     cells = np.histogram2d(estimate, true, [axis.edges] * 2, weights=factors)[0]
     shares = np.where(cells > 0, ratio(cells, cells.sum(axis=0)), np.nan)
     ax = given_or_new(ax, SQUARE)
-    colour_map(ax, axis.edges, axis.edges, shares, "share of the true column", limits=(0, None))
+    colour_map(ax, axis.edges, axis.edges, shares, "share of the true column", vmin=0)
     ax.plot(axis.edges, axis.edges, **GUIDE)
     axis._replace(label=with_unit("true value", tree.target_unit)).apply(ax)
     axis._replace(label=with_unit("the tree's estimate", tree.target_unit)).apply(ax, "y")
     return ax
 
 
-@functools.singledispatch
-def _cells(bins: Binning) -> list[BinAxis]:
-    """Two axes of cells that each lie in one bin."""
-    if bins.ndim != 2 or bins.ends is None or len(bins.species) > 1:
-        raise InputError(NO_PLANE)
-    return plane(bins, "reco")
-
-
-@_cells.register
-def _merged_cells(bins: MergedGrid) -> list[BinAxis]:
-    return _cells(bins.grid)
-
-
-@_cells.register
-def _tree_cells(bins: TreeBinning) -> list[BinAxis]:
-    """Pixels over the range of the events that the tree grew on."""
-    if len(bins.bounds) != 2:
-        raise InputError(NO_PLANE)
+def _pixels(bins: TreeBinning) -> list[BinAxis]:
+    """Two axes of pixels over the range of the events that the tree grew on."""
     axes = [_spanning(low, high, PIXELS) for low, high in bins.bounds]
-    index = index_image(bins, axes[0], axes[1])
+    index = index_image(bins, *axes)
     for k, (low, high) in enumerate(bins.bounds):
         borders = axes[k].edges[1:-1][np.diff(index, axis=1 - k).any(axis=k)]
         if len(borders) and axes[k].scale == "log" and np.median(borders) > low + (high - low) / 5:

@@ -1,18 +1,42 @@
-"""Correlations and residuals of a result."""
+"""The residuals, correlations and sources of uncertainty of a result.
+
+Of many nuisances, each figure picks those that matter most.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
 
+from jaxunfold._core.display import bin_label, rounded
 from jaxunfold.errors import InputError
+from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.plot.bins import BinAxis
-from jaxunfold.plot.common import caveats, colour_map, given_or_new, require_single, sigma_bands
+from jaxunfold.plot.common import (
+    GUIDE,
+    caveats,
+    colour_map,
+    given_or_new,
+    legend,
+    literal,
+    require_single,
+    scale_for,
+    short,
+    sigma_bands,
+)
+from jaxunfold.results.covariances import variances
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.record import FittedNuisances
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+# Inches for a line of small text.
+ROW_HEIGHT = 0.22
+# Of the weights of more reco bins, evenly spaced ones are drawn.
+MOST_CURVES = 200
 
 
 def correlations(result: Estimate, *, ax: Axes | None = None) -> Axes:
@@ -23,7 +47,7 @@ def correlations(result: Estimate, *, ax: Axes | None = None) -> Axes:
     cells = result.correlation
     axis = BinAxis.of(result.bins, len(result.values))
     ax = given_or_new(ax, (5.8, 4.8))
-    colour_map(ax, axis.edges, axis.edges, cells, "correlation", cmap="RdBu_r", limits=(-1, 1))
+    colour_map(ax, axis.edges, axis.edges, cells, "correlation", cmap="RdBu_r", vmin=-1, vmax=1)
     axis.apply(ax)
     axis.apply(ax, "y")
     caveats(ax, result)
@@ -43,4 +67,152 @@ def residuals(result: Estimate, *, ax: Axes | None = None) -> Axes:
     reach = max(3.0, 1.1 * np.nan_to_num(abs(deviations)).max())
     ax.set(ylim=(-reach, reach), ylabel="(counts - refolded) / error")
     caveats(ax, result)
+    return ax
+
+
+def breakdown(result: Estimate, *, by: str = "group", most: int = 8, ax: Axes | None = None) -> Axes:
+    """The relative error of each bin: in total, and `by` "group" or "source".
+
+    The `most` parts with the largest share in any bin are drawn, and the others in quadrature. Upper limits have no
+    relative error.
+    """
+    _check(result, most)
+    errors = np.asarray(result.errors)
+    usable = (result.values != 0) & (errors > 0) & np.isfinite(errors) & ~result.is_limit
+    percent = 100 / np.where(usable, np.abs(result.values), np.nan)
+    parts = {name: np.maximum(variances(part), 0) for name, part in result.breakdown(by).items()}
+    shares = {name: (part[usable] / errors[usable] ** 2).max(initial=0) for name, part in parts.items()}
+    # What is no more than rounding, or is the total itself, needs no line.
+    parts = {name: part for name, part in parts.items() if shares[name] > 1e-12 and len(shares) > 1}
+    ranked = sorted(parts, key=lambda name: -shares[name])
+    rest = ranked[most:] if len(ranked) > most + 1 else []
+
+    axis = BinAxis.of(result.bins, len(errors))
+    ax = given_or_new(ax, (7.8, 4.4))
+    total = errors * percent
+    draw = functools.partial(ax.stairs, edges=axis.edges, baseline=None)
+    draw(total, color="0.1", linewidth=2, label="total")
+    for number, name in enumerate(name for name in parts if name not in rest):
+        line = ("-", "--", ":")[number // 10 % 3]
+        draw(np.sqrt(parts[name]) * percent, color=f"C{number}", linestyle=line, linewidth=1.3, label=short(name))
+    if rest:
+        others = np.sqrt(sum(parts[name] for name in rest))
+        draw(others * percent, color="0.3", linestyle=":", linewidth=1.5, label=f"{len(rest)} others")
+    axis.apply(ax)
+    ax.set(yscale=scale_for(total, 1.0), ylabel="relative error (%)")
+    if ax.get_yscale() == "log":
+        ax.set_ylim(np.nanmin(total) / 20, min(np.nanmax(total) * 1.5, max(1e3, np.nanmin(total) * 30)))
+    legend(ax, "upper left", bbox_to_anchor=(1.01, 1))
+    caveats(ax, result)
+    return ax
+
+
+def pulls(fit: Estimate, *, most: int = 35, ax: Axes | None = None) -> Axes:
+    """How far each nuisance moved and how well it is constrained, in units of its prior's width.
+
+    The `most` that the counts moved or constrained furthest are drawn. One without a prior is given as a number.
+    """
+    fitted = _fitted(fit, most)
+    names = np.array(list(fit.pulls), object)
+    moved = np.array(list(fit.pulls.values()))
+    widths = np.array(list(fit.constraints.values()))
+    free = np.isinf(fitted.sigmas)
+    # Twice the Kullback-Leibler divergence from the prior, plus 1, which is infinite where there is none.
+    with np.errstate(divide="ignore"):
+        divergence = moved**2 + widths**2 - 2 * np.log(widths)
+    chosen = np.sort(np.argsort(-divergence, kind="stable")[:most])
+
+    ax = _rows(ax, names[chosen], len(names), "most pulled or constrained")
+    sigma_bands(ax, "x")
+    x = np.where(free, np.nan, moved)[chosen]
+    ax.errorbar(x, np.arange(len(chosen)), xerr=widths[chosen], fmt="o", color="0.1", markersize=4, capsize=2)
+    for row in np.flatnonzero(free[chosen]).tolist():
+        text = _state(fit, names[chosen[row]])
+        ax.text(0, row, text, ha="center", va="center", fontsize="small", bbox={"color": "white", "pad": 1})
+    reach = max(2.5, 1.1 * np.nan_to_num(abs(moved) + widths, posinf=0).max())
+    ax.set(xlim=(-reach, reach), xlabel="(fitted - nominal) / prior width")
+    caveats(ax, fit)
+    return ax
+
+
+def impacts(result: Estimate, bin: int | None = None, *, most: int = 20, ax: Axes | None = None) -> Axes:
+    """The `most` nuisances of greatest impact on one `bin`, or on the bin that each moves most, with their pulls.
+
+    A bar is the shift of the bin, in its total error, if the nuisance is one standard deviation higher.
+    """
+    _fitted(result, most)
+    ranked = result.impacts(bin)
+    names = list(ranked)[:most]
+    sizes = np.array([ranked[name] for name in names])
+    rows = np.arange(len(names))
+    ax = _rows(ax, names, len(ranked), "of greatest impact")
+    ax.barh(rows, sizes, height=0.7, color=np.where(sizes < 0, "C1", "C0"), zorder=2)
+    ax.axvline(0, **GUIDE)
+    states = ax.secondary_yaxis("right")
+    states.set_yticks(rows, [_state(result, name) for name in names], fontsize="small", color="0.35")
+    states.tick_params(length=0)
+    where = "the bin moved most" if bin is None else f"bin {bin_label(result.bins, bin % len(result.values))}"
+    reach = 1.1 * np.nan_to_num(abs(sizes)).max() or 1.0
+    ax.set(xlim=(-reach, reach), xlabel=literal(f"shift / total error, in {where}"))
+    caveats(ax, result)
+    return ax
+
+
+def systematic_weights(systematic: Systematic, parameter: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """Each reco bin's weight as a function of one `parameter`, by default the first. The others are at their centres.
+
+    It runs over a flat prior's range, or two widths each way of any other.
+    """
+    name = systematic.names[0] if parameter is None else parameter
+    if name not in systematic.names:
+        raise InputError(f"systematic {systematic.name!r} has no parameter {name!r}, only {systematic.names}")
+    number = systematic.names.index(name)
+    prior = systematic.priors[number]
+    points = np.tile([each.centre for each in systematic.priors], (41, 1))
+    points[:, number] += prior.width * np.linspace(max(prior.bounds[0], -2), min(prior.bounds[1], 2), len(points))
+    weights = np.array([np.atleast_1d(systematic.weights(point)) for point in points])
+    if (weights == 1).all():
+        raise InputError(f"{name!r} does not weight the signal: for what it does to a result, see plot.impacts")
+
+    size = weights.shape[1]
+    bins = np.unique(np.linspace(0, size - 1, MOST_CURVES).round().astype(int))
+    curves = LineCollection([np.column_stack([points[:, number], weights[:, i]]) for i in bins], array=bins, lw=1.1)
+    ax = given_or_new(ax)
+    ax.add_collection(curves)
+    ax.axhline(1, **GUIDE)
+    ax.autoscale_view()
+    if size > 1:
+        ax.figure.colorbar(curves, ax=ax, label="reco bin", pad=0.02, ticks=MaxNLocator(integer=True))
+    ax.set(xlim=points[[0, -1], number], xlabel=literal(name), ylabel="weight")
+    return ax
+
+
+def _check(result: Estimate, most: int) -> None:
+    require_single(result)
+    if not most >= 1 or most != int(most):
+        raise InputError(f"most must be a whole number, 1 or more, not {most!r}")
+
+
+def _fitted(result: Estimate, most: int) -> FittedNuisances:
+    _check(result, most)
+    if result.record.nuisances is None:
+        raise InputError("this result has no nuisance parameters")
+    return result.record.nuisances
+
+
+def _state(result: Estimate, name: str) -> str:
+    """A nuisance's pull and constraint; without a prior, its value and error."""
+    if constraint := result.constraints[name]:
+        return f"pull {result.pulls[name]:+z.2f} ± {constraint:.2f}"
+    error = float(result.nuisance_errors[name])
+    return f"free: {rounded(float(result.nuisances[name]), error)} ± {rounded(error, error)}"
+
+
+def _rows(ax: Axes | None, names: Sequence[str] | np.ndarray, count: int, chosen: str) -> Axes:
+    """Axes with a row for each of `names`, which were `chosen` out of `count`."""
+    ax = given_or_new(ax, (7.4, 1.4 + ROW_HEIGHT * len(names)))
+    ax.set_yticks(np.arange(len(names)), [short(name) for name in names], fontsize="small")
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    if len(names) < count:
+        ax.set_title(f"the {len(names)} of {count} nuisances {chosen}", fontsize="medium")
     return ax

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.colors import SymLogNorm
 
 from jaxunfold.errors import InputError
 from jaxunfold.plot.common import Style, colour_map, given_or_new, legend, literal, scale_for
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
     from jaxunfold.methods.scan.result import Scan
 
 BEST = Style(marker="*", markersize=14, color="tab:red", markeredgecolor="white", linestyle="", clip_on=False)
@@ -33,13 +33,13 @@ def scan(scan: Scan, criterion: str | None = None, *, ax: Axes | None = None, **
     if scan.trial.is_stacked:
         raise InputError("only a single scan can be drawn, not a stack of them")
     criterion = criterion or scan.default_criterion
-    orders = [np.argsort(scan.grid[field]) for field in fields]
-    points = [np.asarray(scan.grid[field])[order] for field, order in zip(fields, orders, strict=True)]
-    failed = ~np.asarray(scan.converged)[np.ix_(*orders)]
-    choices = np.asarray(scan.choices(criterion, **options))[np.ix_(*orders)]
+    points = [np.sort(each) for each in scan.grid.values()]
+    ascending = np.ix_(*map(np.argsort, scan.grid.values()))
+    failed = ~np.asarray(scan.converged)[ascending]
+    choices = np.asarray(scan.choices(criterion, **options))[ascending]
     eligible = np.isfinite(choices) & ~failed
     # Scores can take toys, so they are computed again only if `choices` has passed some over.
-    scores = choices if (eligible | failed).all() else np.asarray(scan.criterion(criterion, **options))[np.ix_(*orders)]
+    scores = choices if (eligible | failed).all() else np.asarray(scan.criterion(criterion, **options))[ascending]
     scores = np.where(np.isfinite(scores) & ~failed, scores, np.nan)
     scales = [scale_for(each, 1.0) if each.min() > 0 else "linear" for each in points]
     name = literal(f"{criterion.replace('_', ' ')} score")
@@ -51,17 +51,16 @@ def scan(scan: Scan, criterion: str | None = None, *, ax: Axes | None = None, **
     ax = given_or_new(ax)
     if len(fields) == 1:
         ax.plot(points[0], scores, ".-", markersize=4, linewidth=1)
-        ax.set(xscale=scales[0], yscale="symlog" if steep else "linear", xlabel=literal(fields[0]), ylabel=name)
+        ax.set(yscale="symlog" if steep else "linear", ylabel=name)
         failures = [points[0][failed], np.zeros(failed.sum())]
         transform = ax.get_xaxis_transform()
     else:
-        from matplotlib.colors import SymLogNorm
-
         x, y = map(_edges, points, scales)
         colour_map(ax, x, y, scores.T, name, cmap="viridis_r", norm=SymLogNorm(1.0, linscale=0.5) if steep else None)
-        ax.set(xscale=scales[0], yscale=scales[1], xlabel=literal(fields[0]), ylabel=literal(fields[1]))
+        ax.set(yscale=scales[1], ylabel=literal(fields[1]))
         failures = [each[index] for each, index in zip(points, np.nonzero(failed), strict=True)]
         transform = ax.transData
+    ax.set(xscale=scales[0], xlabel=literal(fields[0]))
     if failed.any():
         ax.plot(*failures, transform=transform, label=f"{failed.sum()} failed", **FAILED)
     if eligible.any():
@@ -69,14 +68,14 @@ def scan(scan: Scan, criterion: str | None = None, *, ax: Axes | None = None, **
         _mark_best(ax, fields, points, best, scores[best])
     else:
         ax.set_title("no best point inside the scan", fontsize="medium", loc="right")
-    legend(ax, "lower left", (0, 1), columns=2)
+    legend(ax, "lower left", bbox_to_anchor=(0, 1), ncols=2)
     return ax
 
 
 def l_curve(scan: Scan, *, ax: Axes | None = None) -> Axes:
     """The L-curve of a scan, with its corner and some strengths marked."""
     curve = scan.l_curve()
-    x, y, strengths = (np.asarray(each) for each in (curve.x, curve.y, curve.strengths))
+    x, y, strengths = map(np.asarray, (curve.x, curve.y, curve.strengths))
     ax = given_or_new(ax, (5.6, 4.6))
     ax.plot(x, y, ".-", markersize=3, linewidth=1)
     usable = np.flatnonzero(np.isfinite(x + y))

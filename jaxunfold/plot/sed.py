@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.typing import ColorType
 
 from jaxunfold._core.arrays import Array
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError
 from jaxunfold.model.spectra.basis import edges_of
 from jaxunfold.model.spectra.smooth import Quadrature
-from jaxunfold.plot.bins import BinAxis
+from jaxunfold.plot.bins import BinAxis, draw_points
 from jaxunfold.plot.common import GUIDE, legend, literal, new_axes, require_single
-from jaxunfold.plot.points import draw_points
 from jaxunfold.plot.spectra import spectrum
 from jaxunfold.results.covariances import ONE_SIGMA, sigmas
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.operations import per_bin
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.typing import ColorType
 
 # From energies to dN/dE and its error.
 Curve: TypeAlias = Callable[[Array], tuple[Array, Array]]
@@ -51,18 +48,17 @@ def sed(
 ) -> Axes:
     """`factor` `middles`^power dN/dE, which is in `unit`, with the band of a `model` and the residuals from it."""
     require_single(points)
-    assert points.bins is not None
     if truth is not None and model is not None:
         raise InputError("give truth or model, not both: the lower panel compares the points with one of them")
     if ax is None and model is not None:
         ax, ratio_ax = new_axes(2, 1, (6.4, 5.4), sharex=True, height_ratios=(3, 1)).flat
     axis = BinAxis.of(points.bins, len(points.values))
-    # Equal bins are marked at their plain middles, but the weight is that of the table.
-    factors = factor * (middles / axis.centers) ** power
+    # The weight is that of the table, even where equal bins are marked at their plain middles.
+    factors = factor * middles**power
     scaled_truth = None if truth is None else factors * per_bin("truth", truth, points, unit=points.unit)
     shown = points.scale(factors)
     earlier_lines = 0 if ax is None else len(ax.lines)
-    ax = spectrum(shown, scaled_truth, ax=ax, ratio_ax=ratio_ax, power=power, level=level, yscale=yscale, **options)
+    ax = spectrum(shown, scaled_truth, ax=ax, ratio_ax=ratio_ax, level=level, yscale=yscale, **options)
     if "ylabel" not in options:
         weight = "" if power == 0 else r"E\," if power == 1 else rf"E^{{{power:g}}}\,"
         ax.set_ylabel(f"${weight}dN/dE$ ({_with_exponents(unit)})")
@@ -71,7 +67,7 @@ def sed(
     if model is None:
         return ax
 
-    energies = (np.geomspace if drawn.scale == "log" else np.linspace)(axis.edges[0], axis.edges[-1], 301)[1:]
+    energies = drawn.spaced(301)[1:]
     values, errors = factor * energies**power * np.array(model(energies))
     ax.plot(energies, values, color="0.15", linewidth=1.1, label=literal(model_label))
     half = sigmas(level) * errors
@@ -79,21 +75,18 @@ def sed(
     legend(ax, "lower left")
     if ratio_ax is not None:
         colour = ax.lines[earlier_lines].get_color()
-        _residuals(ratio_ax, points, axis, _bin_means(model, edges_of(points.bins)), level, colour)
+        _residuals(ratio_ax, points, axis, model, level, colour)
         drawn.apply(ratio_ax)
         ax.set_xlabel("")
     return ax
 
 
-def _bin_means(model: Curve, edges: Float[Array, " edge"]) -> Float[np.ndarray, " bin"]:
-    """A point is the mean over its bin, so that is what it is compared with."""
+def _residuals(ax: Axes, points: Estimate, axis: BinAxis, model: Curve, level: float, colour: ColorType) -> None:
+    """A point is the mean over its bin, so it is compared with the model's mean there."""
+    assert points.bins is not None
+    edges = edges_of(points.bins)
     quadrature = Quadrature.over(edges)
-    return np.asarray(quadrature.integrate(model(quadrature.nodes.ravel())[0])) / np.diff(edges)
-
-
-def _residuals(
-    ax: Axes, points: Estimate, axis: BinAxis, means: Float[np.ndarray, " bin"], level: float, colour: ColorType
-) -> None:
+    means = quadrature.integrate(model(quadrature.nodes.ravel())[0]) / np.diff(edges)
     limits = np.asarray(points.is_limit)
     low, high = points.interval(level)
     marks = np.array([low, points.values, np.where(limits, points.upper_limits, high)])

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
+from matplotlib.axes import Axes
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError
-from jaxunfold.plot.bins import BinAxis, Series, index_image, plane, series
+from jaxunfold.plot.bins import BinAxis, Series, draw_points, index_image, plane, series, trim_log_axis
 from jaxunfold.plot.common import (
     GUIDE,
     caveats,
@@ -26,14 +27,10 @@ from jaxunfold.plot.common import (
     scale_for,
     with_unit,
 )
-from jaxunfold.plot.points import draw_points, trim_log_axis
 from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA, sigmas
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.operations import per_bin, widths
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # More slices on one pair of axes cannot be told apart, and more panels do not fit on a page.
 MOST_SERIES = 6
@@ -74,9 +71,11 @@ class _Marks(NamedTuple):
         )
         return cls(points, limits, ~np.isfinite(points[2]) | np.asarray(result.unmeasured), expected, quantity)
 
-    def shown(self, bins: slice = slice(None)) -> Float[np.ndarray, " shown"]:
-        """The heights of the marks."""
-        return np.where(self.limits, self.points[2], self.points[1])[bins][np.isfinite(self.points[2, bins])]
+    @property
+    def heights(self) -> Float[np.ndarray, " bin"]:
+        """The value or the limit of each bin; NaN where nothing is drawn."""
+        _, values, high = self.points
+        return np.where(np.isfinite(high), np.where(self.limits, high, values), np.nan)
 
 
 def spectrum(
@@ -121,18 +120,20 @@ def spectrum(
     names = [" ".join(filter(None, [literal(own_label), each.name])) or label for each in runs]
     _draw(ax, ratio_ax, marks, runs, names, truth_label, yscale)
 
-    axis = BinAxis.joint([each.axis for each in runs])
+    axis = BinAxis.joint(runs)
     axis = axis if xlabel is None else axis._replace(label=literal(xlabel))
     axis.apply(ax)
     ax.set_ylabel(marks.quantity if ylabel is None else literal(ylabel))
     if truth is not None and ratio_ax is not None:
         axis.apply(ratio_ax)
         ax.set_xlabel("")
-        _finish_ratio(ratio_ax, truth_label)
+        ratio_ax.axhline(1, **GUIDE)
+        reach = 1.15 * np.clip(abs(np.nan_to_num(ratio_ax.dataLim.intervaly) - 1).max(), 1e-6, 1.0)
+        ratio_ax.set(ylim=(1 - reach, 1 + reach), ylabel=f"ratio to {literal(truth_label)}")
     caveats(ax, result, own_label)
     if len(ax.get_legend_handles_labels()[0]) > 1 or own_label:
         # matplotlib's own choice does not see error bars.
-        shown = marks.shown()
+        shown = marks.heights[np.isfinite(marks.heights)]
         rising = len(runs) == 1 and len(shown) > 0 and shown.argmax() > len(shown) / 2
         legend(ax, "upper left" if rising else "best")
     return ax
@@ -193,9 +194,9 @@ def curve(
     runs = series(fit.bins)
     if not isinstance(fit, Fit) or fit.bins is None or fit.bins.ndim > 1 or not runs:
         raise InputError("a curve needs a fit with splines, on true bins with edges along one axis")
-    axis = BinAxis.joint([each.axis for each in runs])
+    axis = BinAxis.joint(runs)
     if x is None:
-        x = (np.geomspace if axis.scale == "log" else np.linspace)(axis.edges[0], axis.edges[-1], 300)
+        x = axis.spaced(300)
     at = np.asarray(as_floats("x", x, (None,), unit=fit.bins.axis_units[0], per_bin=False))
     values, errors = (np.reshape(each, (-1, len(at))) * at**power for each in fit.curve(at))
     ax = given_or_new(ax)
@@ -208,8 +209,7 @@ def curve(
     expected = None
     if truth is not None:
         shape = at.shape if len(runs) == 1 else values.shape
-        expected = np.asarray(as_floats("truth", truth(at) if callable(truth) else truth, shape, per_bin=False))
-        expected = expected * at**power
+        expected = as_floats("truth", truth(at) if callable(truth) else truth, shape, per_bin=False) * at**power
         ax.plot(at, expected.T, "--", color="0.15", linewidth=1.1)[0].set_label("truth")
     points = np.hstack(bands)
     axis._replace(edges=np.sort(at), open_ends=(False, False)).apply(ax)
@@ -232,7 +232,7 @@ def _draw(
 ) -> None:
     """Consecutive `runs` of the marks, on one pair of axes."""
     bins = slice(runs[0].bins.start, runs[-1].bins.stop)
-    shown = marks.shown(bins)
+    shown = marks.heights[bins]
     yscale = yscale or scale_for(shown if (marks.points[2, bins] <= 0).any() else shown[shown > 0])
     ax.set_yscale(yscale)
 
@@ -259,11 +259,11 @@ def _draw(
         )
         if ratio_ax is not None:
             draw_points(ratio_ax, each.axis, points / np.where(expected == 0, np.nan, expected), limits, "", colour)
-    if marks.limits[bins].any():
+    if has_limits := marks.limits[bins].any():
         ax.scatter([], [], marker="v", s=16, color="0.35", label=once(LIMIT))
     if yscale == "log":
         trim_log_axis(ax, marks.points[:, bins], None if marks.truth is None else marks.truth[bins])
-    elif marks.limits[bins].any():
+    elif has_limits:
         ax.update_datalim([(runs[0].axis.edges[0], 0.0)])
         ax.autoscale_view()
 
@@ -272,9 +272,8 @@ def _weighting(
     result: Estimate, runs: Sequence[Series], power: float, density: bool | None
 ) -> tuple[Float[np.ndarray, " bin"], str]:
     """The factor by which each bin is drawn, which is NaN for the density of an open bin, and the outcome's name."""
-    numbered = runs[0].axis.numbered
     sizes = widths(result.bins)
-    if (power and numbered) or (density and sizes is None):
+    if (power and runs[0].axis.numbered) or (density and sizes is None):
         raise InputError("power and density need bins with edges, power along one axis or two")
     factors = np.ones(len(result.values))
     quantity = with_unit(result.quantity, result.unit)
@@ -295,25 +294,18 @@ def _weighted(quantity: str, power: float) -> str:
     return rf"$x^{{{power:g}}}\,\times$ {quantity}" if power else quantity
 
 
-def _finish_ratio(ax: Axes, truth_label: str) -> None:
-    ax.axhline(1, **GUIDE)
-    reach = 1.15 * np.clip(abs(np.nan_to_num(ax.dataLim.intervaly) - 1).max(), 1e-6, 1.0)
-    ax.set(ylim=(1 - reach, 1 + reach), ylabel=f"ratio to {literal(truth_label)}")
-
-
 def _map(result: Estimate, ax: Axes, runs: Sequence[Series], density: bool | None) -> Axes:
     assert result.bins is not None
     x, y = plane(result.bins)
     marks = _Marks.of(result, None, [*runs, Series("", x, slice(0))], 0, density, ONE_SIGMA)
-    heights = np.where(marks.limits, marks.points[2], np.where(np.isfinite(marks.points[2]), marks.points[1], np.nan))
     index = index_image(result.bins, x, y)
-    cells = np.where(index < 0, np.nan, heights[index])
+    cells = np.where(index < 0, np.nan, marks.heights[index])
     colour_map(ax, x.edges, y.edges, cells, marks.quantity, norm=scale_for(cells))
     if marks.limits.any():
         places = np.repeat(x.centers, [len(each.axis.centers) for each in runs])[marks.limits]
         inner = np.concatenate([each.axis.centers for each in runs])[marks.limits]
         ax.scatter(places, inner, marker="v", s=16, color="white", edgecolor="0.1", linewidth=0.5, label=LIMIT)
-        legend(ax, "upper left", (0, -0.1))
+        legend(ax, "upper left", bbox_to_anchor=(0, -0.1))
     x.apply(ax)
     y.apply(ax, "y")
     caveats(ax, result)

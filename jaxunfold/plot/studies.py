@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from jaxunfold.detector.binning import Binning
 from jaxunfold.plot.bins import BinAxis
@@ -12,8 +13,6 @@ from jaxunfold.plot.common import GUIDE, Style, given_or_new, legend, literal, s
 from jaxunfold.results.covariances import ONE_SIGMA
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
     from jaxunfold.validation.quality import Quality
     from jaxunfold.validation.study import Study
 
@@ -33,7 +32,7 @@ def coverage(study: Study, level: float = ONE_SIGMA, *, ax: Axes | None = None, 
     failed = f"({study.failures} toys failed)" if study.failures else ""
     ax.plot(axis.centers, study.coverage_at(level), label=literal(" ".join(filter(None, [label, failed]))), **DOTS)
     ax.set(ylim=(-0.02, 1.02), ylabel=f"coverage of the {level:.0%} interval")
-    legend(ax, columns=3)
+    legend(ax, ncols=3)
     return ax
 
 
@@ -46,7 +45,7 @@ def bias(study: Study, *, ax: Axes | None = None, label: str | None = None) -> A
     axis.apply(ax)
     ax.plot(axis.centers, study.bias_in_errors, label=literal(label or ""), **DOTS)
     ax.set_ylabel("bias / error")
-    legend(ax, columns=3)
+    legend(ax, ncols=3)
     return ax
 
 
