@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, xp
 from jaxunfold.detector.binning import BinsLike, as_binning
 from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.response import Response
@@ -219,7 +219,7 @@ class MuonCapture:
     def shape(momentum: Float[Array, "*point"], parameters: Float[Array, " 2"]) -> Float[Array, "*point"]:
         """A (p / E) exp(-gamma T), an exponential in kinetic energy, for `parameters` (ln A, gamma)."""
         kinetic, jacobian = _kinematics(momentum)
-        return jacobian * namespace(momentum, parameters).exp(parameters[0] - parameters[1] * kinetic)
+        return jacobian * xp.exp(parameters[0] - parameters[1] * kinetic)
 
 
 def muon_capture(reco_width: float = 1.0, seed: int = 0) -> MuonCapture:

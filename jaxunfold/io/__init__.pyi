@@ -1,7 +1,3 @@
-from .binned import read_counts as read_counts
-from .binned import read_histogram as read_histogram
-from .binned import read_matrix as read_matrix
-from .binned import read_vector as read_vector
 from .export import to_csv as to_csv
 from .export import to_hist as to_hist
 from .export import to_pandas as to_pandas
@@ -10,7 +6,7 @@ from .flux_points import FluxPoints as FluxPoints
 from .hepdata import to_hepdata as to_hepdata
 from .ogip.observation import Observation as Observation
 from .ogip.observation import read_ogip as read_ogip
-from .ogip.rmf import read_rmf as read_rmf
+from .ogip.reading import read_rmf as read_rmf
 from .ogip.writing import write_ogip as write_ogip
 from .responses import count_events as count_events
 from .responses import read_response as read_response
@@ -18,4 +14,8 @@ from .responses import response_from_events as response_from_events
 from .storage import load as load
 from .storage import save as save
 from .tables import iter_table as iter_table
+from .tables import read_counts as read_counts
+from .tables import read_histogram as read_histogram
+from .tables import read_matrix as read_matrix
 from .tables import read_table as read_table
+from .tables import read_vector as read_vector

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Shaped
 
+from jaxunfold._core.arrays import ArrayLike
 from jaxunfold.errors import InputError
-from jaxunfold.io.files import pick
+from jaxunfold.io.files import check_size, pick
 
 if TYPE_CHECKING:
     import h5py
 
 # A column of an array: a position, a field, or a position in a field.
 Key: TypeAlias = str | int | tuple[str, int]
+EventColumns: TypeAlias = dict[str, Shaped[np.ndarray, " event"]]
 
 
 class Table(abc.ABC):
@@ -40,6 +42,19 @@ class Table(abc.ABC):
     @abc.abstractmethod
     def chunks(self, names: list[str], rows: int) -> Iterator[list[Shaped[np.ndarray, " row"]]]:
         """An array for each of `names`, at most `rows` rows at a time."""
+
+    def checked_chunks(self, names: list[str], rows: int, whole: bool) -> Iterator[EventColumns]:
+        """The columns as plain numbers; within the size limit, if the caller will keep the `whole` table."""
+        if not names:
+            raise InputError("it holds no column of numbers")
+        if self.length == 0:
+            raise InputError("the table has no rows")
+        check_size((self.length or 0) * len(names) * whole)
+        read = 0
+        for arrays in self.chunks(names, rows):
+            read += len(arrays[0])
+            check_size(read * len(names) * whole)
+            yield {name: plain_numbers(f"column {name!r}", array) for name, array in zip(names, arrays, strict=True)}
 
     def find(self, column: str | int) -> str:
         """The name of a column that is given by position, or by name in any letter case."""
@@ -80,6 +95,14 @@ class Columns(Table):
 def is_numeric(dtype: np.dtype) -> bool:
     """Whether this is a type of booleans, integers or real numbers."""
     return dtype.kind in "biuf"
+
+
+def plain_numbers(what: str, values: ArrayLike) -> np.ndarray:
+    """Booleans and integers stay as they are, so that masks work and event numbers keep their digits."""
+    array = np.asarray(values)
+    if not is_numeric(array.dtype):
+        raise InputError(f"{what} does not hold plain numbers, but {array.dtype} of shape {array.shape}")
+    return np.array(array, np.float64 if array.dtype.kind == "f" else array.dtype.newbyteorder("="))
 
 
 def as_column(shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray]) -> Column:

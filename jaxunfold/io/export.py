@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, is_traced
 from jaxunfold._core.display import bin_label
@@ -38,6 +38,10 @@ class Axis(NamedTuple):
 
     def titled(self, suffix: str = "") -> str:
         return self.name + suffix + (f" ({self.unit})" if self.unit else "")
+
+    @property
+    def edges(self) -> Float[np.ndarray, " edge"]:
+        return np.union1d(self.low, self.high)
 
 
 def check_single(result: Estimate) -> None:
@@ -100,22 +104,22 @@ def _values(result: Estimate) -> Float[np.ndarray, " bin"]:
     return np.where(lacks_density(result), np.nan, result.values)
 
 
-def _columns(result: Estimate) -> dict[str, Sequence[str] | Shaped[np.ndarray, " bin"]]:
+def _columns(result: Estimate) -> dict[str, np.ndarray]:
     check_single(result)
-    columns: dict[str, Sequence[str] | np.ndarray] = {"bin": names} if (names := bin_names(result)) else {}
+    columns: dict[str, ArrayLike] = {"bin": names} if (names := bin_names(result)) else {}
     for axis in axes(result):
         columns |= {axis.titled(" low"): axis.low, axis.titled(" high"): axis.high}
     low, high = result.interval()
     columns |= {
         "value": _values(result),
-        "error": np.asarray(result.errors),
-        "interval low": np.asarray(low),
-        "interval high": np.asarray(high),
-        "is limit": np.asarray(result.is_limit),
-        "95% upper limit": np.asarray(result.upper_limits),
+        "error": result.errors,
+        "interval low": low,
+        "interval high": high,
+        "is limit": result.is_limit,
+        "95% upper limit": result.upper_limits,
     }
-    words = {"unit": result.unit, "assume": result.assume}
-    return columns | {name: [word] * len(low) for name, word in words.items() if word}
+    columns |= {name: word for name, word in (("unit", result.unit), ("assume", result.assume)) if word}
+    return {name: np.full(len(low), column) for name, column in columns.items()}
 
 
 def to_pandas(result: Estimate) -> pandas.DataFrame:
@@ -157,7 +161,7 @@ def to_root(result: Estimate, path: FilePath) -> None:
         import uproot
 
     check_single(result)
-    grid = [_drawable(*axis) for axis in _grid(result)]
+    grid = list(map(_drawable, _grid(result)))
     flat = grid if len(grid) == 1 else [_numbers(result)]
     # ROOT's histograms end at three axes.
     grid = grid if len(grid) <= 3 else flat
@@ -175,8 +179,12 @@ def to_root(result: Estimate, path: FilePath) -> None:
         add(f"edges/low{number}", axis.low, axis.titled(" low"))
         add(f"edges/high{number}", axis.high, axis.titled(" high"))
     if len(found) > len(grid) and not bin_names(result):
-        for number, (bins, title, edges) in enumerate(_slices(found)):
-            objects[f"slices/{number}"] = _histogram([edges], values[bins], variances[bins], title)
+        outer, inner = found
+        for number, low in enumerate(np.unique(outer.low)):
+            bins = outer.low == low
+            title = f"{outer.titled()} from {low:g} to {outer.high[bins][0]:g}"
+            axis = _drawable(inner._replace(low=inner.low[bins], high=inner.high[bins]))
+            objects[f"slices/{number}"] = _histogram([axis], values[bins], variances[bins], title)
     notes = [assumption(result), *map("bin {}: {}".format, range(len(values)), bin_names(result))]
     if not result.is_strict:
         recipe = Recipe.of(result)
@@ -195,44 +203,29 @@ def to_root(result: Estimate, path: FilePath) -> None:
         root.update(objects)
 
 
-_Edges = tuple[str, Float[np.ndarray, " edge"]]
-
-
 def _title(result: Estimate) -> str:
     title = f"{result.quantity} ({result.unit})" if result.unit else result.quantity
     return f"{title}, assumes {ASSUMPTIONS[result.assume]}" if result.assume else title
 
 
-def _numbers(result: Estimate) -> _Edges:
-    return "bin", np.arange(len(result.values) + 1.0)
+def _numbers(result: Estimate) -> Axis:
+    low = np.arange(len(result.values))
+    return Axis("bin", None, low, low + 1)
 
 
-def _grid(result: Estimate) -> list[_Edges]:
-    """The title and edges of each axis; bin numbers for bins that are no grid."""
+def _grid(result: Estimate) -> list[Axis]:
+    """The axes of a histogram; bin numbers for bins that are no grid."""
     found = axes(result)
     if result.bins is None or bin_names(result) or len(result.bins.shape) != len(found):
         return [_numbers(result)]
-    return [(axis.titled(), np.union1d(axis.low, axis.high)) for axis in found]
+    return found
 
 
-def _drawable(title: str, edges: Float[np.ndarray, " edge"]) -> _Edges:
+def _drawable(axis: Axis) -> Axis:
     """ROOT cannot draw an infinite edge."""
-    open_bins = [name for name, end in (("first", edges[0]), ("last", edges[-1])) if np.isinf(end)]
-    return ", ".join([title, *(f"{name} bin open" for name in open_bins)]), np.asarray(finite_edges(edges))
-
-
-def _slices(found: Sequence[Axis]) -> list[tuple[np.ndarray, str, _Edges]]:
-    """For each slice of the first of two axes: its bins, its title and its inner edges."""
-    outer, inner = found
-    members = [outer.low == low for low in np.unique(outer.low)]
-    return [
-        (
-            bins,
-            f"{outer.titled()} from {outer.low[bins][0]:g} to {outer.high[bins][0]:g}",
-            _drawable(inner.titled(), np.union1d(inner.low[bins], inner.high[bins])),
-        )
-        for bins in members
-    ]
+    open_bins = [f"{name} bin open" for name, end in (("first", 0), ("last", -1)) if np.isinf(axis.edges[end])]
+    edges = np.asarray(finite_edges(axis.edges))
+    return Axis(", ".join([axis.titled(), *open_bins]), None, edges[:-1], edges[1:])
 
 
 def _keys(names: Sequence[str]) -> list[str]:
@@ -246,11 +239,11 @@ def _keys(names: Sequence[str]) -> list[str]:
     return list(keys)
 
 
-def _histogram(grid: Sequence[_Edges], values: ArrayLike, variances: ArrayLike, label: str) -> hist.Hist:
+def _histogram(grid: Sequence[Axis], values: ArrayLike, variances: ArrayLike, label: str) -> hist.Hist:
     with io_extra():
         import hist
 
-    histogram_axes = [hist.axis.Variable(edges, label=title) for title, edges in grid]
+    histogram_axes = [hist.axis.Variable(axis.edges, label=axis.titled()) for axis in grid]
     histogram = hist.Hist(*histogram_axes, storage=hist.storage.Weight(), label=label, name=label)
     histogram[...] = np.stack(np.broadcast_arrays(values, variances), axis=-1).reshape(*histogram.shape, 2)
     return histogram

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, replace, xp
 from jaxunfold._core.display import Rows, per_bin_table
 from jaxunfold._core.units import convert
 from jaxunfold.detector.binning import BinsLike, Grid
@@ -25,6 +25,8 @@ from jaxunfold.results.fit import Fit
 if TYPE_CHECKING:
     from astropy.table import Table
     from matplotlib.axes import Axes
+
+    from jaxunfold.plot.sed import Curve
 
 FORMATS = {".fits": "fits", ".ecsv": "ascii.ecsv"}
 
@@ -67,7 +69,7 @@ class FluxPoints(Derived):
     def energies(self) -> Float[Array, " bin"]:
         """The geometric middle of each bin, in `energy_unit`; the plain one of a bin that starts at zero."""
         edges = self._grid.edges
-        return namespace(edges).where(edges[:-1] > 0, (edges[:-1] * edges[1:]) ** 0.5, edges[1:] / 2)
+        return xp.where(edges[:-1] > 0, (edges[:-1] * edges[1:]) ** 0.5, edges[1:] / 2)
 
     def weighted(self, power: float = 2, unit: str | None = None) -> Derived:
         """E^power dN/dE at `energies`, with all errors and limits; in a `unit` such as "erg cm-2 s-1" if given."""
@@ -98,7 +100,7 @@ class FluxPoints(Derived):
         rows = super().table()
         if np.ndim(self.values) > 1 or self.covariance is None:
             return rows
-        significance = np.asarray(self.significance)
+        significance = self.significance
         column = per_bin_table(["significance"], self.bins, len(significance), lambda i: [f"{significance[i]:.1f}"])
         rows = [[*row[:-1], own[1], row[-1]] for row, own in zip(rows, column, strict=True)]
         rows[0][0] = f"energy / {self.energy_unit}"
@@ -125,13 +127,10 @@ class FluxPoints(Derived):
 
         own = self._weighted_unit(power)
         factor = float(convert("the flux", 1.0, own, unit or own))  # type: ignore[arg-type]
-        return sed(self, self.energies, truth, self._curve_of(model), power, factor, unit or own, **options)
+        curve = None if model is None else self._curve_of(model)
+        return sed(self, self.energies, truth, curve, power, factor, unit or own, **options)
 
-    def _curve_of(
-        self, model: Fit | FluxPoints | Callable[[Array], ArrayLike] | None
-    ) -> Callable[[Array], tuple[Array, Array]] | None:
-        if model is None:
-            return None
+    def _curve_of(self, model: Fit | FluxPoints | Callable[[Array], ArrayLike]) -> Curve:
         if callable(function := model):
             return lambda energies: (
                 as_floats("model", function(energies), energies.shape, unit=self.unit),

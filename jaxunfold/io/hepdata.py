@@ -7,12 +7,12 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, ratio
 from jaxunfold.errors import InputError
 from jaxunfold.io import export
 from jaxunfold.io.files import FilePath, io_extra
@@ -21,6 +21,7 @@ from jaxunfold.results.covariances import variances
 from jaxunfold.results.estimate import Estimate
 
 Word: TypeAlias = str | float
+Qualifiers: TypeAlias = Mapping[str, Word | tuple[Word, str]]
 Entry: TypeAlias = dict[str, object]
 
 # HEPData's limits: on a file, which a matrix of more bins passes, on the names of keywords, and on texts.
@@ -38,10 +39,6 @@ class Table(NamedTuple):
     description: str
     independent: list[Entry]
     dependent: list[Entry]
-
-    @property
-    def file(self) -> str:
-        return f"{self.name.lower().replace(' ', '_')}.yaml"
 
 
 def to_hepdata(
@@ -77,7 +74,8 @@ def to_hepdata(
         raise InputError(f"HEPData holds matrices of up to {MAX_MATRIX_BINS} bins: rebin, or say matrices=False")
     if len(location) > LONGEST_LOCATION:
         raise InputError(f"location has {len(location)} characters, past HEPData's limit of {LONGEST_LOCATION}")
-    shared = {"location": str(location), "keywords": _keywords(keywords or {})}
+    shared: Entry = {"location": str(location), "keywords": _keywords(keywords or {})}
+    assumption = result.assume and f" Unfolded with {export.assumption(result)}."
     units = units or result.unit
     spectrum = _spectrum(result, name or result.quantity, units, description, qualifiers or {})
     folder = Path(folder).expanduser()
@@ -88,11 +86,12 @@ def to_hepdata(
     with tempfile.TemporaryDirectory(dir=folder) as draft:
         index: list[Entry] = [{"comment": str(comment)}]
         for table in _tables(result, spectrum, units, matrices):
-            variables = {"independent_variables": table.independent, "dependent_variables": table.dependent}
-            _write(Path(draft, table.file), [variables])
-            text = f"{table.description} Unfolded with {export.assumption(result)}." if result.assume else None
-            index.append({"name": table.name, "description": text or table.description, "data_file": table.file})
-        _write(Path(draft, "submission.yaml"), [index[0], *(entry | shared for entry in index[1:])])
+            file = f"{table.name.lower().replace(' ', '_')}.yaml"
+            variables: Entry = {"independent_variables": table.independent, "dependent_variables": table.dependent}
+            _write(Path(draft, file), [variables])
+            text = table.description + assumption
+            index.append({"name": table.name, "description": text, "data_file": file} | shared)
+        _write(Path(draft, "submission.yaml"), index)
         written = os.listdir(draft)
         for file in written:
             os.replace(Path(draft, file), folder / file)
@@ -102,7 +101,7 @@ def to_hepdata(
     return folder
 
 
-def _write(path: Path, documents: Sequence[Mapping[str, object]]) -> None:
+def _write(path: Path, documents: list[Entry]) -> None:
     with io_extra():
         import yaml
 
@@ -141,9 +140,7 @@ def _tables(result: Estimate, spectrum: Table, units: str, matrices: bool) -> It
     yield Table("Comparison", export.chi2_formula(result), spectrum.independent, columns)
 
 
-def _spectrum(
-    result: Estimate, name: str, units: str, description: str, given: Mapping[str, Word | tuple[Word, str]]
-) -> Table:
+def _spectrum(result: Estimate, name: str, units: str, description: str, given: Qualifiers) -> Table:
     qualifiers = {**given, **({"assume": result.assume} if result.assume else {})}
     values = np.where(np.isfinite(result.errors), result.values, np.nan)
     columns = [_column(name, values, units, qualifiers, _errors(result))]
@@ -162,7 +159,7 @@ def _errors(result: Estimate) -> list[list[Entry]]:
     shifts = result.shifts
     errors: list[list[Entry]] = [[] for _ in measured]
     for source, part in parts.items():
-        ends = np.where(shifts.get(source, part) < 0, reach[::-1], reach) * np.sqrt(part / np.where(total, total, 1))
+        ends = np.where(shifts.get(source, part) < 0, reach[::-1], reach) * np.sqrt(ratio(part, total))
         for i in np.flatnonzero(reach.any(axis=0) & (total > 0)):
             minus, plus = ends[:, i].tolist()
             is_symmetric = abs(minus + plus) <= 1e-9 * abs(plus)
@@ -177,7 +174,7 @@ def _matrix(
     description: str,
     matrix: Float[Array, "bin bin"],
     sides: tuple[str, str] = ("row", "column"),
-    qualifiers: Mapping[str, Word] | None = None,
+    qualifiers: Qualifiers | None = None,
 ) -> Table:
     independent = []
     by_edges = len(export.axes(result)) == 1 and not export.bin_names(result)
@@ -189,19 +186,19 @@ def _matrix(
 
 
 def _bins(result: Estimate, index: Int[np.ndarray, " row"], suffix: str = "") -> list[Entry]:
+    """The variables that say which bin each row is."""
     variables = []
     if names := export.bin_names(result):
-        cells: list[Entry] = [{"value": int(name) if name.isdecimal() else name} for name in names]
-        variables.append(_variable(f"bin{suffix}", "", [dict(cells[i]) for i in index]))
+        cells: list[Entry] = [{"value": int(names[i]) if names[i].isdecimal() else names[i]} for i in index]
+        variables.append(_variable(f"bin{suffix}", "", cells))
     for name, unit, low, high in export.axes(result):
-        ends = list(zip(low.tolist(), high.tolist(), strict=True))
-        cells = [{"low": start, "high": stop} for start, stop in ends]
         # HEPData takes only one underflow and one overflow bin on an axis.
-        if len(set(low[np.isinf(high)])) > 1 or len(set(high[np.isinf(low)])) > 1:
-            cells = [
-                {"value": f"[{a}, {b})"} if np.isinf(b - a) else cell for (a, b), cell in zip(ends, cells, strict=True)
-            ]
-        variables.append(_variable(name + suffix, unit, [dict(cells[i]) for i in index]))
+        many_open = len(set(low[np.isinf(high)])) > 1 or len(set(high[np.isinf(low)])) > 1
+        cells = [
+            {"value": f"[{a}, {b})"} if many_open and np.isinf(b - a) else {"low": a, "high": b}
+            for a, b in zip(low[index].tolist(), high[index].tolist(), strict=True)
+        ]
+        variables.append(_variable(name + suffix, unit, cells))
     return variables
 
 
@@ -213,7 +210,7 @@ def _column(
     name: str,
     numbers: Float[Array, " row"],
     units: str,
-    qualifiers: Mapping[str, Word | tuple[Word, str]] | None = None,
+    qualifiers: Qualifiers | None = None,
     errors: Sequence[list[Entry]] = (),
 ) -> Entry:
     cells: list[Entry] = [{"value": x if abs(x) < np.inf else "-"} for x in np.asarray(numbers, float).tolist()]
@@ -228,20 +225,17 @@ def _qualifier(name: str, given: Word | tuple[Word, str]) -> Entry:
     return {"name": str(name), "value": _word(f"qualifier {name!r}", value)} | ({"units": str(unit)} if unit else {})
 
 
-def _keywords(keywords: Mapping[str, Word | Iterable[Word]]) -> list[Entry]:
+def _keywords(keywords: Mapping[str, Any]) -> list[Entry]:
     listed: list[Entry] = []
     for name, given in keywords.items():
         if name not in KEYWORDS:
             raise InputError(f"HEPData has no keyword {name!r}, only {', '.join(KEYWORDS)}")
-        words = [_word(f"keyword {name!r}", each) for each in (given if _is_many(given) else [given])]
+        several = np.iterable(given) and not isinstance(given, str)
+        words = [_word(f"keyword {name!r}", each) for each in (given if several else [given])]
         if any(len(str(word)) > LONGEST_KEYWORD for word in words):
             raise InputError(f"keyword {name!r} is past HEPData's limit of {LONGEST_KEYWORD} characters")
         listed.append({"name": str(name), "values": words})
     return listed
-
-
-def _is_many(given: object) -> TypeGuard[Iterable[object]]:
-    return np.iterable(given) and not isinstance(given, str)
 
 
 def _word(name: str, given: object) -> Word:

@@ -16,16 +16,14 @@ from jaxunfold.detector.matrices import above_one
 from jaxunfold.detector.measured import Measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
-from jaxunfold.io.binned import read_histogram, read_matrix
 from jaxunfold.io.files import FilePath, Layout, locate, reading
-from jaxunfold.io.tables import CHUNK_ROWS, iter_table
+from jaxunfold.io.tables import CHUNK_ROWS, iter_table, read_histogram, read_matrix
 
 if TYPE_CHECKING:
     from uproot.behaviors.TH1 import Histogram
 
 Column: TypeAlias = str | int
 
-_TRUE_AXES = {"rows": 0, "columns": 1, "x": 0, "y": 1}
 _ENTRIES = ("probabilities", "events", "units")
 
 
@@ -62,12 +60,12 @@ def read_response(
         raise InputError(f"entries must be one of {_ENTRIES}, but is {entries!r}")
     if measured is not None and not (is_root and entries in (None, "events")):
         raise InputError("measured needs a histogram of simulated events: for a matrix, give the fakes as a background")
-    axis = _TRUE_AXES[true_axis]
+    axis = allowed.index(true_axis)
     matrix = read_matrix(source, **layout)
     matrix = matrix if axis else matrix.T
-    histogram = read_histogram(source) if is_root else None
     with reading(address, "a response"):
-        if histogram is not None:
+        if is_root:
+            histogram = read_histogram(source)
             if true_bins is not None or reco_bins is not None:
                 raise InputError("a histogram has its own bins, so give no others")
             if entries is None and generated is None and not above_one(matrix).any():
@@ -119,12 +117,11 @@ def response_from_events(
     roles = {"true": true, "reco": reco, "weights": weights, "reco_weights": reco_weights, "detected": detected}
     for events in _chunks(source, rows, layout, **roles):
         with reading(source, "events"):
-            mask = events.get("detected")
-            if mask is not None and not np.isin(mask, (0, 1)).all():
-                raise InputError(f"column {detected!r} must hold only true and false, or 1 and 0")
-            seen = None if mask is None else mask.astype(bool)
-            at_reco = events.get("reco_weights")
-            builder.add(events["true"], events["reco"], events.get("weights"), seen, reco_weights=at_reco)
+            if detected is not None:
+                if not np.isin(events["detected"], (0, 1)).all():
+                    raise InputError(f"column {detected!r} must hold only true and false, or 1 and 0")
+                events["detected"] = events["detected"].astype(bool)
+            builder.add(**events)
     return builder.response(generated)
 
 
@@ -145,7 +142,7 @@ def count_events(
         with reading(source, "events"):
             chunk = response.count(events["reco"], events.get("weights"))
         counts += chunk.counts
-        variance += chunk.counts if chunk.variance is None else chunk.variance
+        variance += chunk.variances()
         left_out += float(chunk.left_out)
     return Measured(counts, None if np.array_equal(variance, counts) else variance, left_out)
 

@@ -1,33 +1,34 @@
-"""Event tables, whole or in chunks, from every format."""
+"""Numbers from every format: event tables, whole or in chunks, and vectors, matrices and histograms."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias, Unpack
+from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import ArrayLike
 from jaxunfold.errors import InputError
-from jaxunfold.io.columns import Table, is_numeric
-from jaxunfold.io.files import Address, FilePath, Layout, check_size, locate, reading
-from jaxunfold.io.hdf5 import hdf5_table
-from jaxunfold.io.npz import numpy_table
+from jaxunfold.io.columns import EventColumns, Table, plain_numbers
+from jaxunfold.io.files import Address, FilePath, Layout, check_size, locate, pick, reading
+from jaxunfold.io.hdf5 import hdf5_array, hdf5_table
+from jaxunfold.io.npz import load_array, numpy_table
 from jaxunfold.io.parquet import ParquetTable
-from jaxunfold.io.root import Tree
-from jaxunfold.io.text import TextTable
+from jaxunfold.io.root import Tree, open_object
+from jaxunfold.io.text import DECIMAL_HINT, TextTable
 
-MAX_TEXT_BYTES = 2_000_000_000  # a larger file would take minutes to reach the limit on numbers
+if TYPE_CHECKING:
+    from uproot.behaviors.TH1 import Histogram
+
 CHUNK_ROWS = 200_000  # a few MB for each column
+_CHUNK_CELLS = 2_000_000  # of text: some tens of MB
 
 Names: TypeAlias = Sequence[str | int] | None
+_Kind: TypeAlias = Literal["matrix", "vector", "counts"]
 
 
-def read_table(
-    source: FilePath, columns: Names = None, **layout: Unpack[Layout]
-) -> dict[str, Shaped[np.ndarray, " event"]]:
+def read_table(source: FilePath, columns: Names = None, **layout: Unpack[Layout]) -> EventColumns:
     """The columns of an event table, by name.
 
     Args:
@@ -42,68 +43,127 @@ def read_table(
 
 def iter_table(
     source: FilePath, columns: Names = None, rows: int = CHUNK_ROWS, **layout: Unpack[Layout]
-) -> Iterator[dict[str, Shaped[np.ndarray, " event"]]]:
+) -> Iterator[EventColumns]:
     """Like `read_table`, but at most `rows` rows at a time, for files of any length."""
     if rows < 1:
         raise InputError(f"rows must be at least 1, but is {rows}")
     return _chunks(source, columns, rows, layout, whole=False)
 
 
-def _chunks(
-    source: FilePath, columns: Names, rows: int, layout: Layout, whole: bool
-) -> Iterator[dict[str, Shaped[np.ndarray, " event"]]]:
+def read_histogram(source: FilePath) -> Histogram:
+    """A ROOT histogram, as `file.root:name`, with its edges, variances and flow bins."""
+    address = locate(source)
+    with reading(address, "root"), contextlib.ExitStack() as stack:
+        return open_object(address, stack, "histogram")
+
+
+def read_vector(source: FilePath, **layout: Unpack[Layout]) -> Float[np.ndarray, " bin"]:
+    """One row or column of numbers.
+
+    Args:
+        source: `file`, or `file:name` for a column, array, dataset or histogram in it.
+        layout: for text: `decimal`, `header` and `index`.
+    """
+    return _read_array(locate(source), layout, "vector")
+
+
+def read_counts(source: FilePath, **layout: Unpack[Layout]) -> Histogram | Float[np.ndarray, " reco"]:
+    """Counts for `unfold`: a ROOT histogram with its variances and flow bins, or else as `read_vector`.
+
+    Counts are usually whole, so text such as 15.000 and 7.250 is refused until `decimal` says what it means.
+    """
+    address = locate(source)
+    return read_histogram(source) if address.format == "root" else _read_array(address, layout, "counts")
+
+
+def read_matrix(source: FilePath, **layout: Unpack[Layout]) -> Float[np.ndarray, "row column"]:
+    """A matrix as the file has it; a histogram's x axis gives the rows. Arguments as for `read_vector`."""
+    return _read_array(locate(source), layout, "matrix")
+
+
+def _chunks(source: FilePath, columns: Names, rows: int, layout: Layout, whole: bool) -> Iterator[EventColumns]:
     address = locate(source)
     with reading(address, address.format), contextlib.ExitStack() as stack:
         if address.name and address.format in ("text", "parquet"):
             raise InputError("this format holds one table, so give the file without a name after it")
-        table = _open(address, stack, layout, whole)
+        match address.format:
+            case "numpy":
+                table = numpy_table(address)
+            case "parquet":
+                table = ParquetTable(address.path, stack)
+            case "hdf5":
+                table = hdf5_table(address, stack)
+            case "root":
+                table = Tree(address, stack)
+            case _:
+                table = TextTable(address.path, whole, **layout)
         wanted = [columns] if isinstance(columns, str) else table.numeric() if columns is None else columns
         picked = {str(column): table.find(column) for column in wanted}
-        for chunk in checked_chunks(table, list(dict.fromkeys(picked.values())), rows, whole):
+        for chunk in table.checked_chunks(list(dict.fromkeys(picked.values())), rows, whole):
             yield {key: chunk[name] for key, name in picked.items()}
 
 
-def _open(address: Address, stack: contextlib.ExitStack, layout: Layout, whole: bool) -> Table:
-    match address.format:
-        case "numpy":
-            return numpy_table(address)
-        case "parquet":
-            return ParquetTable(address.path, stack)
-        case "hdf5":
-            return hdf5_table(address, stack)
-        case "root":
-            return Tree(address, stack)
-    return open_text(address, layout, whole)
+def _read_array(address: Address, layout: Layout, kind: _Kind) -> Float[np.ndarray, ...]:
+    with reading(address, address.format), contextlib.ExitStack() as stack:
+        match address.format:
+            case "text":
+                array = _from_text(address, layout, kind)
+            case "parquet":
+                array = _from_frame(ParquetTable(address.path, stack), address.name)
+            case "root":
+                array = open_object(address, stack, "histogram").values()
+            case "numpy":
+                array = load_array(address)
+            case _:
+                node = hdf5_array(address, stack)
+                array = _from_frame(node, None) if isinstance(node, Table) else node
+        check_size(array.size)
+        array = plain_numbers("it", array).astype(np.float64, copy=False)
+    if kind == "matrix":
+        if array.ndim != 2:
+            raise InputError(f"{address} must hold a matrix, but has shape {array.shape}")
+        return array
+    if sum(length > 1 for length in array.shape) > 1:
+        raise InputError(f"{address} must hold one row or one column, but has shape {array.shape}")
+    return array.ravel()
 
 
-def open_text(address: Address, layout: Layout, whole: bool = True) -> TextTable:
-    """The table in a text file, which is to be read `whole` or in chunks."""
-    if address.path.suffix.lower() in (".xls", ".xlsx", ".ods"):
-        raise InputError("save the sheet as CSV first")
-    if whole and address.path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"text of more than {MAX_TEXT_BYTES:,} bytes is read only in chunks, by iter_table")
-    return TextTable(address.path, **layout)
+def _from_frame(table: Table, column: str | None) -> Float[np.ndarray, "row column"]:
+    def read(names: list[str]) -> Float[np.ndarray, "row column"]:
+        chunks = table.checked_chunks(names, CHUNK_ROWS, whole=True)
+        return np.concatenate([np.column_stack(list(chunk.values())) for chunk in chunks], dtype=np.float64)
+
+    # Rows are bins here, and value_counts() sorts them by their content.
+    if table.index and (np.diff(read([table.index]), axis=0) < 0).any():
+        raise InputError("the frame's index does not rise, so its rows may not be in the bins' order: sort_index()")
+    return read([table.find(column)] if column else table.numeric())
 
 
-def checked_chunks(
-    table: Table, names: list[str], rows: int, whole: bool
-) -> Iterator[dict[str, Shaped[np.ndarray, " event"]]]:
-    """The columns as plain numbers; within the size limit, if the caller will keep the `whole` table."""
-    if not names:
-        raise InputError("it holds no column of numbers")
-    if table.length == 0:
-        raise InputError("the table has no rows")
-    check_size((table.length or 0) * len(names) * whole)
-    read = 0
-    for arrays in table.chunks(names, rows):
-        read += len(arrays[0])
-        check_size(read * len(names) * whole)
-        yield {name: as_numbers(f"column {name!r}", array) for name, array in zip(names, arrays, strict=True)}
-
-
-def as_numbers(what: str, values: ArrayLike) -> np.ndarray:
-    """Booleans and integers stay as they are, so that masks work and event numbers keep their digits."""
-    array = np.asarray(values)
-    if not is_numeric(array.dtype):
-        raise InputError(f"{what} does not hold plain numbers, but {array.dtype} of shape {array.shape}")
-    return np.array(array, np.float64 if array.dtype.kind == "f" else array.dtype.newbyteorder("="))
+def _from_text(address: Address, layout: Layout, kind: _Kind) -> Float[np.ndarray, "row column"]:
+    table = TextTable(address.path, whole=True, **layout)
+    if kind == "counts" and not layout.get("decimal"):
+        table.refuse_thousands(".,")
+    numeric = table.numeric()
+    positions = list(table.positions)
+    not_text = [position for position in positions if not table.is_text(position)]
+    if address.name:
+        positions = [positions[table.names.index(table.find(address.name))]]
+    elif kind != "matrix" and table.has_header and len(not_text) == len(numeric) == 1 < len(table.rows):
+        positions = not_text
+    elif numeric and table.names[0] not in numeric:
+        positions = positions[1:]  # labels in words
+    blocks = []
+    for block in table.read(positions, 1 + _CHUNK_CELLS // table.width, gaps=[]):
+        blocks.append(block)
+        check_size(sum(block.size for block in blocks))
+    array = np.concatenate(blocks)
+    if kind != "matrix" and min(array.shape) > 1:
+        if table.width == 2 and table.separator == "," and not table.has_header and (array % 1 == 0).all():
+            raise InputError(f"line {table.first_line} has two cells: name one as file:1 or, {DECIMAL_HINT}")
+        pick(None, table.names, "column")
+    if table.may_have_index and not address.name:
+        raise InputError(
+            f"the first column counts upward from line {table.first_line}, so it may number the rows: "
+            "delete it, or say index=True or index=False"
+        )
+    return array

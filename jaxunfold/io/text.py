@@ -18,6 +18,7 @@ from jaxtyping import Float
 from jaxunfold.errors import InputError
 from jaxunfold.io.columns import Table
 
+MAX_BYTES = 2_000_000_000  # a larger file would take minutes to reach the limit on numbers
 MAX_LINE = 5_000_000  # characters: a matrix row of 200,000 numbers
 DECIMAL_HINT = "if the commas are decimal marks, say decimal=','"
 
@@ -33,11 +34,15 @@ _COMMENT = re.compile(r'[\s"]*#(?!N/A|[A-Z/0]+[!?]|###+[,;\t])')  # a spreadshee
 
 
 class TextTable(Table):
-    """The table in a text file; the keywords are those of `Layout`."""
+    """The table in a text file, which is to be read `whole` or in chunks. The keywords are those of `Layout`."""
 
     def __init__(
-        self, path: Path, decimal: str | None = None, header: bool | None = None, index: bool | None = None
+        self, path: Path, whole: bool, decimal: str | None = None, header: bool | None = None, index: bool | None = None
     ) -> None:
+        if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
+            raise InputError("save the sheet as CSV first")
+        if whole and path.stat().st_size > MAX_BYTES:
+            raise InputError(f"text of more than {MAX_BYTES:,} bytes is read only in chunks, by iter_table")
         if decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', but is {decimal!r}")
         self.path = path

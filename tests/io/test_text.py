@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxunfold as ju
-from jaxunfold.io import files, iter_table, read_counts, read_matrix, read_table, read_vector, tables, text
+from jaxunfold.io import files, iter_table, read_counts, read_matrix, read_table, read_vector, text
 
 MATRIX = [[0.9, 0.3, 0.05], [0.1, 0.6, 0.25], [0.0, 0.1, 0.7]]
 CLEAN = "0.9,0.3,0.05\n0.1,0.6,0.25\n0,0.1,0.7\n"
@@ -161,7 +161,7 @@ def test_limits(file, monkeypatch):
     monkeypatch.setattr(files, "MAX_NUMBERS", 15)
     with pytest.raises(ju.InputError, match="more than the 15"):
         read_matrix(path)
-    monkeypatch.setattr(tables, "MAX_TEXT_BYTES", 15)
+    monkeypatch.setattr(text, "MAX_BYTES", 15)
     with pytest.raises(ju.InputError, match="only in chunks"):
         read_table(path)
     assert [len(chunk["0"]) for chunk in iter_table(path, rows=4)] == [4, 4, 2]

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
-
-if TYPE_CHECKING:
-    from scipy.sparse import csc_array
+from scipy.sparse import csc_array
 
 # Edges closer than this share of the narrowest bin there count as one. However many grids are joined, the
 # common one then has at most four times as many bins as the finest.
@@ -39,29 +36,22 @@ def shares(own: Float[np.ndarray, " own_edge"], common: Float[np.ndarray, " edge
 
     It is 0 or 1 unless an own edge was dropped. There the photons are taken to follow E^-2, as the typical source's.
     """
-    import scipy.sparse
-
     cuts = np.union1d(own, common)
-    middles = (cuts[1:] + cuts[:-1]) / 2
-    photons = np.diff(cuts) / middles**2
+    photons = np.diff(cuts) / (cuts[1:] + cuts[:-1]) ** 2
     rows = np.searchsorted(own, cuts[:-1], "right") - 1
     columns = np.searchsorted(common, cuts[:-1], "right") - 1
     share = photons / np.bincount(columns, photons)[columns]
     inside = (rows >= 0) & (rows < len(own) - 1)
     shape = len(own) - 1, len(common) - 1
-    return scipy.sparse.csc_array((share[inside], (rows[inside], columns[inside])), shape=shape)
+    return csc_array((share[inside], (rows[inside], columns[inside])), shape=shape)
 
 
-def rescaled(
-    matrix: Float[np.ndarray | csc_array, "reco true"], edges: Float[np.ndarray, " edge"], factor: float
-) -> Float[np.ndarray | csc_array, "reco true"]:
+def rescaled(matrix: csc_array, edges: Float[np.ndarray, " edge"], factor: float) -> csc_array:
     """The response of an instrument that takes each photon for one of `factor` times its energy."""
-    import scipy.sparse
-
     seen = factor * edges
     # Photons from beyond the true range now reach it. They follow the outermost bin, as they would for E^-2.
     cuts = np.concatenate([edges[:1][edges[:1] < seen[0]], seen, edges[-1:][edges[-1:] > seen[-1]]])
     photons = np.diff(cuts) / (cuts[1:] + cuts[:-1]) ** 2
     own = np.searchsorted(seen, cuts[:-1], "right").clip(1, len(seen) - 1) - 1
     growth = photons / photons[np.searchsorted(cuts, seen[own])]
-    return matrix @ (shares(edges, cuts) @ scipy.sparse.csc_array((growth, (np.arange(len(own)), own))))
+    return matrix @ (shares(edges, cuts) @ csc_array((growth, (np.arange(len(own)), own))))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.sparse import diags_array
 
 from jaxunfold._core.arrays import ArrayLike, as_floats, as_numbers
 from jaxunfold.detector.matrices import entries
@@ -16,10 +17,18 @@ from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, warn
 from jaxunfold.io.files import FilePath
 from jaxunfold.io.flux_points import FluxPoints
-from jaxunfold.io.ogip.extensions import ROUNDING, check_unit, existing
 from jaxunfold.io.ogip.joining import common_edges, rescaled, shares
-from jaxunfold.io.ogip.pha import Spectrum, read_spectrum
-from jaxunfold.io.ogip.rmf import MOST_DENSE_CELLS, Redistribution, read_redistribution
+from jaxunfold.io.ogip.reading import (
+    MOST_DENSE_CELLS,
+    ROUNDING,
+    Link,
+    Redistribution,
+    Spectrum,
+    check_unit,
+    existing,
+    read_redistribution,
+    read_spectrum,
+)
 from jaxunfold.methods.fit import fit
 from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.model import Model
@@ -30,8 +39,6 @@ from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.fit import Fit
 
-# A file; None for the one that the PHA's header names; False for none.
-Link: TypeAlias = FilePath | Literal[False] | None
 Range: TypeAlias = Sequence[float] | None
 
 # No calibration is worse, so a larger number was meant in per cent.
@@ -122,21 +129,16 @@ class Observation(NamedTuple):
             raise InputError(
                 f"uncertainty is a fraction of at most {LARGEST_SCALE_ERROR:g}, such as 0.15, not {size:g}"
             )
-        import scipy.sparse
-
-        chosen = np.repeat(self._chosen(runs), [part.size for part in self.response.reco_bins.species])
+        listed = self.names if runs is None else [runs] if isinstance(runs, str | int | np.integer) else list(runs)
+        if not listed or set(listed) - {*self.names, *range(len(self.names))}:
+            raise InputError(f"runs must be some of {self.names}, or their numbers from 0, but is {runs!r}")
+        is_listed = [run in listed or number in listed for number, run in enumerate(self.names)]
+        chosen = np.repeat(is_listed, [part.size for part in self.response.reco_bins.species])
         nominal = entries(self.response.matrix).to_scipy()
-        own = scipy.sparse.diags_array(1.0 * chosen) @ nominal
+        own = diags_array(1.0 * chosen) @ nominal
         edges = np.asarray(edges_of(self.response.true_bins))
         up, down = (nominal - own + rescaled(own, edges, (1 + size) ** xi) for xi in (1, -1))
         return Systematic.from_responses(name, up, down, group=group, profiled=profiled)
-
-    def _chosen(self, runs: str | int | Iterable[str | int] | None) -> Bool[np.ndarray, " run"]:
-        listed = self.names if runs is None else [runs] if isinstance(runs, str | int | np.integer) else list(runs)
-        chosen = [run in listed or number in listed for number, run in enumerate(self.names)]
-        if not listed or set(listed) - {*self.names, *range(len(self.names))}:
-            raise InputError(f"runs must be some of {self.names}, or their numbers from 0, but is {runs!r}")
-        return np.array(chosen)
 
 
 class _Run(NamedTuple):
@@ -212,8 +214,8 @@ def _names(paths: list[Path]) -> tuple[str, ...]:
     if not paths:
         raise InputError("pha must name at least one file")
     resolved = [path.resolve() for path in paths]
-    for path, target in zip(paths, resolved, strict=True):
-        if resolved.count(target) > 1:
+    for path in paths:
+        if resolved.count(path.resolve()) > 1:
             raise InputError(f"{path} is given twice, so its counts would count twice")
     stems = tuple(Path(path.name.removesuffix(".gz")).stem for path in paths)
     return stems if len(set(stems)) == len(stems) else tuple(map(str, paths))
@@ -247,11 +249,11 @@ def _read_run(
     path: Path, arf: Link, rmf: Link, background: Link, energy_range: Float[np.ndarray, " 2"], unit: str
 ) -> _Run:
     on = read_spectrum(path)
-    arf_path = _file(arf, on, "ANCRFILE", "give that file's path")
-    rmf_path = _file(rmf, on, "RESPFILE", "give that file's path")
+    arf_path = on.linked("ANCRFILE", arf)
+    rmf_path = on.linked("RESPFILE", rmf)
     if background is None and on.holds_background and "BACKFILE" not in on.links:
         background = path
-    off_path = _file(background, on, "BACKFILE", "give that file's path, or say background=False to go without")
+    off_path = on.linked("BACKFILE", background)
     if rmf_path is None:
         raise InputError(f"{path} names no RESPFILE: give the RMF")
     if off_path and off_path.samefile(path) and not on.holds_background:
@@ -285,7 +287,7 @@ def _read_run(
         used &= ~unreached
     nothing = np.zeros(used.sum())
     return _Run(
-        response=_exposed(response.channels(used), on.seconds[used], path),
+        response=_exposed(response, on, used),
         on=on.counts[used],
         off=off.counts[used] if off else nothing,
         alpha=_alpha(on, off, used) if off else nothing,
@@ -293,22 +295,19 @@ def _read_run(
     )
 
 
-def _file(given: Link, on: Spectrum, key: str, remedy: str) -> Path | None:
-    if given is None:
-        return on.linked(key, remedy)
-    return None if given is False else existing(given)
-
-
-def _exposed(response: Redistribution, seconds: Float[np.ndarray, " reco"], path: Path) -> Redistribution:
-    """Times the live time, and without the outer true bins that reach no channel."""
-    matrix = response.matrix.multiply(seconds[:, None]).tocsc()
+def _exposed(response: Redistribution, on: Spectrum, used: Bool[np.ndarray, " channel"]) -> Redistribution:
+    """The `used` channels times their live time, without the outer true bins that reach none of them."""
+    matrix = response.matrix[used].multiply(on.seconds[used, None]).tocsc()
     seen = np.flatnonzero(matrix.sum(axis=0))
     if not len(seen):
-        raise InputError(f"{path}: the response is zero in every chosen channel")
-    return response._replace(matrix=matrix[:, seen[0] : seen[-1] + 1], edges=response.edges[seen[0] : seen[-1] + 2])
+        raise InputError(f"{on.path}: the response is zero in every chosen channel")
+    start, stop = seen[0], seen[-1] + 1
+    edges = response.edges[start : stop + 1]
+    return Redistribution(matrix[:, start:stop], edges, response.low[used], response.high[used])
 
 
 def _alpha(on: Spectrum, off: Spectrum, used: Bool[np.ndarray, " channel"]) -> Float[np.ndarray, " reco"]:
+    """The on/off ratio of EXPOSURE x AREASCAL x BACKSCAL."""
     for spectrum in (on, off):
         if not (np.isfinite(spectrum.region) & (spectrum.region > 0))[used].all():
             raise InputError(f"{spectrum.path}: BACKSCAL must be positive in every channel that is used")

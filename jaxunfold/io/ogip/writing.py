@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxunfold._core.arrays import ArrayLike, as_floats
+from jaxunfold._core.arrays import ArrayLike, as_floats, ratio
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Grid
 from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.io.files import FilePath, replacing
-from jaxunfold.io.ogip.extensions import check_unit
+from jaxunfold.io.ogip.reading import check_unit
 from jaxunfold.model.backgrounds import OffRegion
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def write_ogip(
     channels = {"CHANNEL": np.arange(1, size + 1, dtype=np.int32)}
     ones = np.ones(true_size, np.int32)  # each row is one run of all channels
     rows = {"N_GRP": ones, "F_CHAN": ones, "N_CHAN": size * ones}
-    matrix = (dense(response.matrix) / np.where(efficiency > 0, efficiency, 1)).T
+    matrix = ratio(dense(response.matrix), efficiency).T
 
     def spectrum(kind: str, values: ArrayLike, region: ArrayLike, **links: str) -> list[BinTableHDU]:
         columns = {"COUNTS": as_floats("counts", values, (size,), nonnegative=True), "BACKSCAL": np.full(size, region)}
