@@ -29,25 +29,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *details, **more: _say("warning", message)
         try:
             {"example": commands.example, "unfold": commands.unfold}[options.command](options)
-        except commands.FailedFit as error:
-            return _fail(error, FAILED_FIT)
-        except (InputError, ImportError, OSError) as error:
-            return _fail(error, BAD_INPUT)
+        except (commands.FailedFit, InputError, ImportError, OSError) as error:
+            _say("error", error)
+            return FAILED_FIT if isinstance(error, commands.FailedFit) else BAD_INPUT
         except KeyboardInterrupt:
-            return _fail("interrupted", INTERRUPTED)
+            _say("error", "interrupted")
+            return INTERRUPTED
     return 0
-
-
-def _fail(error: object, status: int) -> int:
-    _say("error", error)
-    return status
-
-
-def _show_warning(message: object, *details: object, **more: object) -> None:
-    _say("warning", message)
 
 
 def _say(kind: str, message: object) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import jaxunfold as ju
+from jaxunfold._core.arrays import TINY
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.cli.inputs import Problem
 from jaxunfold.errors import InputError
@@ -51,9 +52,8 @@ def regrouped(fit: ju.Fit, bins: ju.Grid) -> ju.Estimate:
     except InputError as error:
         raise InputError(f"--bins must lie inside the true edges: {error}") from None
     # An empty bin has no slope, and is shared evenly.
-    contents = own.split(np.maximum(fit.values, 0.0), ways) + 1e-200
+    contents = own.split(np.maximum(fit.values, 0.0), ways) + TINY
     shares = contents / parts.summed(contents)[parts.parents]
     to_parts = Sparse(shares, np.arange(len(shares)), parts.parents, (len(shares), own.size))
-    matrix = (inside.to_scipy() @ to_parts.to_scipy()).tocoo()
-    step = Step(Sparse(matrix.data, matrix.row, matrix.col, matrix.shape), merges=True)
+    step = Step(Sparse.from_scipy(inside.to_scipy() @ to_parts.to_scipy()), merges=True)
     return Derived.of(fit, Derivation(step, bins, fit.labels))

@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 import os
 from argparse import Namespace
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 import jaxunfold as ju
 from jaxunfold.cli import bins
 from jaxunfold.cli.inputs import AUTO, Problem, read_problem
 from jaxunfold.cli.outputs import Outputs
 from jaxunfold.errors import InputError, warn
-
-if TYPE_CHECKING:
-    from jaxunfold.validation.report import Validation
-
+from jaxunfold.validation.report import Validation
 
 # X-ray responses have true bins far narrower than their resolution, and so does any response with this many.
 MOST_OGIP_BINS = 200
@@ -65,7 +62,7 @@ def unfold(options: Namespace) -> None:
     outputs.protect(problem.files)
     if options.bins == [AUTO] or (not options.bins and _is_too_fine(problem, options)):
         problem = problem._replace(bins=bins.automatic(problem))
-    result, validation = _default(problem, options) if options.tau is None else _fixed_penalty(problem, options)
+    result, validation = _solved(problem, options)
     power = options.power or 0
     if problem.observation is not None:
         result = problem.observation.flux(result)
@@ -84,24 +81,18 @@ def _is_too_fine(problem: Problem, options: Namespace) -> bool:
     return options.tau is None and isinstance(own, ju.Grid) and own.ndim == 1 and own.size > MOST_BINS
 
 
-def _default(problem: Problem, options: Namespace) -> tuple[ju.Estimate, Validation | None]:
-    response, counts, background, likelihood, edges, *_ = problem
-    assume = options.assume or "resolved"
-    result = _converged(ju.unfold(response, counts, background, bins=edges, assume=assume, likelihood=likelihood))
-    if not options.validate:
-        return result, None
-    return result, ju.validate(
-        response, counts, background=background, likelihood=likelihood, bins=edges, assume=assume
-    )
-
-
-def _fixed_penalty(problem: Problem, options: Namespace) -> tuple[ju.Estimate, Validation | None]:
-    model = ju.Model(
-        problem.response, _regularizer(options), background=problem.background, likelihood=problem.likelihood
-    )
-    fit = _converged(ju.fit(model, problem.counts))
+def _solved(problem: Problem, options: Namespace) -> tuple[ju.Estimate, Validation | None]:
+    """By `unfold`, or with --tau by a fit with that penalty."""
+    response, counts = problem.response, problem.counts
+    settings: dict[str, Any] = {"background": problem.background, "likelihood": problem.likelihood}
+    if options.tau is None:
+        settings |= {"bins": problem.bins, "assume": options.assume or "resolved"}
+        result = _converged(ju.unfold(response, counts, **settings))
+        return result, ju.validate(response, counts, **settings) if options.validate else None
+    model = ju.Model(response, _regularizer(options), **settings)
+    fit = _converged(ju.fit(model, counts))
     result = fit if problem.bins is None else bins.regrouped(fit, problem.bins)
-    return result, ju.validate(model, problem.counts) if options.validate else None
+    return result, ju.validate(model, counts) if options.validate else None
 
 
 def _regularizer(options: Namespace) -> ju.Tikhonov | ju.LogTikhonov | None:

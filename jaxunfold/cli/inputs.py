@@ -6,7 +6,7 @@ import os
 import re
 from argparse import Namespace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -159,29 +159,16 @@ def _response(options: Namespace, layout: Layout) -> ju.Response:
         if not isinstance(response, ju.Response):
             raise InputError(f"{options.response} holds a saved {type(response).__name__}, not a response")
         return response
-    true_bins = options.true_bins and _bins("--true-bins", options.true_bins, layout, options.true)
-    reco_bins = options.reco_bins and _bins("--reco-bins", options.reco_bins, layout, options.reco)
-    generated = options.generated and io.read_counts(options.generated, **layout)
-    if options.response:
-        return io.read_response(
-            options.response,
-            true_axis=options.true_axis,
-            entries=options.entries,
-            generated=generated,
-            true_bins=true_bins,
-            reco_bins=reco_bins,
-            **layout,
-        )
-    return io.response_from_events(
-        options.simulation,
-        options.true,
-        options.reco,
-        true_bins=true_bins,
-        reco_bins=reco_bins,
-        weights=options.weight,
-        detected=options.detected,
-        generated=generated,
+    shared: dict[str, Any] = {
+        "true_bins": options.true_bins and _bins("--true-bins", options.true_bins, layout, options.true),
+        "reco_bins": options.reco_bins and _bins("--reco-bins", options.reco_bins, layout, options.reco),
+        "generated": options.generated and io.read_counts(options.generated, **layout),
         **layout,
+    }
+    if options.response:
+        return io.read_response(options.response, true_axis=options.true_axis, entries=options.entries, **shared)
+    return io.response_from_events(
+        options.simulation, options.true, options.reco, weights=options.weight, detected=options.detected, **shared
     )
 
 

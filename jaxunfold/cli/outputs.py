@@ -67,7 +67,8 @@ class Outputs:
         """Refuse to write over any of these."""
         for source in inputs:
             for path in self.paths:
-                if check_target(path).exists() and check_target(path).samefile(source):
+                target = check_target(path)
+                if target.exists() and target.samefile(source):
                     raise InputError(f"{path} is an input and would be overwritten: name another output")
 
     def write(self, result: ju.Estimate, draw: Callable[[], Axes], validation: Validation | None = None) -> None:
