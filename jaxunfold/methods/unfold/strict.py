@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import linalg, special
 
-from jaxunfold._core.arrays import ArrayLike, as_floats, memoized
+from jaxunfold._core.arrays import ArrayLike, as_floats, memoized, ratio
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.unfold.interior_point import minimize
@@ -88,39 +88,43 @@ class StrictBounds(Pytree):
         runs: Sequence[Int[ArrayLike, " _"]] = (),
         widths: Float[ArrayLike, " cell"] | None = None,
     ) -> None:
-        self.matrix = _checked("matrix", matrix, (None, None), nonnegative=True)
+        # `unfold` has checked its own inputs. What is checked here may come from a file.
+        self.matrix = _checked("matrix", matrix, (None, None))
         reco, cells = self.matrix.shape
-        poisson = covariance is None
-        self.report = self._checked_report(report)
-        self.counts = _checked("counts", counts, (reco,), nonnegative=poisson)
-        self.background = _checked("background", background, (reco,), default=0, nonnegative=poisson)
-        self.dispersion = _checked("dispersion", dispersion, (reco,), default=1, positive=True)
-        self.extra_variance = _checked("extra_variance", extra_variance, (reco,), default=0, nonnegative=True)
-        self.covariance = None if covariance is None else _checked_covariance(covariance, self.extra_variance)
-        self.shifts = _checked("shifts", shifts, (None, reco), default=0)
+        self.report = _checked("report", report, (None, cells))
+        bins = len(self.report)
+        if max(reco, cells) > MOST_SIZE or bins * cells * min(reco, cells) ** 2 > MOST_WORK:
+            raise InputError(
+                f"{bins} bins, {cells} cells and {reco} reco bins are too many for strict bounds, which take "
+                f"{MOST_SIZE} cells or reco bins, and bins * cells * min(cells, reco bins)^2 up to {MOST_WORK:.0e}: "
+                "merge some"
+            )
+        self.counts = _checked("counts", counts, (reco,))
+        self.background = _checked("background", background, (reco,))
+        self.dispersion = _checked("dispersion", dispersion, (reco,), default=1)
+        self.extra_variance = _checked("extra_variance", extra_variance, (reco,))
+        if covariance is not None and np.ndim(covariance) == 1:
+            covariance = np.diag(covariance)
+        self.covariance = None if covariance is None else _checked("covariance", covariance, (reco, reco))
+        self.shifts = _checked("shifts", shifts, (None, reco))
         self.proportional = _checked("proportional", proportional, (len(self.shifts),), default=1) != 0
+        self.widths = _checked("widths", widths, (cells,), default=1)
         self.runs = tuple(np.asarray(run, dtype=int) for run in runs)
-        self.widths = _checked("widths", widths, (cells,), default=1, positive=True)
-        in_runs = np.concatenate([np.zeros(0, int), *self.runs])
+        in_runs = np.concatenate([[], *self.runs])
         if np.isin(np.arange(cells), in_runs).sum() < len(in_runs):
             raise InputError(f"runs must hold cells from 0 to {cells - 1}, each at most once")
-        if not self.matrix.any():
-            raise InputError("matrix is zero everywhere: the counts say nothing about the spectrum")
 
-    def interval(
-        self, level: float = ONE_SIGMA, report: Float[ArrayLike, "bin cell"] | None = None
-    ) -> tuple[Float[np.ndarray, " bin"], Float[np.ndarray, " bin"]]:
-        """The ends of each bin's interval at a confidence level, for `self.report` or for other sums of the cells.
+    def interval(self, level: float = ONE_SIGMA) -> tuple[Float[np.ndarray, " bin"], Float[np.ndarray, " bin"]]:
+        """The ends of each bin's interval at a confidence level.
 
         Each bin is covered on its own, not all at once. The upper end is infinite if the bin may hold unseen events.
         """
         z = sigmas(level)
-        rows = self.report if report is None else self._checked_report(report)
-        above, below = np.split(self._own_weights if report is None else self._weights(rows), 2)
-        values = rows @ self.best()
+        above, below = np.split(self._weights, 2)
+        values = self.report @ self.best()
         low = -self._limit(below, -values, z)
         high = self._limit(above, values, z)
-        unbounded = self._per_shape(rows)[:, ~self._seen].any(axis=1)
+        unbounded = self._per_shape(self.report)[:, ~self._seen].any(axis=1)
         return np.maximum(low, 0), np.where(unbounded, np.inf, high)
 
     def best(self) -> Float[np.ndarray, " cell"]:
@@ -147,17 +151,6 @@ class StrictBounds(Pytree):
             dof = len(self.counts)
         deviance = max(deviance, 0) + fit.nuisances @ fit.nuisances
         return Goodness.of(Deviance(np.asarray(deviance), dof, 2 * dof, dof), 0.0)
-
-    def _checked_report(self, report: Float[ArrayLike, "bin cell"]) -> Float[np.ndarray, "bin cell"]:
-        reco, cells = self.matrix.shape
-        rows = _checked("report", report, (None, cells), nonnegative=True)
-        if max(reco, cells) > MOST_SIZE or len(rows) * cells * min(reco, cells) ** 2 > MOST_WORK:
-            raise InputError(
-                f"{len(rows)} bins, {cells} cells and {reco} reco bins are too many for strict bounds, which take "
-                f"{MOST_SIZE} cells or reco bins, and bins * cells * min(cells, reco bins)^2 up to {MOST_WORK:.0e}: "
-                "merge some"
-            )
-        return rows
 
     def _per_shape(self, rows: Float[np.ndarray, "row cell"]) -> Float[np.ndarray, "row cell"]:
         """`rows` applied to the shapes whose non-negative sums are the allowed spectra.
@@ -234,12 +227,9 @@ class StrictBounds(Pytree):
         return self._folded @ fit.amounts + PILOT_LIFT * errors * (directions @ (1 / overlaps)), root
 
     @memoized
-    def _own_weights(self) -> Float[np.ndarray, "end reco"]:
-        return self._weights(self.report)
-
-    def _weights(self, report: Float[np.ndarray, "bin cell"]) -> Float[np.ndarray, "end reco"]:
+    def _weights(self) -> Float[np.ndarray, "end reco"]:
         """For each row of `report`, and then of `-report`, weights that fold back to at least that row."""
-        floors = self._per_shape(np.vstack([report, -report]))[:, self._seen]
+        floors = self._per_shape(np.vstack([self.report, -self.report]))[:, self._seen]
         weights = np.zeros((len(floors), len(self.counts)))
         ends = np.flatnonzero(floors.any(axis=1))
         size = max(BATCH_ENTRIES // (floors.shape[1] * min(self._folded.shape)), 1)
@@ -316,10 +306,10 @@ def _poisson_margin(
     total = weights @ counts
     added = np.max(weights * dispersion, axis=1) * (z > 0)
     variance = weights**2 @ (dispersion * counts) + added**2
-    mean = np.where(variance > 0, total + added, 1)
-    scale = np.where(variance > 0, variance / mean, 1)
+    mean = total + added
+    scale = ratio(variance, mean)
     quantile = special.gammainccinv if z > 0 else special.gammaincinv
-    return np.where(variance > 0, scale * quantile(mean / scale, special.ndtr(-abs(z))) - total, 0)
+    return np.where(variance > 0, scale * quantile(ratio(mean, scale), special.ndtr(-abs(z))) - total, 0)
 
 
 def _warn_unless(converged: Bool[np.ndarray, " problem"]) -> None:
@@ -327,19 +317,7 @@ def _warn_unless(converged: Bool[np.ndarray, " problem"]) -> None:
         warn("the search for strict bounds stopped early: they hold, but may be wider than they need be")
 
 
-def _checked(
-    name: str, value: ArrayLike | None, shape: tuple[int | None, ...], default: float = np.nan, **signs: bool
-) -> np.ndarray:
+def _checked(name: str, value: ArrayLike | None, shape: tuple[int | None, ...], default: float = 0.0) -> np.ndarray:
     if value is None:
-        value = np.full([size or 0 for size in shape], default)
-    return np.asarray(as_floats(name, value, shape, unit=None, **signs))
-
-
-def _checked_covariance(covariance: ArrayLike, extra: Float[np.ndarray, " reco"]) -> Float[np.ndarray, "reco reco"]:
-    matrix = np.asarray(as_floats("covariance", covariance))
-    matrix = _checked("covariance", np.diag(matrix) if matrix.ndim == 1 else matrix, (len(extra), len(extra)))
-    try:
-        np.linalg.cholesky(matrix + np.diag(extra))
-    except np.linalg.LinAlgError:
-        raise InputError("covariance must be positive definite") from None
-    return matrix
+        return np.full([size or 0 for size in shape], default, float)
+    return np.asarray(as_floats(name, value, shape))

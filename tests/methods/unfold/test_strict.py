@@ -8,6 +8,7 @@ import pytest
 from scipy import optimize, stats
 
 from benchmarks.strict import CELLS, CENTRES, LEVELS, REPORT, Problem, measure, one_at_a_time, smearing, toy
+from jaxunfold._core.arrays import replace
 from jaxunfold.errors import InputError, UnfoldingWarning
 from jaxunfold.methods.unfold import interior_point, strict
 from jaxunfold.methods.unfold.strict import StrictBounds
@@ -134,7 +135,7 @@ def test_other_rows_give_what_they_would_as_the_report():
     other = StrictBounds(smearing(0.4), counts, REPORT[:16], runs=RUN)
     rebuilt = jax.tree.map(np.array, other)
     np.testing.assert_allclose(
-        rebuilt.interval(0.9, rows), StrictBounds(smearing(0.4), counts, rows, runs=RUN).interval(0.9)
+        replace(rebuilt, report=rows).interval(0.9), StrictBounds(smearing(0.4), counts, rows, runs=RUN).interval(0.9)
     )
 
 
@@ -175,19 +176,14 @@ def test_wrong_weights_still_bound_the_truth(monkeypatch):
     bounds = StrictBounds(smearing(0.4), 1e6 * smearing(0.4) @ CLIFF, REPORT)
     low, high = bounds.interval()
     assert np.all((low <= 1e6 * REPORT @ CLIFF) & (high >= 1e6 * REPORT @ CLIFF))
-    assert np.all(bounds._own_weights @ bounds.matrix >= np.vstack([REPORT, -REPORT]) - 1e-12)
+    assert np.all(bounds._weights @ bounds.matrix >= np.vstack([REPORT, -REPORT]) - 1e-12)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"counts": [1, -1]}, "counts must be zero or more"),
-        ({"report": [[1, -1]]}, "report must be zero or more"),
-        ({"matrix": np.zeros((2, 2))}, "zero everywhere"),
-        ({"covariance": [[1, 2], [2, 1]]}, "positive definite"),
         ({"runs": [[0, 1], [1]]}, "at most once"),
         ({"runs": [[1, 2]]}, "from 0 to 1"),
-        ({"widths": [1, 0]}, "widths must be positive"),
         ({"matrix": np.ones((2, 5000)), "report": np.ones((1, 5000))}, "too many"),
     ],
 )
