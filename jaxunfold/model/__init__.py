@@ -8,7 +8,7 @@ from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.regularizers.maxent import maxent_penalty
 from jaxunfold.model.regularizers.tikhonov import log_tikhonov_penalty, tikhonov_penalty
 from jaxunfold.model.spectra.base import Spectrum
-from jaxunfold.model.spectra.bsplines import bspline_basis, bspline_integrals, clamped_knots
+from jaxunfold.model.spectra.basis import bspline_basis, bspline_integrals, clamped_knots
 from jaxunfold.model.systematics.effects import Change, Effect
 from jaxunfold.model.systematics.weights import keep_positive, polynomial_weights
 

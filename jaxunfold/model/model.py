@@ -36,7 +36,7 @@ from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import UNNAMED, Background, BackgroundLike, Backgrounds, OffRegion, as_backgrounds
 from jaxunfold.model.likelihoods.base import Likelihood
 from jaxunfold.model.likelihoods.poisson import Poisson
-from jaxunfold.model.regularizers.base import Cells, Regularizer, Unregularized
+from jaxunfold.model.regularizers.base import PenalisedBins, Regularizer, Unregularized
 from jaxunfold.model.spectra.base import Spectrum
 from jaxunfold.model.spectra.bins import Bins
 from jaxunfold.model.spectra.smooth import SmoothSpectrum, Species
@@ -380,7 +380,7 @@ def fold_at(model: Model, values: Float[Array, " true"], xi: Float[Array, " nuis
 
 
 def _bound(regularizer: Regularizer, spectrum: Spectrum, response: Response) -> Regularizer:
-    cells = Cells(*spectrum.penalised_cells(response.true_bins), response)
+    cells = PenalisedBins(*spectrum.penalised_cells(response.true_bins), response)
     if not len(cells.index):
         raise InputError("a shape without breaks leaves nothing to regularise: drop the regularizer")
     return regularizer.bind(cells)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, namespace
+from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, as_floats, xp
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning, Numbered
@@ -25,16 +25,12 @@ from jaxunfold.errors import InputError
 LEAST_OFFSET = 1e-30
 
 
-class Cells(Pytree):
+class PenalisedBins(Pytree):
     """What a penalty acts on: the `bins` with the numbers `index` among the response's true bins."""
 
     bins: Binning
     index: Int[np.ndarray, " cell"]
     response: Response | None
-
-    @classmethod
-    def plain(cls, size: int) -> Cells:
-        return cls(Numbered(size), np.arange(size), None)
 
     def pick(self, name: str, per_true_bin: Array) -> Array:
         size = self.bins.size if self.response is None else self.response.shape[1]
@@ -73,9 +69,9 @@ class Regularizer(Pytree):
     def __call__(self, f: ArrayLike) -> Array:
         """The penalty of a spectrum on equal bins. `Model.penalty` uses the model's own bins."""
         values = as_floats("f", f, (None,))
-        return _penalty(self.bind(Cells.plain(len(values))), values)
+        return _penalty(self.bind(PenalisedBins(Numbered(len(values)), np.arange(len(values)), None)), values)
 
-    def bind(self, cells: Cells) -> Self:
+    def bind(self, cells: PenalisedBins) -> Self:
         """This regularizer, prepared for the bins that it will act on."""
         return self
 
@@ -125,7 +121,7 @@ class Regularizer(Pytree):
 
     def l_curve_height(self, roughness: Array) -> Array:
         """The L-curve's second coordinate, where `roughness` is the penalty over its `multiplier`."""
-        return namespace(roughness).log(roughness + 1e-300)
+        return xp.log(roughness + TINY)
 
     def describe(self) -> str:
         numbers = ", ".join(f"{name} = {value:.4g}" for name, value in self.numbers().items())

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, replace, xp
 from jaxunfold._core.compiling import jit_for_users
-from jaxunfold.model.regularizers.base import LEAST_OFFSET, Cells, Regularizer
+from jaxunfold.model.regularizers.base import LEAST_OFFSET, PenalisedBins, Regularizer
 from jaxunfold.model.regularizers.differences import relative_widths
 
 
@@ -38,11 +38,11 @@ class MaxEnt(Regularizer):
         self.reference = None if reference is None else as_floats("reference", reference, positive=True).ravel()
         self.shares = ()
 
-    def bind(self, cells: Cells) -> Self:
+    def bind(self, cells: PenalisedBins) -> Self:
         given = self.reference
         reference = relative_widths(cells.bins) if given is None else cells.pick("reference", given)
         ends = np.cumsum([part.size for part in cells.bins.species])
-        parts = namespace(reference).split(reference, ends[:-1])
+        parts = xp.split(reference, ends[:-1])
         return replace(self, shares=tuple(part / part.sum() for part in parts))
 
     def rank(self, size: int) -> int:
@@ -57,7 +57,6 @@ class MaxEnt(Regularizer):
         return LEAST_OFFSET
 
     def l_curve_height(self, roughness: Array) -> Array:
-        xp = namespace(self, roughness)
         return -xp.log(-sum(share @ xp.log(share) for share in self.shares) - roughness)
 
     def _by_species(self, f: Array) -> list[jax.Array]:

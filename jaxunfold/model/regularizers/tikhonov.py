@@ -9,12 +9,12 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, replace, xp
 from jaxunfold._core.compiling import jit_for_users
 from jaxunfold._core.linalg import outer
 from jaxunfold._core.sparse import dense, diagonal
 from jaxunfold.errors import InputError
-from jaxunfold.model.regularizers.base import LEAST_OFFSET, Cells, Regularizer
+from jaxunfold.model.regularizers.base import LEAST_OFFSET, PenalisedBins, Regularizer
 from jaxunfold.model.regularizers.differences import Differences, relative_widths, unseen_directions
 
 LN10 = np.log(10.0)
@@ -93,7 +93,7 @@ class Tikhonov(_Smoothing):
         self.origin = np.zeros(1)
         self.widths = np.ones(1)
 
-    def bind(self, cells: Cells) -> Self:
+    def bind(self, cells: PenalisedBins) -> Self:
         return replace(
             self,
             differences=Differences.over(cells.bins, self.order, self.ends),
@@ -145,8 +145,7 @@ class LogTikhonov(_Smoothing):
     def check(self, name: str, values: ArrayLike) -> Array:
         return as_floats(name, values, nonnegative=True, per_bin=False) if name == "d" else super().check(name, values)
 
-    def bind(self, cells: Cells) -> Self:
-        xp = namespace(self.reference, cells)
+    def bind(self, cells: PenalisedBins) -> Self:
         origin = xp.log(relative_widths(cells.bins))
         if self.reference is not None:
             reference = xp.log(cells.pick("reference", self.reference))
@@ -171,8 +170,7 @@ class LogTikhonov(_Smoothing):
         return self._roughness((x + shift - self.origin) / LN10)
 
 
-def _holds_counts(log_reference: Array, log_widths: Array, cells: Cells) -> Array:
-    xp = namespace(log_reference, cells)
+def _holds_counts(log_reference: Array, log_widths: Array, cells: PenalisedBins) -> Array:
     curvature = Differences.over(cells.bins, 2).matrix
     as_given, as_density = (xp.sum((curvature @ z) ** 2) for z in (log_reference, log_reference - log_widths))
     holds_counts = as_density < as_given

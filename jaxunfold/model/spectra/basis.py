@@ -1,15 +1,81 @@
-"""The B-splines between a user's breaks, and their place among the true bins."""
+"""B-splines of any degree, with their derivatives and integrals, and their place among the true bins."""
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, ratio, xp
+from jaxunfold._core.compiling import compiled
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning, Grid
+from jaxunfold.detector.binning.edges import scaled
 from jaxunfold.errors import InputError
-from jaxunfold.model.spectra.bsplines import clamped_knots, evaluate_basis
 
 MOST_BREAKS = 500
+
+
+def clamped_knots(breaks: ArrayLike, degree: int = 3) -> Array:
+    """`breaks` with both ends repeated, so that the basis spans every spline between them."""
+    return xp.pad(as_floats("breaks", breaks, (None,), per_bin=False), degree, mode="edge")
+
+
+def bspline_basis(x: ArrayLike, knots: ArrayLike, degree: int = 3, derivative: int = 0) -> Array:
+    """The `len(knots) - degree - 1` B-splines, or a derivative of them, at x: [*x.shape, spline].
+
+    Knots may repeat. The splines are zero outside the knots, and take their left limit at the last.
+    """
+    knots = _checked_knots(knots, degree)
+    if derivative not in range(100):
+        raise InputError(f"derivative must be a whole number, zero or more, not {derivative!r}")
+    return _jitted_basis(as_floats("x", x, per_bin=False), knots, degree, derivative)
+
+
+def bspline_integrals(x: ArrayLike, knots: ArrayLike, degree: int = 3) -> Array:
+    """The integral of each B-spline from the first knot up to x: [*x.shape, spline]."""
+    return _jitted_integrals(as_floats("x", x, per_bin=False), _checked_knots(knots, degree), degree)
+
+
+def evaluate_basis(x: Array, knots: Array, degree: int, derivative: int = 0) -> Array:
+    """`bspline_basis` without checks, by the recursion of Cox and de Boor on the knots t:
+
+    B[i, k](x) = (x - t[i]) B[i, k-1](x) / (t[i+k] - t[i]) + (t[i+k+1] - x) B[i+1, k-1](x) / (t[i+k+1] - t[i+1])
+    """
+    x, low, high = x[..., None], knots[:-1], knots[1:]
+    closes = (high == knots[-1]) & (low < high)
+    basis = xp.where((low <= x) & ((x < high) | (closes & (x == high))), 1.0 * (derivative <= degree), 0.0)
+    for order in range(1, degree + 1):
+        shares = basis * ratio(1.0, knots[order:] - knots[:-order])
+        if order > degree - derivative:
+            basis = order * (shares[..., :-1] - shares[..., 1:])
+        else:
+            basis = (x - knots[: -order - 1]) * shares[..., :-1] + (knots[order + 1 :] - x) * shares[..., 1:]
+    return basis
+
+
+_jitted_basis = compiled(evaluate_basis, static_argnums=(2, 3))
+
+
+def _integrals(x: Array, knots: Array, degree: int) -> Array:
+    # The integral of a spline is the sum of the splines of the next degree, from its own onwards.
+    count = len(knots) - degree - 1
+    inside = jnp.where(x < knots[0], knots[0], jnp.where(x > knots[-1], knots[-1], x))
+    higher = evaluate_basis(inside, jnp.pad(knots, (0, degree + 1), mode="edge"), degree + 1)
+    onwards = jnp.cumsum(higher[..., ::-1], axis=-1)[..., ::-1]
+    return onwards[..., :count] * (knots[degree + 1 :] - knots[:count]) / (degree + 1)
+
+
+_jitted_integrals = compiled(_integrals, static_argnums=(2,))
+
+
+def _checked_knots(knots: ArrayLike, degree: int) -> Array:
+    knots = as_floats("knots", knots, (None,), per_bin=False)
+    if degree not in range(100):
+        raise InputError(f"degree must be a whole number, zero or more, not {degree!r}")
+    if len(knots) < degree + 2:
+        raise InputError(f"knots must number at least {degree + 2} for degree {degree}, not {len(knots)}")
+    if not is_traced(knots) and (backward := np.diff(knots) < 0).any():
+        raise InputError(f"knots are out of order in {name_bins(backward)}")
+    return knots
 
 
 class Basis(Pytree):
@@ -41,8 +107,7 @@ class Basis(Pytree):
         return len(self.breaks) + self.degree - 1 - sum(self.dropped)
 
     def _along(self, points: Array) -> Array:
-        xp = namespace(points)
-        return xp.log(xp.maximum(points, 1e-300)) if self.log_x else points
+        return scaled(points, np.array(self.log_x))
 
     def _kept(self, t: Array) -> Array:
         splines = evaluate_basis(t, clamped_knots(self._along(self.breaks), self.degree), self.degree)

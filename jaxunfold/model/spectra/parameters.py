@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, xp
 from jaxunfold._core.indexes import text_labels
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.errors import InputError
@@ -39,7 +39,7 @@ class Parameters(Pytree):
             if set(initial) != set(names) or not names:
                 raise InputError(f"initial has values for {tuple(initial)}, but the shape's parameters are {names}")
             numbers = [as_floats(f"initial[{name!r}]", initial[name], ()) for name in names]
-            values = namespace(numbers).stack(numbers)
+            values = xp.stack(numbers)
         else:
             values = as_floats("initial", initial).ravel()
             names = names or tuple(f"p{k}" for k in range(len(values)))

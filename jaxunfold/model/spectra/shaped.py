@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, replace, to_host
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, replace, to_host, xp
 from jaxunfold._core.compiling import refuse_fork
 from jaxunfold._core.objective import Walls
 from jaxunfold._core.pytree import Pytree
@@ -22,7 +22,7 @@ from jaxunfold.model.regularizers.differences import relative_widths
 from jaxunfold.model.shapes import Shape
 from jaxunfold.model.spectra.basis import Basis, cells_of, edges_of
 from jaxunfold.model.spectra.parameters import BoundsLike, InitialLike, Parameters
-from jaxunfold.model.spectra.smooth import Quadrature, SmoothSpectrum
+from jaxunfold.model.spectra.smooth import UNBOUND, Quadrature, SmoothSpectrum
 
 ShapeLike: TypeAlias = Callable[[Array, Array], Array]
 
@@ -50,11 +50,11 @@ class ShapedSplines(SmoothSpectrum):
     parameters: Parameters
     exposure: Float[Array, ""]
     basis: Basis | None
-    quadrature: Quadrature | None = None
-    at_nodes: Float[Array, "node spline"] | None = None
-    in_cells: Float[Array, "cell spline"] | None = None
-    widths: Float[Array, " cell"] | None = None
-    control: Float[Array, "wall spline"] | None = None
+    quadrature: Quadrature = UNBOUND
+    at_nodes: Float[Array, "node spline"] = UNBOUND
+    in_cells: Float[Array, "cell spline"] = UNBOUND
+    widths: Float[Array, " cell"] = UNBOUND
+    control: Float[Array, "wall spline"] = UNBOUND
     mean: Float[Array, " spline"] | None = None
     norm: tuple[int, float] | None = eqx.field(static=True, default=None)
     span: tuple[int, int] = eqx.field(static=True, default=(0, 0))
@@ -162,16 +162,14 @@ class ShapedSplines(SmoothSpectrum):
     def walls(self) -> Walls | None:
         if self.control is None:
             return None
-        matrix = namespace(self.control).pad(self.control, ((0, 0), (self._fitted, 0)))
+        matrix = xp.pad(self.control, ((0, 0), (self._fitted, 0)))
         return Walls(matrix, np.ones(len(matrix)))
 
     def penalised_cells(self, bins: Binning) -> tuple[Binning, Int[np.ndarray, " cell"]]:
         return cells_of(bins, self.span)
 
     def penalised(self, x: Float[Array, " own"]) -> Float[Array, " cell"]:
-        if self.widths is None or self.in_cells is None:
-            return x[:0]
-        return self.widths + self.in_cells @ x[self._fitted :]
+        return x[:0] if self.basis is None else self.widths + self.in_cells @ x[self._fitted :]
 
     def normalised(self) -> Self:
         """With 1 + phi divided by its mean, where one of the shape's parameters can take up that factor.
@@ -179,9 +177,8 @@ class ShapedSplines(SmoothSpectrum):
         If the tail holds few events, a vanishing normalisation with endless weights fits almost as well
         as the minimum. In the new parameters that curved, endless valley is short and straight.
         """
-        if self.in_cells is None or self.widths is None or self.at_nodes is None or self.control is None:
+        if self.basis is None:
             return self
-        assert self.quadrature is not None
         norm = _find_norm(self.shape, self.quadrature.nodes.ravel(), self.parameters.initial)
         if norm is None or not self.parameters.is_unconstrained(norm[0]):
             return self
@@ -210,8 +207,7 @@ class ShapedSplines(SmoothSpectrum):
         density = self.exposure * jnp.broadcast_to(shape, points.shape)
         return density if splines is None else density * (1 + splines @ x[self._fitted :])
 
-    def integrals(self, x: Float[Array, " own"]) -> Float[Array, " true"]:
-        assert self.quadrature is not None
+    def values(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, " true"]:
         return self.quadrature.integrate(self._density(x, self.quadrature.nodes.ravel(), self.at_nodes))
 
     def density(self, x: Float[Array, " own"], points: Float[Array, " point"]) -> Float[Array, " point"]:

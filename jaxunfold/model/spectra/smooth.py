@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Mapping
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar, is_traced, namespace, replace
+from jaxunfold._core.arrays import Array, Scalar, is_traced, replace, xp
 from jaxunfold._core.objective import Walls
 from jaxunfold.detector.binning import Binning, Stacked, is_logarithmic
+from jaxunfold.detector.binning.edges import scaled
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.spectra.base import Spectrum
@@ -24,6 +25,8 @@ NARROW_SHARE = 1 / 128
 NARROW_LOG_STEP = 0.02
 # Exact for polynomials of degree 15 in a bin.
 MOST_NODES = 8
+# What a field holds until `bind` fills it.
+UNBOUND: Any = None
 
 
 class Quadrature(NamedTuple):
@@ -34,8 +37,8 @@ class Quadrature(NamedTuple):
 
     @classmethod
     def over(cls, edges: Array) -> Quadrature:
-        xp, logarithmic = namespace(edges), is_logarithmic(edges)
-        t = xp.where(logarithmic, xp.log(xp.where(edges > 0, edges, 1.0)), edges)
+        logarithmic = is_logarithmic(edges)
+        t = scaled(edges, logarithmic)
         coarseness = 1 / (len(edges) - 1) / NARROW_SHARE
         if not is_traced(edges):
             narrow = min(np.ptp(t) * NARROW_SHARE, NARROW_LOG_STEP if logarithmic else np.inf)
@@ -56,15 +59,8 @@ class SmoothSpectrum(Spectrum):
     needs_continuation: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def integrals(self, x: Array) -> Array:
-        """True events per bin."""
-
-    @abc.abstractmethod
     def penalised(self, x: Array) -> Array:
         """What the regularizer acts on, in each of the penalised cells."""
-
-    def values(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, " true"]:
-        return self.integrals(x)
 
     def penalty(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, ""]:
         return regularizer.penalty(self.penalised(x)) + self.floor_cost(x)
@@ -99,13 +95,8 @@ class Species(SmoothSpectrum):
         return sum(part.size for part in self.parts)
 
     @property
-    def spans(self) -> list[slice]:
-        """Each species' place among the parameters."""
-        return _spans([part.size for part in self.parts])
-
-    @property
     def shape_indices(self) -> np.ndarray:
-        return np.concatenate([part.shape_indices + span.start for part, span in self._placed()])
+        return np.concatenate([part.shape_indices + span.start for part, span in self._placed])
 
     @property
     def shape_names(self) -> tuple[str, ...]:
@@ -129,8 +120,15 @@ class Species(SmoothSpectrum):
     def profiles_limits(self) -> bool:
         return any(part.profiles_limits for part in self.parts)
 
+    def _with_spans(self, sizes: Iterable[int]) -> list[tuple[SmoothSpectrum, slice]]:
+        """Each species with its slice of a vector that has pieces of these sizes."""
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return list(zip(self.parts, itertools.starmap(slice, ends), strict=True))
+
+    @property
     def _placed(self) -> list[tuple[SmoothSpectrum, slice]]:
-        return list(zip(self.parts, self.spans, strict=True))
+        """Each species with its place among the parameters."""
+        return self._with_spans(part.size for part in self.parts)
 
     def penalised_cells(self, bins: Binning) -> tuple[Binning, np.ndarray]:
         assert isinstance(bins, Stacked)
@@ -142,48 +140,43 @@ class Species(SmoothSpectrum):
                 cells[name] = seen
         return Stacked(cells) if cells else bins, np.concatenate(numbers)
 
-    def integrals(self, x: Array) -> Array:
-        return jnp.concatenate([part.integrals(x[span]) for part, span in self._placed()])
+    def values(self, x: Array, regularizer: Regularizer) -> Array:
+        return jnp.concatenate([part.values(x[span], regularizer) for part, span in self._placed])
 
     def penalised(self, x: Array) -> Array:
-        return jnp.concatenate([part.penalised(x[span]) for part, span in self._placed()])
+        return jnp.concatenate([part.penalised(x[span]) for part, span in self._placed])
 
     def density(self, x: Array, points: Array) -> Array:
-        return jnp.stack([part.density(x[span], points) for part, span in self._placed()])
+        return jnp.stack([part.density(x[span], points) for part, span in self._placed])
 
     def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
-        own = [part.volume_powers(x[span], regularizer, held[span]) for part, span in self._placed()]
+        own = [part.volume_powers(x[span], regularizer, held[span]) for part, span in self._placed]
         return jnp.concatenate(own)
 
     def shape_params(self, x: Array) -> Array:
-        return jnp.concatenate([part.shape_params(x[span]) for part, span in self._placed()])
+        return jnp.concatenate([part.shape_params(x[span]) for part, span in self._placed])
 
     def normalised(self) -> Self:
         return replace(self, parts=tuple(part.normalised() for part in self.parts))
 
     def unpenalised(self, efficiency: Float[Array, " true"]) -> Self:
-        own = zip(self.parts, _spans(self.bin_counts), strict=True)
+        own = self._with_spans(self.bin_counts)
         return replace(self, parts=tuple(part.unpenalised(efficiency[span]) for part, span in own))
 
     def floor_cost(self, x: Float[Array, " own"]) -> Scalar:
-        return sum(part.floor_cost(x[span]) for part, span in self._placed())
+        return sum(part.floor_cost(x[span]) for part, span in self._placed)
 
     def penalty_rank(self, regularizer: Regularizer) -> int:
         return sum(part.penalty_rank(regularizer) for part in self.parts)
 
     def start(self, estimate: Array, efficiency: Array, regularizer: Regularizer) -> Array:
-        own = zip(self.parts, _spans(self.bin_counts), strict=True)
+        own = self._with_spans(self.bin_counts)
         return jnp.concatenate([part.start(estimate[span], efficiency[span], regularizer) for part, span in own])
 
     @property
     def walls(self) -> Walls | None:
-        own = [(part.walls, span) for part, span in self._placed() if part.walls is not None]
+        own = [(part.walls, span) for part, span in self._placed if part.walls is not None]
         if not own:
             return None
-        xp = namespace(self)
         rows = [xp.pad(walls.matrix, ((0, 0), (span.start, self.size - span.stop))) for walls, span in own]
         return Walls(xp.concatenate(rows), xp.concatenate([walls.offset for walls, _ in own]))
-
-
-def _spans(sizes: list[int] | tuple[int, ...]) -> list[slice]:
-    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

@@ -15,7 +15,7 @@ from jaxunfold.detector.binning import Binning
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.spectra.base import LONGEST_LOG_STEP
 from jaxunfold.model.spectra.basis import Basis, cells_of, edges_of
-from jaxunfold.model.spectra.smooth import Quadrature, SmoothSpectrum
+from jaxunfold.model.spectra.smooth import UNBOUND, Quadrature, SmoothSpectrum
 
 # Measured events for each spline, below which the floor acts: far too few to move a bin that holds any.
 FLOOR_EVENTS = 0.01
@@ -31,18 +31,16 @@ class Splines(SmoothSpectrum):
     """
 
     basis: Basis
-    quadrature: Quadrature | None
-    at_nodes: Array | None
-    control: Array | None
-    efficiency: Float[Array, " cell"] | None
     log_f: bool = eqx.field(static=True)
-    span: tuple[int, int] = eqx.field(static=True)
-    bin_count: int = eqx.field(static=True)
+    quadrature: Quadrature = UNBOUND
+    at_nodes: Array = UNBOUND
+    control: Array | None = None
+    efficiency: Float[Array, " cell"] | None = None
+    span: tuple[int, int] = eqx.field(static=True, default=(0, 0))
+    bin_count: int = eqx.field(static=True, default=0)
 
     def __init__(self, breaks: ArrayLike, degree: int = 3, *, log_x: bool = False, log_f: bool = False):
         self.basis, self.log_f = Basis(breaks, degree, log_x), bool(log_f)
-        self.quadrature = self.at_nodes = self.control = self.efficiency = None
-        self.span, self.bin_count = (0, 0), 0
 
     def bind(self, bins: Binning, signed: bool) -> Self:
         first, last = span = self.basis.cells(edges_of(bins))
@@ -85,12 +83,10 @@ class Splines(SmoothSpectrum):
         return cells_of(bins, self.span)
 
     def penalised(self, x: Array) -> Array:
-        assert self.quadrature is not None
-        assert self.at_nodes is not None
         spline = self.at_nodes @ x
         return self.quadrature.integrate(jnp.exp(spline) if self.log_f else spline)
 
-    def integrals(self, x: Array) -> Array:
+    def values(self, x: Array, regularizer: Regularizer) -> Array:
         return jnp.pad(self.penalised(x), (self.span[0], self.bin_count - self.span[1]))
 
     def density(self, x: Array, points: Array) -> Array:
@@ -99,7 +95,7 @@ class Splines(SmoothSpectrum):
 
     def volume_powers(self, x: Array, regularizer: Regularizer, held: Array) -> Array:
         power = 0 if self.log_f else self.size - (0 if regularizer.needs_positive else held.sum())
-        inside = self.integrals(x) > 0
+        inside = self.values(x, regularizer) > 0
         return power * inside / inside.sum()
 
     @property
@@ -111,7 +107,6 @@ class Splines(SmoothSpectrum):
         return LONGEST_LOG_STEP if self.log_f else np.inf
 
     def start(self, estimate: Array, efficiency: Array, regularizer: Regularizer) -> Array:
-        assert self.quadrature is not None and self.at_nodes is not None
         inside, widths = slice(*self.span), self.quadrature.weights.sum(axis=0)
         # Each weight is the first density's mean under its spline.
         overlap = self.at_nodes.reshape(*self.quadrature.weights.shape, -1).sum(axis=0).T + 1e-12

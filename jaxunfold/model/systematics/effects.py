@@ -14,7 +14,6 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, Scalar, is_traced, name_bins, replace
 from jaxunfold._core.compiling import refuse_fork
-from jaxunfold._core.linalg import outer
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
@@ -171,9 +170,6 @@ class FeedIn(Effect):
 
     def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
         return Change(signal=jnp.expm1(self.uncertainty * xi[0]) * (self.anchor @ values) * self.column)
-
-    def matrix_change(self, xi: Float[Array, " own"], size: int) -> Float[Array, "reco true"]:
-        return jnp.expm1(self.uncertainty * xi[0]) * outer(self.column, self.anchor)
 
     @property
     def can_turn(self) -> bool:

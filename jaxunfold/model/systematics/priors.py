@@ -40,10 +40,6 @@ class Prior(Pytree):
     def draw(self, random: np.random.Generator, size: int | None = None) -> Float[np.ndarray, " toy"]:
         """Values for toys."""
 
-    def standard_nodes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Points in z and weights that average polynomials over the prior."""
-        raise InputError(f"no values can be sampled from {type(self).__name__}: give a Normal or a Uniform")
-
 
 class Normal(Prior):
     """A normal prior, which adds (xi - mean)^2 / (2 sigma^2) to the objective."""
@@ -70,6 +66,7 @@ class Normal(Prior):
         return random.normal(self.mean, self.sigma, size)
 
     def standard_nodes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Points in z and weights that average polynomials over the prior."""
         points, weights = np.polynomial.hermite_e.hermegauss(count)
         return points, weights / weights.sum()
 
@@ -106,6 +103,7 @@ class Uniform(Prior):
         return random.uniform(self.low, self.high, size)
 
     def standard_nodes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Points in z and weights that average polynomials over the prior."""
         points, weights = np.polynomial.legendre.leggauss(count)
         return points, weights / 2
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace, unlabelled
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, ratio, unlabelled, xp
 from jaxunfold._core.compiling import refuse_fork
 from jaxunfold._core.indexes import aligned, in_name_order, is_pandas
 from jaxunfold._core.pytree import Pytree
@@ -125,18 +125,19 @@ class Systematic(Pytree):
             variances: of the histograms; by default those that they carry, or else Poisson.
         """
         label = f"systematic {name!r}"
-        count = len(_names(name))
+        names = _names(name)
+        count = len(names)
         if sum(map(is_pandas, (points, histograms, variances))) > 1:
             points, histograms, variances = aligned(points=points, histograms=histograms, variances=variances)
-        places = as_floats(f"points of {label}", in_name_order(points, _names(name), -1), per_bin=False)
+        places = as_floats(f"points of {label}", in_name_order(points, names, -1), per_bin=False)
         places = as_floats(f"points of {label}", places[:, None] if places.ndim == 1 else places, (None, count))
-        origin = _per_parameter(f"nominal of {label}", nominal, _names(name))
+        origin = _per_parameter(f"nominal of {label}", nominal, names)
         contents, carried = _read_sets(f"histograms of {label}", histograms, len(places))
         if variances is not None:
             carried = as_floats(f"variances of {label}", _listed(variances), contents.shape, nonnegative=True)
         _check_degree(label, degree)
         if not is_traced(places):
-            spread = (places - places.mean(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-300)
+            spread = ratio(places - places.mean(axis=0), np.ptp(places, axis=0))
             if np.linalg.matrix_rank(monomials(spread, degree)) < 1 + count * degree:
                 raise InputError(f"{label} has too few distinct points for a polynomial of degree {degree}")
         coefficients = fit_sets(places - origin, contents, carried, degree)
@@ -186,7 +187,7 @@ class Systematic(Pytree):
         terms = monomials(((drawn - origin) / sampled.width)[:, None], degree)
         sums = [add_at(slot, factors * term, bins.size + 1)[1:] for term in terms.T]
         events = add_at(slot, None, bins.size + 1)[1:]
-        coefficients = fit_events(namespace(sums).stack(sums), events, sampled, origin[0], degree)
+        coefficients = fit_events(xp.stack(sums), events, sampled, origin[0], degree)
         return cls(
             name, prior or sampled, Polynomial(coefficients, origin, np.ones(())), group=group, profiled=profiled
         )
@@ -205,15 +206,16 @@ class Systematic(Pytree):
     ) -> Systematic:
         """The weights `offset + slopes * (xi - nominal)`; with several names, `slopes[parameter, bin]`."""
         label = f"systematic {name!r}"
-        count = len(_names(name))
-        coefficients = as_floats(f"slopes of {label}", in_name_order(slopes, _names(name)))
+        names = _names(name)
+        count = len(names)
+        coefficients = as_floats(f"slopes of {label}", in_name_order(slopes, names))
         if count > 1 and (coefficients.ndim != 2 or len(coefficients) != count):
             raise InputError(f"slopes of {label} must have shape ({count}, bins), not {coefficients.shape}")
         coefficients = coefficients.reshape(count, 1, -1)
         offsets = as_floats(f"offset of {label}", offset).ravel()
         if 1 not in (offsets.size, coefficients.shape[-1]) and offsets.size != coefficients.shape[-1]:
             raise InputError(f"{label} has {offsets.size} offsets for {coefficients.shape[-1]} bins")
-        origin = _per_parameter(f"nominal of {label}", nominal, _names(name))
+        origin = _per_parameter(f"nominal of {label}", nominal, names)
         return cls(name, prior, Polynomial(coefficients, origin, offsets), group=group, profiled=profiled)
 
     @classmethod
@@ -307,10 +309,7 @@ class Systematic(Pytree):
                 variations.ResponseShift(d, None) for d in variations.deviations(f"replicas of {name!r}", matrices)
             ]
             counts.add(len(matrices))
-        named = (
-            backgrounds if isinstance(backgrounds, Mapping) else {} if backgrounds is None else {UNNAMED: backgrounds}
-        )
-        named = {key: _listed(replicas) for key, replicas in named.items()}
+        named = {key: _listed(replicas) for key, replicas in _named(backgrounds).items()}
         counts |= set(map(len, named.values()))
         if named and len(counts) == 1:
             label = f"backgrounds of {name!r}"
@@ -404,8 +403,14 @@ def _by_background(name: str, given: CountsLike | None) -> variations.ByBackgrou
             return {str(key): flat(f"{label}[{key!r}]", part) for key, part in counts.items()}
         return flat(label, counts)
 
-    named = {} if given is None else given if isinstance(given, Mapping) else {UNNAMED: given}
-    return {str(key): checked(f"{name}[{key!r}]", counts) for key, counts in named.items()}
+    return {str(key): checked(f"{name}[{key!r}]", counts) for key, counts in _named(given).items()}
+
+
+def _named(backgrounds: object) -> Mapping:
+    """By name, of which a single background needs none."""
+    if isinstance(backgrounds, Mapping):
+        return backgrounds
+    return {} if backgrounds is None else {UNNAMED: backgrounds}
 
 
 def _listed(rows: Rows) -> Rows | list[pd.Series]:
@@ -421,5 +426,4 @@ def _read_sets(name: str, histograms: Sequence[CountsLike], count: int) -> tuple
     for k, one in enumerate(sets):
         if len(one) != len(sets[0]):
             raise InputError(f"{name} differ in length: row {k} has {len(one)} bins, and row 0 has {len(sets[0])}")
-    xp = namespace(sets)
     return xp.stack([one.counts for one in sets]), xp.stack([one.variances() for one in sets])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, is_traced, namespace, replace
-from jaxunfold._core.sparse import Sparse, dense
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, is_traced, replace, xp
+from jaxunfold._core.sparse import Matrix, Sparse, dense
 from jaxunfold.detector.binning import Binning, Stacked
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, as_matrix, entries
 from jaxunfold.detector.measured import CountsLike, as_measured
@@ -20,7 +20,6 @@ from jaxunfold.errors import InputError
 from jaxunfold.model.backgrounds import UNNAMED, is_by_dataset
 from jaxunfold.model.systematics.effects import Change, Context, Effect
 
-Matrix: TypeAlias = Array | Sparse
 # A whole response, or those of some data sets by name.
 Variation: TypeAlias = Response | Matrix | dict[str, "Response | Matrix"]
 VariationLike: TypeAlias = Response | ArrayLike | Mapping[str, "Response | ArrayLike"]
@@ -32,20 +31,30 @@ Tree = TypeVar("Tree")
 MOST_EFFICIENCY = 2.0
 
 
-def even_share(xi: Float[Array, ""]) -> Float[Array, ""]:
-    """xi^2 between the two variations, and its tangents beyond them."""
-    return jnp.where(jnp.abs(xi) <= 1, xi**2, 2 * jnp.abs(xi) - 1)
+class _Shift(Effect):
+    """The change xi `odd` + q(xi) `even`, where q is xi^2 between the two variations, and its tangents beyond them."""
+
+    odd: Matrix
+    even: Matrix | None
+
+    def _shift(self, xi: Float[Array, " own"], applied: Callable[[Matrix], Array] = dense) -> Array:
+        """That change, after a linear map."""
+        x = xi[0]
+        shift = x * applied(self.odd)
+        if self.even is None:
+            return shift
+        return shift + jnp.where(jnp.abs(x) <= 1, x**2, 2 * jnp.abs(x) - 1) * applied(self.even)
+
+    @property
+    def can_turn(self) -> bool:
+        return self.even is not None
 
 
-class ResponseShift(Effect):
-    """Adds xi `odd` + even_share(xi) `even` to the response's matrix."""
-
-    odd: Float[Matrix, "reco true"]
-    even: Float[Matrix, "reco true"] | None
+class ResponseShift(_Shift):
+    """Of the response's matrix."""
 
     def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
-        signal = xi[0] * (self.odd @ values)
-        return Change(signal=signal if self.even is None else signal + even_share(xi[0]) * (self.even @ values))
+        return Change(signal=self._shift(xi, lambda matrix: matrix @ values))
 
     def bind(self, context: Context) -> Effect:
         if self.odd.shape != context.response.shape:
@@ -53,27 +62,14 @@ class ResponseShift(Effect):
         return self
 
     def matrix_change(self, xi: Float[Array, " own"], size: int) -> Float[Array, "reco true"]:
-        change = xi[0] * dense(self.odd)
-        return change if self.even is None else change + even_share(xi[0]) * dense(self.even)
-
-    @property
-    def can_turn(self) -> bool:
-        return self.even is not None
+        return self._shift(xi)
 
 
-class BackgroundShift(Effect):
-    """Adds xi `odd` + even_share(xi) `even` to the backgrounds."""
-
-    odd: Float[Array, "background reco"]
-    even: Float[Array, "background reco"] | None
+class BackgroundShift(_Shift):
+    """Of the backgrounds, as [background, reco]."""
 
     def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
-        shifts = xi[0] * self.odd
-        return Change(shifts=shifts if self.even is None else shifts + even_share(xi[0]) * self.even)
-
-    @property
-    def can_turn(self) -> bool:
-        return self.even is not None
+        return Change(shifts=self._shift(xi))
 
 
 class _Varied(Effect):
@@ -90,8 +86,11 @@ class VariedResponse(_Varied):
     down: Variation | None
 
     def bind(self, context: Context) -> Effect:
-        up, down = (None if side is None else _difference(context, side) for side in (self.up, self.down))
-        return ResponseShift(*_odd_and_even(up, down))
+        given = ((1.0, self.up), (-1.0, self.down))
+        sides = [(sign, _difference(context, side)) for sign, side in given if side is not None]
+        odd = _combined(*((sign / len(sides), change) for sign, change in sides))
+        even = _combined(*((0.5, change) for _, change in sides)) if len(sides) == 2 else None
+        return ResponseShift(odd, even)
 
 
 class VariedBackgrounds(_Varied):
@@ -101,21 +100,10 @@ class VariedBackgrounds(_Varied):
     down: ByBackground
 
     def bind(self, context: Context) -> Effect:
-        backgrounds = context.required_backgrounds()
-        up, down = (_named(side, context) for side in (self.up, self.down))
-        odd = []
-        even = []
-        for name, nominal in zip(backgrounds.names, backgrounds.means, strict=True):
-            label = f"{context.label}, for the background {name!r},"
-            sides = [
-                _counts_difference(label, side[name], nominal, context.response.reco_bins) if name in side else None
-                for side in (up, down)
-            ]
-            parts = (None, None) if name not in {*up, *down} else _odd_and_even(*sides)
-            odd.append(0 * nominal if parts[0] is None else parts[0])
-            even.append(0 * nominal if parts[1] is None else parts[1])
-        xp = namespace(odd, even)
-        return BackgroundShift(xp.stack(odd), xp.stack(even) if self.up and self.down else None)
+        means = context.required_backgrounds().means
+        (up, has_up), (down, has_down) = (_background_changes(context, side, means) for side in (self.up, self.down))
+        up, down = xp.where(has_up, up, -down), xp.where(has_down, down, -up)
+        return BackgroundShift((up - down) / 2, (up + down) / 2 if self.up and self.down else None)
 
 
 class BackgroundDeviation(_Varied):
@@ -124,23 +112,26 @@ class BackgroundDeviation(_Varied):
     deviations: ByBackground
 
     def bind(self, context: Context) -> Effect:
-        backgrounds = context.required_backgrounds()
-        bins = context.response.reco_bins
-        parts = [
-            backgrounds.rows(context.label, (name,))[:, None]
-            * _counts_difference(f"{context.label}, for the background {name!r},", shift, np.zeros(bins.size), bins)
-            for name, shift in _named(self.deviations, context).items()
-        ]
-        return BackgroundShift(sum(parts[1:], parts[0]), None)
+        zeros = np.zeros(context.required_backgrounds().known.shape)
+        return BackgroundShift(_background_changes(context, self.deviations, zeros)[0], None)
 
 
-def _named(given: ByBackground, context: Context) -> Mapping[str, CountsLike]:
-    """By the names of the model's backgrounds. The one without a name may be given by data set."""
+def _background_changes(
+    context: Context, given: Mapping[str, CountsLike], origins: Float[Array, "background reco"]
+) -> tuple[Float[Array, "background reco"], Array]:
+    """The given counts less `origins`, with zeros for the other backgrounds; and a column that marks those given."""
     backgrounds = context.required_backgrounds()
-    if backgrounds.names == (UNNAMED,) and is_by_dataset(given, context.response.reco_bins):
-        return {UNNAMED: given}
-    backgrounds.rows(context.label, tuple(given))
-    return given
+    bins = context.response.reco_bins
+    if backgrounds.names == (UNNAMED,) and is_by_dataset(given, bins):
+        given = {UNNAMED: given}
+    is_given = backgrounds.rows(context.label, tuple(given))[:, None] > 0
+    changes = [
+        _counts_difference(f"{context.label}, for the background {name!r},", given[name], origin, bins)
+        if name in given
+        else 0 * origin
+        for name, origin in zip(backgrounds.names, origins, strict=True)
+    ]
+    return xp.stack(changes), is_given
 
 
 def deviations(name: str, replicas: Sequence[Tree]) -> list[Tree]:
@@ -167,14 +158,6 @@ def as_variation(name: str, given: VariationLike) -> Variation:
     return replace(given, fine=None) if isinstance(given, Response) else as_matrix(name, given)
 
 
-def _odd_and_even(up: Matrix | None, down: Matrix | None) -> tuple[Matrix, Matrix | None]:
-    if up is not None and down is not None:
-        return _combined((0.5, up), (-0.5, down)), _combined((0.5, up), (0.5, down))
-    side = down if up is None else up
-    assert side is not None
-    return _combined((-1.0 if up is None else 1.0, side)), None
-
-
 def _combined(*terms: tuple[Scalar, Matrix]) -> Matrix:
     """The sum of these factors times these matrices. It is sparse only if it is too large to be dense."""
     shape = terms[0][1].shape
@@ -182,7 +165,6 @@ def _combined(*terms: tuple[Scalar, Matrix]) -> Matrix:
         scaled = [factor * dense(matrix) for factor, matrix in terms]
         return sum(scaled[1:], scaled[0])
     cells = [entries(matrix) for _, matrix in terms]
-    xp = namespace(terms)
     return Sparse(
         xp.concatenate([factor * each.data for (factor, _), each in zip(terms, cells, strict=True)]),
         xp.concatenate([each.rows for each in cells]),
@@ -207,7 +189,7 @@ def _difference(context: Context, variation: Variation) -> Matrix:
             exposure = 1.0 if nominal.exposures is None else nominal.exposures[number]
             block = exposure * dense(_with_feed_in(own, own)) - dense(_with_feed_in(nominal, own))[span]
         blocks.append(block)
-    return namespace(blocks).concatenate(blocks)
+    return xp.concatenate(blocks)
 
 
 def _with_feed_in(response: Response | Matrix, variation: Response | Matrix) -> Matrix:

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, Scalar, ratio, xp
 from jaxunfold._core.compiling import jit_for_users
-from jaxunfold.model.systematics.priors import Prior
+from jaxunfold.model.systematics.priors import Normal, Uniform
 
 # No simulation set changes a bin twentyfold, so real weights are never altered.
 SAFELY_POSITIVE = 0.05
@@ -33,7 +33,6 @@ def polynomial_weights(
 
 def monomials(points: Array, degree: int) -> Array:
     """[point, term]: 1, then the powers 1 to `degree` of each parameter of `points[point, parameter]`."""
-    xp = namespace(points)
     powers = [points[:, k] ** p for k in range(points.shape[1]) for p in range(1, degree + 1)]
     return xp.stack([xp.ones(len(points)), *powers], axis=1)
 
@@ -43,11 +42,10 @@ def fit_sets(points: Array, contents: Array, variances: Array, degree: int) -> A
 
     A bin that too few sets fill to determine its polynomial has no effect.
     """
-    xp = namespace(points, contents, variances)
     reach = xp.abs(points).max(axis=0)
     terms = monomials(points / reach, degree)
     # An empty entry is as uncertain as one of the bin's typical events.
-    event = variances.sum(axis=0) / xp.where(contents.sum(axis=0) > 0, contents.sum(axis=0), 1.0)
+    event = ratio(variances.sum(axis=0), contents.sum(axis=0))
     precision = 1 / xp.where(variances > 0, variances, xp.where(event > 0, event**2, 1.0))
     normal = xp.einsum("pb,pi,pj->bij", precision, terms, terms)
     fitted = xp.linalg.solve(normal, xp.einsum("pb,pi->bi", precision * contents, terms)[..., None])[..., 0]
@@ -55,7 +53,7 @@ def fit_sets(points: Array, contents: Array, variances: Array, degree: int) -> A
     return _relative(fitted.T / monomials(reach[None], degree).T, known, degree)
 
 
-def fit_events(sums: Array, events: Array, sampled: Prior, nominal: Array, degree: int) -> Array:
+def fit_events(sums: Array, events: Array, sampled: Normal | Uniform, nominal: Array, degree: int) -> Array:
     """Coefficients, scaled to 1 at `nominal`, from events whose parameter was drawn from `sampled`.
 
     `sums[term, bin]` adds up each event's weight times the powers of (parameter - nominal) / width.
@@ -63,12 +61,10 @@ def fit_events(sums: Array, events: Array, sampled: Prior, nominal: Array, degre
     """
     z, weights = sampled.standard_nodes(degree + 1)
     terms = monomials((z + (sampled.centre - nominal) / sampled.width)[:, None], degree)
-    fitted = namespace(sums, terms).linalg.solve((terms.T * weights) @ terms, sums)
+    fitted = xp.linalg.solve((terms.T * weights) @ terms, sums)
     return _relative(fitted / sampled.width ** np.arange(degree + 1)[:, None], events > 2 * degree, degree)
 
 
 def _relative(fitted: Array, known: Array, degree: int) -> Array:
-    xp = namespace(fitted, known)
-    known = known & (fitted[0] > 0)
-    relative = xp.where(known, fitted[1:] / xp.where(known, fitted[0], 1.0), 0.0)
+    relative = xp.where(known & (fitted[0] > 0), ratio(fitted[1:], fitted[0]), 0.0)
     return relative.reshape(-1, degree, fitted.shape[1])
