@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, as_floats, is_traced
+from jaxunfold._core.arrays import Array, as_floats, is_traced, ratio
 from jaxunfold.detector.binning import Grid
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.detector.response import Response
@@ -77,7 +77,7 @@ def _relative_errors(values: Float[Array, " bin"], covariance: Float[Array, "bin
     for start in range(len(values)):
         totals[start, start + 1 :] = np.cumsum(values[start:])
         variances[start, start + 1 :] = covariance[start:, start:].cumsum(axis=0).cumsum(axis=1).diagonal()
-    return np.where(totals > 0, np.sqrt(np.maximum(variances, 0.0)) / np.where(totals > 0, totals, 1.0), np.inf)
+    return np.where(totals > 0, ratio(np.sqrt(np.maximum(variances, 0.0)), totals), np.inf)
 
 
 def _most_edges(errors: Float[Array, "edge edge"], precision: float) -> Int[np.ndarray, " kept"] | None:

@@ -20,7 +20,7 @@ from jaxunfold.validation.quality import Quality
 from jaxunfold.validation.study import Study
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Status = Literal["pass", "caution", "FAIL", "note", "not run"]
 
@@ -124,16 +124,16 @@ class Validation:
             left, right = _panels()
             plot.spectrum(self.result, ax=left)
             plot.residuals(self.result, ax=right)
-            yield "The data: unfolded, and refolded", _encoded(left)
+            yield "The data: unfolded, and refolded", _encoded(left.figure)
         left, right = _panels()
         for name, study in self.studies.items():
             plot.coverage(study, ax=left, label=name)
             plot.bias(study, ax=right)
-        yield "Coverage and bias for each truth", _encoded(left)
+        yield "Coverage and bias for each truth", _encoded(left.figure)
         left, right = _panels()
         plot.response(self.response, ax=left)
         plot.purity(self.quality, self.response.true_bins, ax=right)
-        yield "The response", _encoded(left)
+        yield "The response", _encoded(left.figure)
 
 
 def _panels() -> np.ndarray:
@@ -143,11 +143,7 @@ def _panels() -> np.ndarray:
     return Figure(figsize=(11, 4.2), layout="constrained").subplots(1, 2, gridspec_kw={"wspace": 0.06})
 
 
-def _encoded(ax: Axes) -> str:
-    from matplotlib.figure import Figure
-
+def _encoded(figure: Figure) -> str:
     image = io.BytesIO()
-    figure = ax.get_figure()
-    assert isinstance(figure, Figure)
     figure.savefig(image, format="png", dpi=110)
     return base64.b64encode(image.getvalue()).decode()

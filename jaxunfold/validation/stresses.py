@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, ratio
+from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, ratio
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Boxes
 from jaxunfold.detector.measured import as_values
@@ -87,7 +87,7 @@ def narrow_features(
         change = whitened @ (spectrum * shape)
         level = whitened @ spectrum
         unit = float(np.linalg.norm(change - level * (level @ change) / (level @ level)))
-        size = min(significance / max(unit, 1e-300), (FACTOR_RANGE[1] - 1) if shape.max() > 0 else 1 - FACTOR_RANGE[0])
+        size = min(significance / max(unit, TINY), (FACTOR_RANGE[1] - 1) if shape.max() > 0 else 1 - FACTOR_RANGE[0])
         return Feature(np.maximum(1 + size * shape, 0.0), f"{size * unit:.2g} sigma at bin {home}")
 
     shapes = {"narrow bump": bumps, "narrow dip": -bumps, "step": steps}

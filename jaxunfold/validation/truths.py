@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, memoized, ratio
+from jaxunfold._core.arrays import TINY, Array, memoized, ratio
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.binning import Binning
 from jaxunfold.detector.response import Response
@@ -37,7 +37,7 @@ def refined(response: Response, truth: Float[Array, " true"]) -> Float[Array, " 
     parts = Geometry.of(fine.true_bins)
     shares = parts.volumes if fine.simulated is None else fine.simulated
     shares = np.where(np.bincount(groups, shares)[groups] > 0, shares, 1.0)
-    slope = coarse.limited_slopes(np.log(np.maximum(truth, 1e-300) / np.bincount(groups, shares))).clip(-10, 10)
+    slope = coarse.limited_slopes(np.log(np.maximum(truth, TINY) / np.bincount(groups, shares))).clip(-10, 10)
     offsets = (parts.middles - coarse.middles[groups]) / coarse.widths[groups]
     shares = shares * np.exp((slope[groups] * offsets).sum(axis=1))
     return truth[groups] * ratio(shares, np.bincount(groups, shares)[groups])

@@ -15,13 +15,13 @@ from jaxunfold._core.arrays import Array
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.objective import Walls
 from jaxunfold._core.progress import Progress
-from jaxunfold.methods.sample.density import Density
-from jaxunfold.methods.sample.reflection import bouncing_leapfrog
+from jaxunfold.methods.sample.hierarchical import Density
 from jaxunfold.results.covariances import symmetric_power
 from jaxunfold.solver.batching import map_batched
 
 if TYPE_CHECKING:
     from blackjax.mcmc.hmc import HMCState
+    from blackjax.mcmc.integrators import IntegratorState
 
 # The density, the centre and scale of its coordinates, the step size, the target acceptance, and the number of steps.
 _Shared: TypeAlias = tuple[Density, Array, Array, float, float, int]
@@ -42,6 +42,7 @@ LONGEST_STEP = 1.3
 MOST_HMC_STEPS = 1000
 # Their widths span three decades, a factor of 1.26 apart.
 START_CANDIDATES = 32
+MOST_BOUNCES = 100
 
 
 class Stretch(NamedTuple):
@@ -62,9 +63,8 @@ class Chains:
         self.method = method
         self.progress = progress
         self.random = np.random.default_rng(seed)
-        start, covariance = density.approximation()
-        self.centre = np.asarray(start)
-        self.scale = np.linalg.cholesky(covariance).T
+        self.centre = np.asarray(density.start)
+        self.scale = np.linalg.cholesky(density.covariance).T
         self.step_size = min(len(self.centre) ** -0.25 * (1.4 if density.has_walls else 2.8), LONGEST_STEP)
         self.position = self._scattered(count)
 
@@ -163,9 +163,8 @@ def _chunk(method: str) -> Callable:
         walls = density.flat_walls
         # Two gradients a step, but steps twice as long: that halves the cost of building the tree.
         integrator = blackjax.mcmc.integrators.mclachlan
-        # With the strength as a parameter the walls are curved, and a chain turns back from them instead.
         if walls is not None:
-            integrator = bouncing_leapfrog(Walls(walls.matrix @ scale.T, walls.clearance(centre)))
+            integrator = _bouncing_leapfrog(Walls(walls.matrix @ scale.T, walls.clearance(centre)))
 
         def height(p: Array) -> Array:
             return density(centre + p @ scale)
@@ -189,3 +188,30 @@ def _chunk(method: str) -> Callable:
         return stretch, jnp.where(target > 0, tuned(tuning), step_size)
 
     return chunk
+
+
+def _bouncing_leapfrog(walls: Walls) -> Callable:
+    """An integrator for blackjax, with a unit mass, that bounces off walls. Reflections keep energy and volume."""
+
+    def glide(state: tuple) -> tuple:
+        position, momentum, time, bounces = state
+        approach = -(walls.matrix @ momentum) * jnp.sign(time)
+        until = jnp.where(approach > 0, jnp.maximum(walls.clearance(position), 0.0) / approach, jnp.inf)
+        normal = walls.matrix[until.argmin()]
+        hits = until.min() < jnp.abs(time)
+        flown = jnp.where(hits, jnp.sign(time) * until.min(), time)
+        reflected = momentum - 2 * (normal @ momentum) / (normal @ normal) * normal
+        return position + flown * momentum, jnp.where(hits, reflected, momentum), time - flown, bounces + 1
+
+    def integrator(log_density: Callable, kinetic_energy: Callable) -> Callable:
+        def step(state: IntegratorState, size: Array) -> IntegratorState:
+            start = (state.position, state.momentum + size / 2 * state.logdensity_grad, size, 0)
+            position, momentum, left, _ = lax.while_loop(lambda s: (s[2] != 0) & (s[3] < MOST_BOUNCES), glide, start)
+            height, gradient = jax.value_and_grad(log_density)(position)
+            return type(state)(
+                position, momentum + size / 2 * gradient, jnp.where(left == 0, height, -jnp.inf), gradient
+            )
+
+        return step
+
+    return integrator

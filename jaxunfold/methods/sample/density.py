@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 from typing import NamedTuple
 
 import jax
@@ -67,37 +66,7 @@ class BinMap(NamedTuple):
         return self.softness * _unsoftplus(f / self.softness)
 
 
-class Density(Pytree):
-    """What a chain samples: a log density over unbounded coordinates y, and the results that they stand for."""
-
-    @abc.abstractmethod
-    def __call__(self, y: Float[Array, " coordinate"]) -> Float[Array, ""]:
-        """The log posterior, Jacobian included, up to a constant."""
-
-    @abc.abstractmethod
-    def values(self, y: Float[Array, " coordinate"]) -> Float[Array, " bin"]:
-        """True events per bin."""
-
-    @abc.abstractmethod
-    def nuisances(self, y: Float[Array, " coordinate"]) -> Float[Array, " nuisance"]:
-        """In the order of the model's `nuisance_names`."""
-
-    @abc.abstractmethod
-    def approximation(self) -> tuple[Float[Array, " coordinate"], Float[Array, "coordinate coordinate"]]:
-        """A point near the mode, and the covariance around it."""
-
-    @property
-    @abc.abstractmethod
-    def has_walls(self) -> bool:
-        """Whether the density is zero in places, where a spline would be negative."""
-
-    @property
-    def flat_walls(self) -> Walls | None:
-        """Those walls, if they are planes in y."""
-        return None
-
-
-class LogDensity(Density):
+class LogDensity(Pytree):
     """The log posterior, up to a constant, as a function of an unbounded vector y.
 
     The prior is exp(-penalty), flat in the bins' contents or the splines' parameters. `start` lies near
@@ -144,6 +113,7 @@ class LogDensity(Density):
         return jnp.where(inside, rest, -jnp.inf), jnp.where(inside, terms.penalty, 0.0)
 
     def __call__(self, y: Float[Array, " coordinate"]) -> Float[Array, ""]:
+        """The log posterior, Jacobian included, up to a constant."""
         rest, penalty = self.parts(y)
         return rest - penalty
 
@@ -152,21 +122,22 @@ class LogDensity(Density):
         return self._mapped(y)[0]
 
     def values(self, y: Float[Array, " coordinate"]) -> Float[Array, " bin"]:
+        """True events per bin."""
         x, values, _ = self._mapped(y)
         return values if self.bin_map is not None else self.problem.model.reported(x)
 
     def nuisances(self, y: Float[Array, " coordinate"]) -> Float[Array, " nuisance"]:
+        """In the order of the model's `nuisance_names`."""
         return self.problem.model.nuisances(self.params(y))
-
-    def approximation(self) -> tuple[Float[Array, " coordinate"], Float[Array, "coordinate coordinate"]]:
-        return self.start, self.covariance
 
     @property
     def has_walls(self) -> bool:
+        """Whether the density is zero in places, where a spline would be negative."""
         return self.flat_walls is not None
 
     @property
     def flat_walls(self) -> Walls | None:
+        """Those walls, which are planes in y."""
         return self.problem.domain.walls
 
 

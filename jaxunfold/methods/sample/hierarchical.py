@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar, TypeAlias
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,11 @@ from jax.scipy.special import ndtr, ndtri
 
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.compiling import compiled
-from jaxunfold.methods.sample.density import Density, LogDensity
+from jaxunfold._core.pytree import Pytree
+from jaxunfold.methods.sample.density import LogDensity
 
 
-class Hierarchical(Density):
+class Hierarchical(Pytree):
     """A log density whose last coordinate sets the strength, with a prior flat in its logarithm.
 
     The posterior narrows as the penalty grows, which makes a funnel that samplers cannot enter. The other
@@ -25,6 +28,9 @@ class Hierarchical(Density):
     axes: Array
     stiffness: Array
     push: Array
+
+    # With the strength as a parameter any walls are curved, and a chain turns back from them.
+    flat_walls: ClassVar[None] = None
 
     @staticmethod
     @compiled
@@ -43,10 +49,14 @@ class Hierarchical(Density):
     def has_walls(self) -> bool:
         return self.density.has_walls
 
-    def approximation(self) -> tuple[Array, Array]:
+    @property
+    def start(self) -> Array:
         share = (self._log_reference - self.log_range[0]) / (self.log_range[1] - self.log_range[0])
-        start = jnp.append(jnp.zeros(len(self.axes)), ndtri(jnp.clip(share, 0.02, 0.98)))
-        return start, np.diag(np.append(np.ones(len(self.axes)), 0.05))
+        return jnp.append(jnp.zeros(len(self.axes)), ndtri(jnp.clip(share, 0.02, 0.98)))
+
+    @property
+    def covariance(self) -> Array:
+        return np.diag(np.append(np.ones(len(self.axes)), 0.05))
 
     @property
     def _log_reference(self) -> Array:
@@ -61,11 +71,7 @@ class Hierarchical(Density):
         log_factor = self.density.problem.model.penalizer.power * (self.log_strength(y) - self._log_reference)
         precision = 1 + jnp.expm1(log_factor) * self.stiffness
         shift = y[:-1] / jnp.sqrt(precision) - jnp.expm1(log_factor) * self.push / precision
-        return (
-            self.density.start + self.axes @ shift,
-            log_factor,
-            -(jnp.log(precision).sum() + y[-1] ** 2) / 2,
-        )
+        return (self.density.start + self.axes @ shift, log_factor, -(jnp.log(precision).sum() + y[-1] ** 2) / 2)
 
     def __call__(self, y: Array) -> Array:
         model = self.density.problem.model
@@ -80,3 +86,7 @@ class Hierarchical(Density):
     def nuisances(self, y: Array) -> Array:
         """The model's nuisances, then the strength."""
         return jnp.append(self.density.nuisances(self._inner(y)[0]), jnp.exp(self.log_strength(y)))
+
+
+# What a chain samples.
+Density: TypeAlias = LogDensity | Hierarchical

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, replace, to_host
+from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, is_traced, replace, to_host
 from jaxunfold._core.progress import Progress
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError, warn
-from jaxunfold.methods.sample.chains import Chains, Stretch
-from jaxunfold.methods.sample.density import Density, density_and_mode
+from jaxunfold.methods.sample.chains import CHUNK, Chains, Stretch
+from jaxunfold.methods.sample.density import density_and_mode
 from jaxunfold.methods.sample.hierarchical import Hierarchical
 from jaxunfold.methods.sample.posterior import Posterior, diagnose
 from jaxunfold.methods.scan.scan import MOST_STORED_NUMBERS, scan_trial
@@ -56,7 +56,11 @@ def sample(
     trial = Trial.single(model, counts)
     if is_traced(model, trial):
         raise InputError("sample cannot run under jit, vmap or grad: use log_density with a sampler there")
-    _check_sizes(model, seed=(seed, 0), chains=(chains, 1), draws=(draws, 4), warmup=(warmup, 0))
+    for name, value, least in (("seed", seed, 0), ("chains", chains, 1), ("draws", draws, 4), ("warmup", warmup, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    if chains * max(draws, CHUNK) * 3 * model.response.shape[1] > MOST_STORED_NUMBERS:
+        raise InputError(f"these chains would store more than the limit of {MOST_STORED_NUMBERS:,} numbers")
     if str(method).lower() not in ("nuts", "hmc"):
         raise InputError(f'method must be "nuts" or "hmc", not {method!r}')
     names = model.nuisance_names
@@ -65,7 +69,7 @@ def sample(
         model, strengths = _at_likeliest_strength(model, trial, strength)
         names += (model.penalizer.strength or "",)
     plain, mode = density_and_mode(model, trial, upper)
-    density: Density = plain if strengths is None else to_host(Hierarchical.of(plain, strengths))
+    density = plain if strengths is None else to_host(Hierarchical.of(plain, strengths))
 
     with Progress("sample" if progress else None, draws) as bar:
         running = Chains(density, method.lower(), chains, seed, bar)
@@ -95,7 +99,7 @@ def _with_unfitted(mode: Fit, stretch: Stretch, random: np.random.Generator) -> 
     if model.spectrum.nonnegative_values:
         # A loss is taken as a factor, which keeps each draw above zero.
         losses = stretch.values * np.exp(
-            np.minimum(moves, 0) / np.maximum(mode.values, stretch.values.std(axis=(0, 1)) + 1e-300)
+            np.minimum(moves, 0) / np.maximum(mode.values, stretch.values.std(axis=(0, 1)) + TINY)
         )
         values = np.where(moves < 0, losses, values) if model.spectrum.reporting is None else np.maximum(values, 0)
     nuisances = np.array(stretch.nuisances)
@@ -142,14 +146,6 @@ def _posterior(
     )
 
 
-def _check_sizes(model: Model, **given: tuple[int, int]) -> None:
-    for name, (value, least) in given.items():
-        if not isinstance(value, int | np.integer) or value < least:
-            raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    if given["chains"][0] * max(given["draws"][0], 500) * 3 * model.response.shape[1] > MOST_STORED_NUMBERS:
-        raise InputError(f"these chains would store more than the limit of {MOST_STORED_NUMBERS:,} numbers")
-
-
 def _at_likeliest_strength(model: Model, trial: Trial, strength: ArrayLike) -> tuple[Model, Array]:
     name = model.penalizer.strength
     if name is None:
@@ -159,5 +155,5 @@ def _at_likeliest_strength(model: Model, trial: Trial, strength: ArrayLike) -> t
         raise InputError(f"strength must be (low, high), but is ({low:g}, {high:g})")
     grid = np.geomspace(low, high, 32)
     scores = scan_trial(model, trial, {name: grid}, False, None).criterion("marginal_likelihood")
-    weights = np.nan_to_num(np.exp(np.nanmin(np.append(scores, np.inf)) - scores)) + 1e-300
+    weights = np.nan_to_num(np.exp(np.nanmin(np.append(scores, np.inf)) - scores)) + TINY
     return model.with_numbers({name: np.exp(np.average(np.log(grid), weights=weights))}), ends

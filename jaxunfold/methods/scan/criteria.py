@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.arrays import TINY, Array, xp
 from jaxunfold._core.linalg import diagonal_of, inverse_and_logdet, weigh
 from jaxunfold._core.objective import hessian_diagonal
 from jaxunfold.model.problem import Problem
@@ -73,7 +73,6 @@ def l_curve(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " 4
 
 def corners(points: Float[Array, "... 4"], strengths: Float[Array, " point"], axis: int) -> Bool[Array, ...]:
     """The points of `l_curve` at which the curvature peaks along `axis`, other than at the unregularised end."""
-    xp = namespace(points, strengths)
     order = xp.argsort(strengths)
     curvature = xp.moveaxis(xp.nan_to_num(points[..., 2], nan=-np.inf), axis, -1)[..., order]
     padded = xp.pad(curvature, [(0, 0)] * (curvature.ndim - 1) + [(1, 1)], constant_values=np.inf)
@@ -83,7 +82,6 @@ def corners(points: Float[Array, "... 4"], strengths: Float[Array, " point"], ax
 
 def corner(points: Float[Array, "... point 4"], strengths: Float[Array, " point"]) -> Float[Array, ...]:
     """The strength at the top of a parabola in its logarithm, through the sharpest of `corners`; else NaN."""
-    xp = namespace(points, strengths)
     if len(strengths) < 3:
         return xp.full(points.shape[:-2], np.nan)
     order = xp.argsort(strengths)
@@ -91,7 +89,7 @@ def corner(points: Float[Array, "... point 4"], strengths: Float[Array, " point"
     heights = points[..., 2][..., order]
     top = xp.where(candidates, heights, -np.inf).argmax(axis=-1)
     around = xp.clip(top, 1, len(order) - 2)[..., None] + np.arange(-1, 2)
-    logs = xp.log(xp.asarray(strengths)[order])[around]
+    logs = xp.take(xp.log(strengths[order]), around)
     with np.errstate(all="ignore"):
         left, right = xp.moveaxis(xp.diff(xp.take_along_axis(heights, around, axis=-1)) / xp.diff(logs), -1, 0)
         peak = (logs[..., 0] + logs[..., 1]) / 2 + left / (left - right) * (logs[..., 2] - logs[..., 0]) / 2
@@ -104,13 +102,12 @@ def knee(misfit: Array, roughness: Array, parameters: int, axis: int) -> Array:
     The misfit counts from its least value, plus what noise alone gives the parameters. That removes the
     constant that grows with the number of reco bins, and moves the plain L-curve's corner.
     """
-    xp = namespace(misfit, roughness)
 
     def above_least(z: Array) -> Array:
-        return z - xp.where(xp.isnan(z), xp.inf, z).min(axis, keepdims=True)
+        return z - xp.where(xp.isnan(z), np.inf, z).min(axis, keepdims=True)
 
     def scaled(z: Array) -> Array:
-        return above_least(z) / (xp.nan_to_num(above_least(z)).max(axis, keepdims=True) + 1e-300)
+        return above_least(z) / (xp.nan_to_num(above_least(z)).max(axis, keepdims=True) + TINY)
 
     return scaled(xp.log(above_least(misfit) + parameters / 2)) + scaled(roughness)
 

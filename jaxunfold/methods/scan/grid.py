@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from typing import NamedTuple
+from typing import TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, namespace
+from jaxunfold._core.arrays import Array, is_traced, xp
 from jaxunfold.methods.minimum import follow
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
@@ -19,25 +18,17 @@ from jaxunfold.solver.implicit import implicit
 from jaxunfold.solver.newton import ROUGH_GOAL
 from jaxunfold.solver.threads import cores
 
+Points: TypeAlias = dict[str, Array]
+
 # A cold start costs as much as several warm ones; longer paths gain nothing more, and make checkpoints rare.
 SHORTEST_CPU_PATH = 8
 LONGEST_PATH = 64
 
 
-class Points(NamedTuple):
-    """The fits of a grid: each leaf is [toy (if any), *grid, ...]."""
-
-    params: Float[Array, "... parameter"]
-    status: Int[Array, ...]
-    values: Float[Array, "... bin"]
-    deviance: Float[Array, ...]
-    penalty: Float[Array, ...]
-
-
 def fit_grid(
     model: Model, trial: Trial, grid: dict[str, Array], progress: bool, checkpoint: str | os.PathLike | None
 ) -> Points:
-    xp = namespace(grid)
+    """The fields of a `Scan` that come from its fits, each as [toy (if any), *grid, ...]."""
     regularizer = model.penalizer
     lanes = lanes_for(model.floats_per_fit)
     along = regularizer.strength if regularizer.strength in grid else list(grid)[-1]
@@ -54,8 +45,8 @@ def fit_grid(
     # A row is one piece of one path; the last piece repeats its last point to fill up.
     *place, piece = np.unravel_index(np.arange(paths * pieces), (*shape, pieces))
     step = np.minimum(piece[:, None] * length + np.arange(length), steps - 1)
-    fixed = {name: xp.asarray(grid[name])[index] for name, index in zip(others, place[len(lead) :], strict=True)}
-    rows = (place[0] if lead else None, fixed, {along: xp.asarray(grid[along])[order][step]})
+    fixed = {name: grid[name][index] for name, index in zip(others, place[len(lead) :], strict=True)}
+    rows = (place[0] if lead else None, fixed, {along: grid[along][order][step]})
     found = map_batched(
         _fit_path,
         (model.bare, trial),
@@ -67,12 +58,11 @@ def fit_grid(
     rank = xp.argsort(order)
     axis = len(lead) + list(grid).index(along)
     # A grid that already runs from strong to weak needs no copy.
-    given = slice(steps) if xp is np and (np.diff(rank) == 1).all() else rank
+    in_order = not is_traced(rank) and (np.diff(rank) == 1).all()
 
     def arranged(leaf: Array) -> Array:
-        ops = namespace(leaf, rank)
-        by_path = ops.asarray(leaf).reshape(*shape, pieces * length, *leaf.shape[2:])
-        return ops.moveaxis(by_path[(*[slice(None)] * len(shape), given)], len(shape), axis)
+        by_step = xp.moveaxis(leaf.reshape(*shape, pieces * length, *leaf.shape[2:]), len(shape), 0)
+        return xp.moveaxis(by_step[:steps] if in_order else by_step[rank], 0, axis)
 
     return jax.tree.map(arranged, found)
 
@@ -95,8 +85,12 @@ def _fit_path(shared: tuple[Model, Trial], row: tuple[Array | None, dict[str, Ar
         here = problem.with_numbers(numbers)
         x = implicit(here, x)
         terms = here.terms(x)
-        return Points(
-            x, status.astype("int8"), here.model.reported(x), 2 * terms.unpenalised, jax.numpy.asarray(terms.penalty)
-        )
+        return {
+            "params": x,
+            "status": status.astype("int8"),
+            "values": here.model.reported(x),
+            "deviance": 2 * terms.unpenalised,
+            "penalty": jax.numpy.asarray(terms.penalty),
+        }
 
     return jax.vmap(point)(path, minima.x, minima.status)

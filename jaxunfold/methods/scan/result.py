@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from os import PathLike
@@ -11,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, memoized, namespace
+from jaxunfold._core.arrays import Array, is_traced, memoized, xp
 from jaxunfold._core.compiling import compiled
 from jaxunfold._core.display import Displayed
 from jaxunfold._core.pytree import Pytree
@@ -107,14 +107,14 @@ class Scan(Displayed, Pytree):
         place = np.unravel_index(np.arange(self.status.size), self.status.shape)
         rows = (place[0] if lead else None, self._fields(place[len(lead) :]), self.params.reshape(self.status.size, -1))
         lanes = lanes_for(self.model.floats_per_fit)
-        shared = (self.model.bare, self.trial)
-        found = map_batched(_at_point(function), shared, rows, lanes=lanes, rounds=8, progress=function.__name__)
+        shared = (Partial(function), self.model.bare, self.trial)
+        found = map_batched(_at_point, shared, rows, lanes=lanes, rounds=8, progress=function.__name__)
         return found.reshape(*self.status.shape, *found.shape[1:])
 
     @memoized
     def _l_curve_points(self) -> Float[Array, "... 4"]:
         points = self._at_each_point(criteria.l_curve)
-        return namespace(points).where(self.converged[..., None], points, np.nan)
+        return xp.where(self.converged[..., None], points, np.nan)
 
     def _strength_axis(self, criterion: str) -> int:
         """Counted from the end."""
@@ -123,8 +123,7 @@ class Scan(Displayed, Pytree):
         return self.names.index(strength) - len(self.names)
 
     def _fields(self, place: tuple[Array, ...]) -> dict[str, Array]:
-        xp = namespace(self.axes, place)
-        return {name: xp.asarray(axis)[at] for name, axis, at in zip(self.names, self.axes, place, strict=True)}
+        return {name: xp.take(axis, at) for name, axis, at in zip(self.names, self.axes, place, strict=True)}
 
     def criterion(self, name: str | None = None, **options: Any) -> Array:
         """A score for each point: lower is better, and a failed fit has NaN.
@@ -145,7 +144,7 @@ class Scan(Displayed, Pytree):
             scores = -self._l_curve_points[..., 2]
         else:
             scores = self._at_each_point(criteria.SCORES[name])
-        return namespace(scores, self.status).where(self.converged, scores, np.nan)
+        return xp.where(self.converged, scores, np.nan)
 
     def _knee(self) -> Array:
         regularizer = self.model.penalizer
@@ -153,7 +152,7 @@ class Scan(Displayed, Pytree):
         roughness = self.penalty / self.axes[axis].reshape(-1, *[1] * (-1 - axis)) ** regularizer.power
         if regularizer.knee_on_l_curve:
             roughness = regularizer.l_curve_height(roughness)
-        misfit, roughness = (namespace(self).where(self.converged, z, np.nan) for z in (self.deviance / 2, roughness))
+        misfit, roughness = (xp.where(self.converged, z, np.nan) for z in (self.deviance / 2, roughness))
         return criteria.knee(misfit, roughness, self.model.spectrum.size, axis)
 
     def _named(self, name: str | None) -> str:
@@ -204,7 +203,7 @@ class Scan(Displayed, Pytree):
         for start in range(0, toys, at_once):
             some = trials.pick(slice(start, start + at_once))
             points = fit_grid(model, some, self.grid, True, None)
-            yield Scan(model=model, trial=some, names=self.names, axes=self.axes, **points._asdict())
+            yield Scan(model=model, trial=some, names=self.names, axes=self.axes, **points)
 
     def l_curve(self) -> LCurve:
         """The L-curve of a scan over the strength alone."""
@@ -222,7 +221,7 @@ class Scan(Displayed, Pytree):
             return scores
         axis = self._strength_axis(name)
         corners = criteria.corners(self._l_curve_points, self.axes[axis], axis)
-        return namespace(scores).where(corners, scores, np.nan)
+        return xp.where(corners, scores, np.nan)
 
     def best(self, criterion: str | None = None, **options: Any) -> Fit:
         """The fit at the lowest point of a `criterion`; the corner of an L-curve is refined between points.
@@ -232,7 +231,6 @@ class Scan(Displayed, Pytree):
         """
         name = self._named(criterion)
         scores = self.choices(name, **options)
-        xp = namespace(scores)
         grid_axes = tuple(range(-len(self.axes), 0))
         lead = scores.shape[: -len(self.axes)]
         cornerless = xp.isnan(scores).all(axis=grid_axes, keepdims=True) & (name == "l_curve")
@@ -242,12 +240,12 @@ class Scan(Displayed, Pytree):
         index = flat.argmin(axis=-1)
         place = xp.unravel_index(index, self.shape)
         fields = self._fields(place)
-        if xp is np and not lead:
+        if not is_traced(scores) and not lead:
             self._check_choice(name, scores, place, cornerless.any())
         if name == "l_curve" and len(self.names) == 1:
             corner = criteria.corner(self._l_curve_points, self.axes[0])
             fields = {self.names[0]: xp.where(xp.isnan(corner), fields[self.names[0]], corner)}
-        params = xp.asarray(self.params).reshape(*lead, math.prod(self.shape), -1)
+        params = self.params.reshape(*lead, math.prod(self.shape), -1)
         start = xp.take_along_axis(params, index[..., None, None], axis=-2)[..., 0, :]
         row = (self.trial._replace(fields=fields), start, xp.isfinite(flat.min(axis=-1)))
         if lead:
@@ -288,14 +286,10 @@ class Scan(Displayed, Pytree):
         save(self, path)
 
 
-@functools.cache
-def _at_point(function: Callable[[Problem, Array], Array]) -> Callable[..., Array]:
-    def at_point(shared: tuple[Model, Trial], row: tuple[Array | None, dict[str, Array], Array]) -> Array:
-        model, trial = shared
-        toy, numbers, x = row
-        return function(trial.pick(toy).problem(model).with_numbers(numbers), x)
-
-    return at_point
+def _at_point(shared: tuple[Callable, Model, Trial], row: tuple[Array | None, dict[str, Array], Array]) -> Array:
+    function, model, trial = shared
+    toy, numbers, x = row
+    return function(trial.pick(toy).problem(model).with_numbers(numbers), x)
 
 
 @compiled

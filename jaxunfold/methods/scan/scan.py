@@ -72,7 +72,7 @@ def scan_trial(
         )
     model = model.with_numbers({name: given for name, given in values.items() if not given.ndim})
     points = fit_grid(model, trial, grid, progress, checkpoint)
-    return Scan(model=model, trial=trial, names=tuple(grid), axes=tuple(grid.values()), **points._asdict())
+    return Scan(model=model, trial=trial, names=tuple(grid), axes=tuple(grid.values()), **points)
 
 
 def _checked_fields(model: Model, fields: dict[str, ArrayLike]) -> dict[str, Array]:
