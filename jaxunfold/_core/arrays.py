@@ -131,9 +131,9 @@ def as_numbers(name: str, value: object, unit: str | None = None) -> Array:
     """`value` in `unit` as float64, unchecked and copied only where it must be. What is masked becomes NaN."""
     numbers = in_unit(name, value, unit)
     # Looking for tracers in a long list would take longer than converting it.
-    is_long = isinstance(numbers, list) and len(numbers) > _LONG_LIST
+    sample = numbers[:1] if isinstance(numbers, list) and len(numbers) > _LONG_LIST else numbers
     try:
-        return (jnp if is_traced(numbers[:1] if is_long else numbers) else np).asarray(numbers, dtype=np.float64)
+        return (jnp if is_traced(sample) else np).asarray(numbers, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be an array of numbers, but is a {type_name(value)}: {error}") from None
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import DTypeLike
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, xp
 from jaxunfold._core.indexes import aligned
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.units import split_unit
@@ -73,5 +73,4 @@ def effective_area(
     variance = parts.variance.sum(axis=0)
     if parts.generated_variance is not None:
         variance = variance * (1 - 2 * share) + share**2 * parts.generated_variance
-    xp = namespace(variance)
     return EffectiveArea(areas * share, areas * xp.sqrt(xp.maximum(variance, 0.0)), binning, unit)

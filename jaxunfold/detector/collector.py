@@ -8,21 +8,21 @@ import operator
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced, namespace, ratio, replace
+from jaxunfold._core.arrays import Array, ArrayLike, is_traced, replace, xp
 from jaxunfold._core.indexes import aligned
 from jaxunfold._core.sparse import Sparse
 from jaxunfold.detector.binning import BinsLike, as_binning
-from jaxunfold.detector.binning.holdout import GROWN, ROLES, STAND_IN
+from jaxunfold.detector.binning.holdout import ROLES, role_factors
 from jaxunfold.detector.binning.lookup import CHUNK
-from jaxunfold.detector.cells import Cells
+from jaxunfold.detector.binning.tree import TreeBinning
 from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
 from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated
-from jaxunfold.detector.matrices import add_at, assemble
+from jaxunfold.detector.matrices import MAX_DENSE_CELLS, add_at, assemble
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.origins import origins_of
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
-from jaxunfold.detector.tally import Tally, Totals
+from jaxunfold.detector.tally import DenseSums, SparseSums, Tally, Totals
 from jaxunfold.errors import InputError
 
 
@@ -33,10 +33,11 @@ class EventCollector:
         self.true_bins = as_binning("true_bins", true_bins)
         self.reco_bins = as_binning("reco_bins", reco_bins)
         self._origins = origins_of(self.true_bins, self.reco_bins.size)
-        self._holdout = self.reco_bins.held_out()
+        self._holdout = self.reco_bins.holdout if isinstance(self.reco_bins, TreeBinning) else None
         # Row 0 takes the events that are lost; the columns repeat for each role in a tree's growth.
         roles = 1 if self._holdout is None else ROLES
-        self._cells = Cells.of_shape((self.reco_bins.size + 1, self._origins.size * roles))
+        shape = (self.reco_bins.size + 1, self._origins.size * roles)
+        self._cells = DenseSums(shape) if shape[0] * shape[1] <= MAX_DENSE_CELLS else SparseSums(shape)
         self._weighted = False
         self._may_have_fakes = False
 
@@ -95,7 +96,6 @@ class EventCollector:
             self._cells.add(origin + offsets, weights)
             return
         # An event is measured with its reco weight, and lost with the rest of its true weight.
-        xp = namespace(origin, offsets, weights, reco_weights)
         measured = xp.where(offsets >= self._cells.shape[1], reco_weights, 0.0)
         lost = xp.where(_is_fake(true), 0.0, (1.0 if weights is None else weights) - measured)
         self._cells.add(origin + offsets, measured)
@@ -106,7 +106,6 @@ class EventCollector:
         if not is_traced(fake) and not fake.any():
             return self._origins.locate(true)
         self._may_have_fakes = True
-        xp = namespace(true, self.true_bins)
         return xp.where(fake, self._origins.size - 1, self._origins.locate([xp.where(fake, 0.0, x) for x in true]))
 
     def parts(
@@ -145,12 +144,15 @@ class EventCollector:
         """The tally without the events that grew a tree; if there is one, also the totals per fine bin with them."""
         events = self._cells.tally()
         origins = np.arange(events.width) % self._origins.size
-        if events.squares is not None and not is_traced(events):
-            _refuse_empty(_measured(events).totals(), origins < self._origins.fine.size)
+        squares = _measured(events).totals().squares
+        if squares is not None and not is_traced(events) and not squares[origins < self._origins.fine.size].any():
+            raise InputError(
+                "no detected event lies inside both true_bins and reco_bins: are they in the events' units?"
+            )
         if self._holdout is None:
             return events, None
         unthinned = events.merged(origins, self._origins.size).totals().first(self._origins.fine.size)
-        return events.scaled(_role_factors(events.sums.sum(axis=0))).merged(origins, self._origins.size), unthinned
+        return events.scaled(role_factors(events.sums.sum(axis=0))).merged(origins, self._origins.size), unthinned
 
     def _generated(self, given: GeneratedLike, selected: Totals, unthinned: Totals | None) -> Generated:
         if unthinned is None:
@@ -164,23 +166,9 @@ class EventCollector:
 
 
 def _is_fake(true: Columns) -> Bool[Array, " event"]:
-    return functools.reduce(operator.or_, map(namespace(true).isnan, true))
+    return functools.reduce(operator.or_, map(xp.isnan, true))
 
 
 def _measured(events: Tally) -> Tally:
     """Without the row of the lost events."""
     return events.transposed().columns(1, events.sums.shape[0]).transposed()
-
-
-def _refuse_empty(measured: Totals, inside: Bool[np.ndarray, " column"]) -> None:
-    if measured.squares is not None and not measured.squares[inside].any():
-        raise InputError("no detected event lies inside both true_bins and reco_bins: are they in the events' units?")
-
-
-def _role_factors(sums: Float[Array, " role*origin"]) -> Float[Array, " role*origin"]:
-    """Hands the weight of the events that grew a tree to their stand-ins, true bin by true bin."""
-    xp = namespace(sums)
-    sums = sums.reshape(ROLES, -1)
-    replaced = (sums[STAND_IN] > 0) & (sums[STAND_IN] + sums[GROWN] > 0)
-    factors = {GROWN: 1.0 - replaced, STAND_IN: 1 + replaced * ratio(sums[GROWN], sums[STAND_IN])}
-    return xp.concatenate([factors.get(role, xp.ones(sums.shape[1])) for role in range(ROLES)])

@@ -8,7 +8,7 @@ from typing import TypeAlias, cast
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_numbers, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_numbers, is_traced, xp
 from jaxunfold._core.indexes import aligned
 from jaxunfold._core.units import split_unit
 from jaxunfold.errors import InputError
@@ -79,7 +79,7 @@ def as_column(
 
 def as_mask(name: str, mask: Events, length: int) -> Bool[Array, " event"]:
     """One boolean for each of `length` events."""
-    array = namespace(mask).asarray(mask)
+    array = xp.asarray(mask)
     if array.dtype == bool and array.shape == (length,) and not np.ma.is_masked(mask):
         return array
     numbers = as_column(name, mask, length)

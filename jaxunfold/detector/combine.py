@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace, ratio, replace
-from jaxunfold._core.sparse import Matrix, Sparse
+from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, is_traced, ratio, replace, xp
+from jaxunfold._core.sparse import Matrix
 from jaxunfold.detector.binning import Binning, Numbered, Stacked
-from jaxunfold.detector.matrices import scale_columns, share_columns, stack
+from jaxunfold.detector.matrices import concatenated, scale_columns, share_columns, stack
 from jaxunfold.detector.outside import Outside
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.errors import InputError
@@ -22,7 +22,7 @@ def join_datasets(responses: Mapping[str, ResponseParts], exposures: Mapping[str
     true_bins = _shared_bins("true_bins", responses, [part.true_bins for part in parts])
     reco_bins = Stacked({name: part.reco_bins for name, part in responses.items()})
     given: list[ArrayLike] = [1.0] * len(parts) if exposures is None else reco_bins.in_order("exposures", exposures)
-    factors = namespace(given).stack([as_floats("exposures", factor, (), positive=True) for factor in given])
+    factors = xp.stack([as_floats("exposures", factor, (), positive=True) for factor in given])
     joined = _below_each_other(parts, factors, true_bins, reco_bins)
     fine_bins = _fine_bins(parts, factors, joined.simulated)
     if fine_bins is None:
@@ -79,12 +79,12 @@ def _on_bins(part: ResponseParts, bins: Binning) -> ResponseParts:
         return part
     old = part.true_bins.in_units_of(bins)
     # A bin that the simulation left empty keeps its column too.
-    spectrum = np.ones(old.size) if part.simulated is None else np.maximum(part.simulated, 1e-100)
+    spectrum = np.ones(old.size) if part.simulated is None else np.maximum(part.simulated, TINY)
     shares = bins.overlap(old) if part.simulated is None else old.shares_in(bins, part.simulated)
     totals = shares @ spectrum
     weights = shares.data * ratio(spectrum[shares.columns], totals[shares.rows])
-    means = Sparse(weights, shares.rows, shares.columns, shares.shape)
-    of_variances = Sparse(ratio(weights**2, shares.data), shares.rows, shares.columns, shares.shape)
+    means = replace(shares, data=weights)
+    of_variances = replace(shares, data=ratio(weights**2, shares.data))
     outside = part.outside
     if outside is not None:
         anchors = np.stack([means @ row for row in outside.anchors])
@@ -105,7 +105,7 @@ def _on_bins(part: ResponseParts, bins: Binning) -> ResponseParts:
 def join_species(responses: Mapping[str, ResponseParts]) -> ResponseParts:
     parts = _parts(responses)
     reco_bins = _shared_bins("reco_bins", responses, [part.reco_bins for part in parts])
-    joined = _side_by_side(dict(zip(responses, parts, strict=True)), reco_bins)
+    joined = _side_by_side(responses, reco_bins)
     if all(part.fine is None for part in parts):
         return joined
     return replace(joined, fine=_side_by_side({name: r.fine or r for name, r in responses.items()}, reco_bins))
@@ -122,9 +122,6 @@ def _side_by_side(responses: Mapping[str, ResponseParts], reco_bins: Binning) ->
             shells = replace(shells, positions=positions, part=np.full(len(positions), number))
         return replace(outside, anchors=_padded(outside.anchors, span, true_bins.size), shells=shells)
 
-    def joined(vectors: list[Array | None]) -> Array | None:
-        return None if any(vector is None for vector in vectors) else namespace(vectors).concatenate(vectors)
-
     spans = enumerate(zip(true_bins.slices.items(), parts, strict=True))
     outside = _joined_outside({name: placed(p.outside, span, k) for k, ((name, span), p) in spans if p.outside})
     variances = _variances(parts)
@@ -135,9 +132,9 @@ def _side_by_side(responses: Mapping[str, ResponseParts], reco_bins: Binning) ->
         stack([part.matrix for part in parts], 1),
         true_bins,
         reco_bins,
-        joined([part.simulated for part in parts]),
+        concatenated([part.simulated for part in parts]),
         None if variances is None else stack(variances, 1),
-        joined([part.generated_variance for part in parts]),
+        concatenated([part.generated_variance for part in parts]),
         outside,
         exposures=exposures,
         probabilities=all(part.probabilities for part in parts),
@@ -174,14 +171,13 @@ def _variances(parts: Sequence[ResponseParts]) -> list[Matrix] | None:
 
 
 def _padded(rows: Float[Array, "row column"], span: slice, size: int) -> Float[Array, "row size"]:
-    return namespace(rows).pad(rows, ((0, 0), (span.start, size - span.stop)))
+    return xp.pad(rows, ((0, 0), (span.start, size - span.stop)))
 
 
 def _joined_outside(outsides: Mapping[str, Outside]) -> Outside | None:
     """The rows of all, which are on the joined bins already, each named after its part."""
     if not outsides:
         return None
-    xp = namespace(list(outsides.values()))
     firsts = np.cumsum([0, *(len(outside.names) for outside in outsides.values())])
     shells = [
         replace(o.shells, row=o.shells.row + k) for o, k in zip(outsides.values(), firsts, strict=False) if o.shells

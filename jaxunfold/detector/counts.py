@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, as_numbers, is_traced, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, as_numbers, is_traced, ratio, replace, xp
 from jaxunfold._core.indexes import is_pandas
 from jaxunfold._core.pytree import Pytree
+from jaxunfold.detector.matrices import add_at
 from jaxunfold.errors import InputError
 
 # These move or add up bins, so they do the same to the variances.
@@ -62,7 +63,6 @@ class Counts(NDArrayOperatorsMixin, Pytree):
     @staticmethod
     def join(parts: Sequence[Counts]) -> Counts:
         """The bins of all parts, one after another."""
-        xp = namespace(parts)
         weighted = any(part.variance is not None for part in parts)
         return Counts(
             xp.concatenate([part.counts for part in parts]),
@@ -76,14 +76,14 @@ class Counts(NDArrayOperatorsMixin, Pytree):
 
     def variances(self) -> Float[Array, "*bin"]:
         """The variance of each count, weighted or not."""
-        return namespace(self.counts).abs(self.counts) if self.variance is None else self.variance
+        return xp.abs(self.counts) if self.variance is None else self.variance
 
     def mean_weights(self) -> Float[Array, "*bin"]:
         """The weight that events would all have, to give each bin its variance. An empty bin takes that of all."""
         filled = self.counts > 0
-        overall = self.variances()[filled].sum() / self.counts[filled].sum() if filled.any() else 1.0
-        usable = filled & (self.variances() > 0)
-        return np.where(usable, self.variances() / np.where(usable, self.counts, 1.0), overall or 1.0)
+        variances = self.variances()
+        overall = ratio(variances[filled].sum(), self.counts[filled].sum())
+        return np.where(filled & (variances > 0), ratio(variances, self.counts), overall or 1.0)
 
     def __repr__(self) -> str:
         return f"Counts({self.counts!r}, variance={self.variance!r}, left_out={self.left_out})"
@@ -122,7 +122,7 @@ class Counts(NDArrayOperatorsMixin, Pytree):
             return self.transpose()
         if name not in _REARRANGING_METHODS | _ADJUSTING or not hasattr(self.counts, name):
             # Read-only, since sorting or filling in place would part the counts from their variances.
-            return getattr(namespace(self).broadcast_to(self.counts, self.counts.shape), name)
+            return getattr(xp.broadcast_to(self.counts, self.counts.shape), name)
 
         def method(array: Array, *arguments: object, **options: object) -> Array:
             return getattr(array, name)(*arguments, **options)
@@ -142,7 +142,7 @@ class Counts(NDArrayOperatorsMixin, Pytree):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any) -> object:
         name = ufunc.__name__
         inputs = tuple(map(_operand, inputs))
-        function = getattr(namespace(inputs), name, ufunc)
+        function: Any = getattr(jnp, name, ufunc) if is_traced(inputs) else ufunc
         # `counts += more` makes new counts. An array that is added to is filled, and counts take its place.
         out = options.pop("out", (None,))[0]
         if method != "__call__":
@@ -164,7 +164,6 @@ class Counts(NDArrayOperatorsMixin, Pytree):
         scales = name in ("multiply", "matmul") or (name == "divide" and inputs[0] is self)
         if name not in ("add", "subtract") and not (scales and len(histograms) == 1):
             return counts
-        xp = namespace(inputs)
         plain = [as_numbers("what counts are combined with", each) for each in inputs if not isinstance(each, Counts)]
         if scales:
             operation = getattr(xp, name)
@@ -174,7 +173,7 @@ class Counts(NDArrayOperatorsMixin, Pytree):
         left_out = getattr(xp, name)(self.left_out, histograms[1].left_out if len(histograms) == 2 else 0.0)
         variance = sum(each.variances() for each in histograms) + xp.zeros_like(counts)
         if name == "add":
-            if all(each.variance is None for each in histograms) and (xp is jnp or (counts >= 0).all()):
+            if all(each.variance is None for each in histograms) and (is_traced(inputs) or (counts >= 0).all()):
                 return self._with(counts, None, left_out)
             variance += sum(xp.maximum(each, 0.0) for each in plain)
         return self._with(counts, variance, left_out)
@@ -205,11 +204,16 @@ class Counts(NDArrayOperatorsMixin, Pytree):
     def _with(self, counts: Array, variance: Array | None, left_out: ArrayLike | None = None) -> Counts | Array:
         if counts.ndim == 0:
             return counts
-        xp = namespace(counts, variance, left_out)
         if variance is not None and not is_traced(counts, variance) and np.array_equal(counts, variance):
             variance = None
         left_out = xp.asarray(self.left_out if left_out is None else left_out, dtype=np.float64)
         return replace(self, counts=counts, variance=variance, left_out=left_out)
+
+
+def gathered(slots: Int[Array, " entry"], sums: Array | None, squares: Array | None, size: int) -> Counts:
+    """Entries added up: slot i + 1 is bin i, and slot 0 is left out. Without `sums`, each entry is one event."""
+    counts = add_at(slots, sums, size + 1)
+    return Counts(counts[1:], None if squares is None else add_at(slots, squares, size + 1)[1:], counts[0])
 
 
 def has_variances(value: object) -> bool:
@@ -235,9 +239,9 @@ def _split(value: Any) -> tuple[Array, Array | None]:
 
 def _operand(value: Any) -> Any:
     """What counts are combined with, in the order of its bins and with its variances."""
-    if _is_counts(value) or not (has_variances(value) or is_pandas(value)):
-        return value
-    return Counts(value) if has_variances(value) else as_floats("what counts are combined with", value)
+    if has_variances(value):
+        return value if _is_counts(value) else Counts(value)
+    return as_floats("what counts are combined with", value) if is_pandas(value) else value
 
 
 def _is_counts(value: object) -> bool:

@@ -8,10 +8,10 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace, ratio
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, ratio, xp
 from jaxunfold.detector.binning import BinsLike, Grid, as_binning, finite_edges
-from jaxunfold.detector.fine import fine_ways
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one
+from jaxunfold.detector.origins import fine_ways
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.errors import InputError
 
@@ -93,7 +93,7 @@ def _evaluate(
     values = as_floats(name, function(x) if callable(function) else function, nonnegative=True, unit=unit)
     if values.shape not in ((), x.shape):
         raise InputError(f"{name} must be a number or a function of the true value, but has shape {values.shape}")
-    return namespace(values).broadcast_to(values, x.shape)
+    return xp.broadcast_to(values, x.shape)
 
 
 def _cdf_of(spread: object) -> Callable[[Array], ArrayLike] | None:
@@ -107,7 +107,8 @@ def _enough_points(resolution: Resolution, grid: Grid) -> int:
     spread = resolution(grid.centers) if callable(resolution) else resolution
     if _cdf_of(spread) is not None or is_traced(spread, grid):
         return _USUAL_POINTS
-    per_bin = np.max(grid.widths / np.maximum(_evaluate("resolution", spread, grid.centers, grid.units[0]), 1e-300))
+    sigmas = _evaluate("resolution", spread, grid.centers, grid.units[0])
+    per_bin = np.max(grid.widths / np.maximum(sigmas, grid.widths / MAX_POINTS))
     return int(np.clip(np.ceil(2 * per_bin), _FEWEST_POINTS, MAX_POINTS))
 
 
@@ -124,12 +125,11 @@ def _smear(
         z = (y - x) / as_floats("resolution", _evaluate("resolution", spread, x, unit), positive=True)
         below = _normal_cdf(z)
         above = _normal_cdf(-z)
-    xp = namespace(below, above, reco_edges)
     is_open = xp.isinf(reco_edges)[:, None]
     below = xp.where(is_open, reco_edges[:, None] > 0, below)
     above = xp.where(is_open, reco_edges[:, None] < 0, above)
     shares = xp.where(below[:-1] > 0.5, above[:-1] - above[1:], below[1:] - below[:-1])
-    if xp is np and (falling := shares < -1e-12).any():
+    if not is_traced(shares) and (falling := shares < -1e-12).any():
         raise InputError(f"the CDF of resolution must rise, but falls in reco {name_bins(falling.any(axis=1))}")
     return xp.maximum(shares, 0.0)
 

@@ -1,26 +1,92 @@
-"""The user's totals of generated events, where a response is made from the selected ones."""
+"""The totals of generated events, where a response is made from the selected ones."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, name_bins, ratio
-from jaxunfold.detector.binning import Binning
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, ratio
+from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.units import convert, split_unit
+from jaxunfold.detector.binning import Binning, BinsLike, Grid, as_binning
 from jaxunfold.detector.histograms import is_histogram, read_histogram
 from jaxunfold.detector.measured import CountsLike, as_measured
-from jaxunfold.detector.power_law import GeneratedPowerLaw
 from jaxunfold.detector.tally import Totals
 from jaxunfold.errors import InputError
 
-GeneratedLike: TypeAlias = CountsLike | GeneratedPowerLaw
+# Gauss-Legendre points in ln E, which integrate a smooth weight over a decade to rounding.
+_POINTS = 24
+
 
 # Split tracks and chance lift an efficiency a little above 1. More than this, by three standard deviations, is a
 # mistake in the weights or the axis.
 _HIGHEST_EFFICIENCY = 1.2
+
+
+class GeneratedPowerLaw(Pytree):
+    """A simulation of `events` events, drawn from dN/dE ~ E^-index, as its header tells. Pass it as `generated`.
+
+    A bin from a to b holds `events * (b^s - a^s) / (high^s - low^s)` of them, with s = 1 - index.
+
+    Args:
+        index: 2.7 for E^-2.7. CORSIKA's headers hold its negative.
+        energy_range: (low, high), as quantities or in the unit of the true bins.
+        events: the number generated, of all runs together, and counting each reuse of a shower.
+        weights: the function of the energy that gave the selected events their `weights`, if they have any. It is
+            called with plain numbers in the unit of the true bins.
+    """
+
+    index: Float[Array, ""]
+    energy_range: Float[Array, " 2"]
+    events: Float[Array, ""]
+    unit: str | None = eqx.field(static=True)
+    weights: Callable[[Array], ArrayLike] | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        index: ArrayLike,
+        energy_range: ArrayLike,
+        events: ArrayLike,
+        weights: Callable[[Array], ArrayLike] | None = None,
+    ):
+        self.index = as_floats("index", index, ())
+        if self.index < 0:
+            raise InputError(f"index is {self.index:g}, a rising spectrum: for E^{self.index:g} pass {-self.index:g}")
+        self.unit = split_unit(energy_range, "energy_range")[1]
+        self.energy_range = as_floats("energy_range", energy_range, (2,), positive=True, unit=self.unit)
+        if self.energy_range[0] >= self.energy_range[1]:
+            raise InputError(f"energy_range must be (low, high), but is {self.energy_range.tolist()}")
+        self.events = as_floats("events", events, (), positive=True)
+        if not (weights is None or callable(weights)):
+            raise InputError("weights must be the function that gives an event's weight from its energy")
+        self.weights = weights
+
+    def totals(self, bins: BinsLike) -> Float[Array, " bin"]:
+        """The expected number of generated events, or the sum of their weights, in each bin of the energy."""
+        from scipy.special import exprel
+
+        grid = as_binning("bins", bins)
+        if not isinstance(grid, Grid) or grid.ndim != 1:
+            raise InputError("a power law gives the generated totals only for true bins along one axis, the energy")
+        low, high = np.asarray(convert("energy_range", self.energy_range, self.unit, grid.units[0]))
+        logarithms = np.log(np.clip(grid.edges, low, high) / low)
+        starts = logarithms[:-1]
+        lengths = np.diff(logarithms)
+        slope = 1 - self.index
+        norm = self.events / (np.log(high / low) * exprel(slope * np.log(high / low)))
+        if self.weights is None:
+            return norm * np.exp(slope * starts) * lengths * exprel(slope * lengths)
+        nodes, shares = np.polynomial.legendre.leggauss(_POINTS)
+        points = starts + lengths * (nodes[:, None] + 1) / 2
+        weights = as_floats("the weights of the power law", self.weights(low * np.exp(points)), nonnegative=True)
+        return norm * lengths / 2 * (shares @ (weights * np.exp(slope * points)))
+
+
+GeneratedLike: TypeAlias = CountsLike | GeneratedPowerLaw
 
 
 class Generated(NamedTuple):

@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol, TypeGuard
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, as_floats, is_traced
+from jaxunfold._core.arrays import Array, as_floats, is_traced, replace
 from jaxunfold._core.units import type_name
 from jaxunfold.detector.binning import Binning, Boxes, Grid
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.matrices import add_at
+from jaxunfold.detector.binning.lookup import numbers_with_flow
+from jaxunfold.detector.counts import Counts, gathered
 from jaxunfold.detector.tally import Totals
 from jaxunfold.errors import InputError, warn
 
@@ -49,10 +49,6 @@ class Histogram(NamedTuple):
     variances: Float[Array, "*bin"] | None
     edges: list[np.ndarray | None]
 
-    @property
-    def inner(self) -> tuple[slice, ...]:
-        return (slice(1, -1),) * self.values.ndim
-
     def own_bins(self, like: Binning) -> tuple[Grid, Totals] | None:
         """Its bins, with the flow bins as open ones, and their contents; None unless its axes are those of `like`."""
         axes = [edges for edges in self.edges if edges is not None]
@@ -65,23 +61,19 @@ class Histogram(NamedTuple):
     def counts(self, name: str, bins: Binning) -> Counts:
         """The contents in `bins`, each of which must be one or several of the histogram's."""
         if (own := self.own_bins(bins)) is not None and isinstance(bins, Boxes):
+            grid, contents = own
             try:
-                groups = bins.groups_of(own[0])
+                groups = bins.groups_of(grid)
             except InputError as error:
                 raise InputError(f"{name} has other bin edges than the response: {error}") from None
-            slots = own[1].mapped(lambda part: add_at(groups + 1, part, bins.size + 1))
-            left_out = slots.sums[0]
-            totals = slots.mapped(lambda part: part[1:])
         else:
-            shape = self.values[self.inner].shape
+            shape = tuple(length - 2 for length in self.values.shape)
             if shape != bins.shape and (isinstance(bins, Boxes) or np.prod(shape) != bins.size):
                 raise InputError(f"{name} must have {bins.shape} bins, like the response, but has {shape}")
-            flow = np.array(self.values)
-            flow[self.inner] = 0
-            left_out = flow.sum()
-            totals = Totals(self.values, self.variances).mapped(lambda part: part[self.inner].ravel())
-        unweighted = totals.squares is None or np.array_equal(totals.squares, totals.sums)
-        return Counts(totals.sums, None if unweighted else totals.squares, left_out)
+            groups = numbers_with_flow(shape)
+            contents = Totals(self.values, self.variances).mapped(np.ravel)
+        counts = gathered(groups + 1, *contents, bins.size)
+        return replace(counts, variance=None) if np.array_equal(counts.variances(), counts.counts) else counts
 
 
 def is_histogram(value: object) -> TypeGuard[HistogramLike]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace, ratio
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, ratio, replace, xp
 from jaxunfold._core.sparse import Matrix, Sparse, dense
 from jaxunfold.errors import InputError
 
@@ -19,7 +20,7 @@ def add_at(index: Int[Array, " entry"], values: Float[Array, " entry"] | None, s
     """The sum of `values`, or the number of entries, at each index."""
     if not is_traced(index, values):
         return np.bincount(index, values, size).astype(np.float64, copy=False)
-    return namespace(index, values).zeros(size).at[index].add(1.0 if values is None else values)
+    return jnp.zeros(size).at[index].add(1.0 if values is None else values)
 
 
 def shares_of(groups: Int[np.ndarray, " entry"], amounts: Float[Array, " entry"]) -> Float[Array, " entry"]:
@@ -72,7 +73,7 @@ def assemble(cells: Float[Sparse, "row column"], *, sparse: bool = False) -> Flo
 def scale_columns(matrix: Float[Matrix, "row column"], factors: Float[Array, " column"]) -> Float[Matrix, "row column"]:
     if not isinstance(matrix, Sparse):
         return matrix * factors
-    return Sparse(matrix.data * factors[matrix.columns], matrix.rows, matrix.columns, matrix.shape)
+    return replace(matrix, data=matrix.data * factors[matrix.columns])
 
 
 def merge_columns(
@@ -97,12 +98,16 @@ def share_columns(matrix: Float[Matrix, "row column"], shares: Float[Sparse, "ne
     return matrix @ dense(shares).T
 
 
+def concatenated(vectors: Sequence[Array | None]) -> Array | None:
+    """None if any is unknown."""
+    return None if any(vector is None for vector in vectors) else xp.concatenate(vectors)
+
+
 def stack(matrices: Sequence[Matrix], axis: int) -> Matrix:
     """The matrices below each other (axis 0) or side by side (axis 1)."""
     if not any(isinstance(matrix, Sparse) for matrix in matrices):
-        return namespace(matrices).concatenate(matrices, axis)
-    count = len(matrices)
-    pattern = Sparse(np.ones(count), np.zeros(count, int), np.arange(count), (1, count))
+        return xp.concatenate(matrices, axis)
+    pattern = entries(np.ones((1, len(matrices))))
     lengths = [matrix.shape[axis] for matrix in matrices]
     across = [matrices[0].shape[1 - axis]]
     parts = list(map(entries, matrices))
@@ -111,7 +116,6 @@ def stack(matrices: Sequence[Matrix], axis: int) -> Matrix:
 
 def blocks(pattern: Sparse, parts: Sequence[Sparse], heights: Sequence[int], widths: Sequence[int]) -> Sparse:
     """A block matrix, in which entry k of `pattern` stands for itself times `parts[k]`."""
-    xp = namespace(parts)
     sizes = [len(part.data) for part in parts]
     tops = np.cumsum([0, *heights])
     lefts = np.cumsum([0, *widths])

@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, namespace, ratio
+from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, ratio, replace, xp
 from jaxunfold._core.sparse import Matrix, Sparse, dense
 from jaxunfold.detector.binning import Binning, BinsLike, Grid, Numbered
-from jaxunfold.detector.binning.boxes import side_of
+from jaxunfold.detector.binning.grid import side_of
 from jaxunfold.detector.counts import Counts, has_variances
 from jaxunfold.detector.generated import GeneratedLike, as_generated
 from jaxunfold.detector.histograms import HistogramLike, read_histogram
@@ -63,9 +63,8 @@ def normalise(
 
 def _without_negative_cells(sums: Float[Matrix, "reco column"], quiet: bool) -> Float[Matrix, "reco column"]:
     """Negative expected counts have no likelihood: the rest of its column pays for a negative cell."""
-    xp = namespace(sums)
     values = sums.data if isinstance(sums, Sparse) else sums
-    if xp is np:
+    if not is_traced(sums):
         if not (values < 0).any():
             return sums
         if not quiet:
@@ -79,7 +78,7 @@ def _without_negative_cells(sums: Float[Matrix, "reco column"], quiet: bool) -> 
                 "Wider bins or more simulation avoid negative cells"
             )
     clipped = xp.where(values < 0, 0.0, values)
-    clipped = Sparse(clipped, sums.rows, sums.columns, sums.shape) if isinstance(sums, Sparse) else clipped
+    clipped = replace(sums, data=clipped) if isinstance(sums, Sparse) else clipped
     return scale_columns(clipped, ratio(xp.maximum(sums.sum(axis=0), 0.0), clipped.sum(axis=0)))
 
 

@@ -7,17 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, is_traced, namespace, replace
+from jaxunfold._core.arrays import Array, is_traced, replace, xp
 from jaxunfold.detector.binning import BinsLike, Boxes, Grid, Slices, as_binning
 from jaxunfold.detector.binning.edges import snapped
-from jaxunfold.detector.fine import MAX_FINE_BINS, fine_ways
 from jaxunfold.detector.matrices import add_at
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.migrations import normalise
-from jaxunfold.detector.outside import FAKES, OUTSIDE_UNCERTAINTY, FeedIn, Outside
+from jaxunfold.detector.origins import fine_ways
+from jaxunfold.detector.outside import FAKES, OUTSIDE_UNCERTAINTY, FeedIn, Outside, Surroundings, gather_shells
 from jaxunfold.detector.parts import ResponseParts
-from jaxunfold.detector.shells import Surroundings, gather_shells
-from jaxunfold.detector.tally import Tally, Totals
+from jaxunfold.detector.tally import MAX_FINE_BINS, Tally, Totals
 from jaxunfold.errors import InputError
 
 
@@ -52,10 +51,13 @@ def rebin(response: ResponseParts, true_bins: BinsLike, spectrum: CountsLike | N
 
     migrations = Tally(source.matrix, source.variance).scaled(generated)
     totals = Totals(generated, None if source.generated_variance is None else source.generated_variance * generated**2)
-    sources = [_cut_off(migrations, old, inside)]
+    count = int(np.count_nonzero(~inside))
+    cut_off = migrations.merged(np.where(inside, -1, np.cumsum(~inside) - 1), count)
+    sources = _Sources(cut_off, np.asarray(old.midpoints)[~inside], np.ones(count, bool), [""] * count)
     if source.outside is not None:
-        sources.append(_from_outside(source.outside, old, generated))
-    beyond, feed_in = _feed_in(sources, bins, source)
+        sources = _with_outside(sources, source.outside, old, generated)
+    ways = fine_ways(bins, source.reco_bins.size)
+    beyond, feed_in = _feed_in(sources, Surroundings(bins, ways), source)
 
     def merged(new: Boxes) -> ResponseParts:
         groups = new.parents(old)
@@ -63,18 +65,12 @@ def rebin(response: ResponseParts, true_bins: BinsLike, spectrum: CountsLike | N
         parts = normalise(migrations.merged(groups, new.size).beside(beyond), kept, new, source.reco_bins, feed_in)
         return replace(parts, exposures=source.exposures, probabilities=parts.probabilities and source.probabilities)
 
-    fine = _fine_bins(old, bins, inside, fine_ways(bins, source.reco_bins.size))
+    fine = _fine_bins(old, bins, inside, ways)
     return replace(merged(bins), fine=merged(fine) if fine.size > bins.size else None)
 
 
-def _cut_off(migrations: Tally, old: Boxes, inside: Bool[np.ndarray, " old"]) -> _Sources:
-    count = np.count_nonzero(~inside)
-    events = migrations.merged(np.where(inside, -1, np.cumsum(~inside) - 1), int(count))
-    return _Sources(events, np.asarray(old.midpoints)[~inside], np.ones(count, bool), [""] * count)
-
-
-def _from_outside(outside: Outside, old: Boxes, generated: Float[Array, " old"]) -> _Sources:
-    """The shells, and as one column each the rows that have none."""
+def _with_outside(cut_off: _Sources, outside: Outside, old: Boxes, generated: Float[Array, " old"]) -> _Sources:
+    """The bins that are `cut_off`, then as one column each the rows that have no shells, then the shells."""
     sides = np.array(
         [next((k for k, side in enumerate(old.sides) if name.endswith(side)), -1) for name in outside.names]
     )
@@ -89,22 +85,24 @@ def _from_outside(outside: Outside, old: Boxes, generated: Float[Array, " old"])
         events = events.beside(Tally(shells.counts.T, shells.variance.T))
         positions = np.vstack([positions, shells.positions])
         rows = np.append(rows, shells.row)
-    return _Sources(events, positions, sides[rows] >= 0, [names[row] for row in rows])
+    return _Sources(
+        cut_off.events.beside(events),
+        np.vstack([cut_off.positions, positions]),
+        np.append(cut_off.has_side, sides[rows] >= 0),
+        cut_off.names + [names[row] for row in rows],
+    )
 
 
-def _feed_in(sources: list[_Sources], bins: Boxes, source: ResponseParts) -> tuple[Tally, FeedIn]:
-    """The sources added up by their side of the new `bins`."""
-    events = sources[0].events if len(sources) == 1 else sources[0].events.beside(sources[1].events)
-    positions = np.vstack([each.positions for each in sources])
-    has_side = np.concatenate([each.has_side for each in sources])
-    surroundings = Surroundings(bins, fine_ways(bins, source.reco_bins.size))
+def _feed_in(sources: _Sources, surroundings: Surroundings, source: ResponseParts) -> tuple[Tally, FeedIn]:
+    """The sources added up by their side of the new bins."""
+    events, positions, has_side, prefixes = sources
     shell = np.zeros(len(has_side), int)
     shell[has_side] = surroundings.locate(list(positions[has_side].T))
     sides = np.where(has_side, surroundings.sides[shell], -1).tolist()
-    keys = list(zip([name for each in sources for name in each.names], sides, strict=True))
+    keys = list(zip(prefixes, sides, strict=True))
     distinct = sorted(set(keys))
     row = np.array([distinct.index(key) for key in keys], int)
-    names = tuple(name + bins.sides[side] if side >= 0 else name for name, side in distinct)
+    names = tuple(name + surroundings.bins.sides[side] if side >= 0 else name for name, side in distinct)
     shells = None
     if has_side.any() and not is_traced(events) and surroundings.fits(source.reco_bins.size):
         shells = gather_shells(events.scaled(1.0 * has_side), shell, row, positions)
@@ -117,7 +115,6 @@ def _feed_in(sources: list[_Sources], bins: Boxes, source: ResponseParts) -> tup
 def _uncertainties(names: tuple[str, ...], old: Outside | None) -> Float[Array, " row"]:
     """Those of the rows of the same names. A new side gets the largest of the other sides'."""
     known = {} if old is None else dict(zip(old.names, old.uncertainty, strict=True))
-    xp = namespace(known)
     usual = xp.max(
         xp.array([value for name, value in known.items() if not name.endswith(FAKES)] or [OUTSIDE_UNCERTAINTY])
     )

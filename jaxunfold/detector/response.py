@@ -23,8 +23,7 @@ from jaxunfold.detector.matrices import as_matrix
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.migrations import AxisNames, from_histogram, from_migrations
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, Outside
-from jaxunfold.detector.parts import ResponseParts, bins_of
-from jaxunfold.detector.probabilities import check_probabilities
+from jaxunfold.detector.parts import ResponseParts, bins_of, check_probabilities
 from jaxunfold.detector.rebin import rebin
 from jaxunfold.detector.soft import from_soft_events
 from jaxunfold.errors import InputError

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, xp
 from jaxunfold._core.indexes import aligned
 from jaxunfold._core.units import split_unit
 from jaxunfold.detector.binning import Binning, BinsLike, Boxes, Grid, as_binning
@@ -70,7 +70,6 @@ def from_soft_events(
     if not is_traced(passing) and np.any((passing < 0) | (passing > 1)):
         raise InputError("detected must be a mask, or probabilities between 0 and 1")
     y = reco_binning.columns("reco", reco, passing > 0)
-    xp = namespace(y, passing)
     measured = _shares(reco_binning, [xp.where(xp.isfinite(each), each, 0.0) for each in y], width) * passing[:, None]
     generated = _true_shares(true_binning, x, true_width) * w[:, None]
     # An event is taken to fall into one cell, with its shares as probabilities, as it will once binned hard.
@@ -82,10 +81,9 @@ def from_soft_events(
 def _true_shares(bins: Binning, true: Columns, width: ArrayLike | None) -> Float[Array, "event origin"]:
     """In the true bins, the sides and the fakes. The last are left off where no event is known to lie there."""
     _check_size(len(true[0]), bins.size)
-    xp = namespace(bins, true, width)
-    fake = namespace(true).isnan(namespace(true).stack(true)).any(axis=0)
+    fake = xp.isnan(xp.stack(true)).any(axis=0)
     has_fakes = is_traced(fake) or fake.any()
-    true = [namespace(true).where(fake, 0.0, x) for x in true]
+    true = [xp.where(fake, 0.0, x) for x in true]
     if width is None:
         index = bins.locate_or_side(true)
         outside = has_fakes or is_traced(index) or np.any(index >= bins.size)
@@ -105,7 +103,6 @@ def _true_shares(bins: Binning, true: Columns, width: ArrayLike | None) -> Float
 def _shares(bins: Boxes, columns: Columns, width: ArrayLike) -> Float[Array, "event bin"]:
     _check_size(len(columns[0]), bins.size)
     scales = _scales(bins, width)
-    xp = namespace(bins, columns, scales)
     leading, last = bins.runs
     across = xp.ones((len(columns[0]), 1))
     for edges, x, scale in zip(leading, columns, scales, strict=False):
@@ -128,7 +125,6 @@ def _scales(bins: Boxes, width: ArrayLike) -> list[Array]:
 
 def _along(edges: Float[Array, " edge"], x: Float[Array, " event"], scale: Array) -> Float[Array, "event bin"]:
     """The difference of two logistic steps, as a product that stays positive far from the bin."""
-    xp = namespace(edges, x, scale)
     is_open = xp.isinf(edges)
     edges = xp.where(is_open, 0.0, edges)
     z = (x[:, None] - edges) / scale

@@ -8,9 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, is_traced
 from jaxunfold._core.sparse import Matrix, Sparse
-from jaxunfold.detector.matrices import merge_columns, scale_columns, stack
+from jaxunfold.detector.matrices import MAX_DENSE_CELLS, add_at, assemble, merge_columns, scale_columns, stack
+from jaxunfold.errors import InputError
+
+# Past these sizes a fit takes seconds: it factors a matrix of bins squared, and multiplies one of cells.
+MAX_FINE_BINS = 1024
+MAX_FINE_CELLS = 4_000_000
+# The effective number of measured events that a part or a shell needs: with fewer its error is over 30%.
+LEAST_EVENTS = 10
+# Sparse cells are sorted once so many events wait, which take 100 MB.
+_MOST_WAITING = 4_000_000
 
 
 class Totals(NamedTuple):
@@ -67,3 +76,58 @@ class Tally(NamedTuple):
 
     def totals(self) -> Totals:
         return Totals(self.sums.sum(axis=0), None if self.squares is None else self.squares.sum(axis=0))
+
+
+class DenseSums:
+    """A tally that is filled chunk by chunk. The cells of its matrix of `shape` are numbered row by row."""
+
+    def __init__(self, shape: tuple[int, int]):
+        self.shape = shape
+        self.sums = np.zeros(shape[0] * shape[1])
+        self.squares = np.zeros(len(self.sums))
+        # Unweighted events add the same to both, so they are added once.
+        self.unweighted = np.zeros(len(self.sums))
+
+    def add(self, cells: Int[Array, " event"], weights: Float[Array, " event"] | None) -> None:
+        """Adds each event's weight, or 1, to its cell."""
+        if is_traced(cells, weights, self.sums):
+            self.sums = self.sums + add_at(cells, weights, len(self.sums))
+            self.squares = self.squares + add_at(cells, None if weights is None else weights**2, len(self.sums))
+        elif weights is None:
+            np.add.at(self.unweighted, cells, 1.0)
+        else:
+            np.add.at(self.sums, cells, weights)
+            np.add.at(self.squares, cells, weights * weights)
+
+    def tally(self) -> Tally:
+        return Tally(*((part + self.unweighted).reshape(self.shape) for part in (self.sums, self.squares)))
+
+
+class SparseSums:
+    """`DenseSums` for a huge matrix. It keeps only the cells that events have reached."""
+
+    def __init__(self, shape: tuple[int, int]):
+        self.shape = shape
+        self.parts: list[tuple[Array, Array, Array]] = [(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))]
+        self.waiting = 0
+
+    def add(self, cells: Int[Array, " event"], weights: Float[Array, " event"] | None) -> None:
+        if is_traced(cells, weights):
+            raise InputError(f"a response from traced events is limited to {MAX_DENSE_CELLS:,} cells")
+        weights = np.ones(len(cells)) if weights is None else weights.copy()
+        self.parts.append((cells, weights, weights**2))
+        self.waiting += len(cells)
+        if self.waiting > max(_MOST_WAITING, len(self.parts[0][0])):
+            self._compact()
+
+    def _compact(self) -> None:
+        cells, sums, squares = map(np.concatenate, zip(*self.parts, strict=True))
+        cells, index = np.unique(cells, return_inverse=True)
+        self.parts = [(cells, add_at(index, sums, len(cells)), add_at(index, squares, len(cells)))]
+        self.waiting = 0
+
+    def tally(self) -> Tally:
+        self._compact()
+        cells, sums, squares = self.parts[0]
+        rows, columns = np.divmod(cells, self.shape[1])
+        return Tally(*(assemble(Sparse(part, rows, columns, self.shape)) for part in (sums, squares)))

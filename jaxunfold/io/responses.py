@@ -11,9 +11,9 @@ from jaxtyping import Shaped
 
 from jaxunfold._core.arrays import ArrayLike
 from jaxunfold.detector.binning import Binning
+from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.events import ResponseBuilder
 from jaxunfold.detector.matrices import above_one
-from jaxunfold.detector.measured import Measured
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.io.binned import read_histogram, read_matrix
@@ -136,7 +136,7 @@ def count_events(
     weights: Column | None = None,
     rows: int = CHUNK_ROWS,
     **layout: Unpack[Layout],
-) -> Measured:
+) -> Counts:
     """`response.count` for a table of any length. The arguments are as for `response_from_events`."""
     counts = np.zeros(response.shape[0])
     variance = np.zeros(response.shape[0])
@@ -147,7 +147,7 @@ def count_events(
         counts += chunk.counts
         variance += chunk.counts if chunk.variance is None else chunk.variance
         left_out += float(chunk.left_out)
-    return Measured(counts, None if np.array_equal(variance, counts) else variance, left_out)
+    return Counts(counts, None if np.array_equal(variance, counts) else variance, left_out)
 
 
 def _chunks(

@@ -1,10 +1,8 @@
 """Rules that sort events into numbered bins."""
 
-from jaxunfold.detector.binning.base import Binning
-from jaxunfold.detector.binning.boxes import Boxes
+from jaxunfold.detector.binning.base import Binning, Numbered
 from jaxunfold.detector.binning.edges import finite_edges, is_logarithmic, subdivide
-from jaxunfold.detector.binning.grid import BinsLike, Grid, as_binning
-from jaxunfold.detector.binning.numbered import Numbered
+from jaxunfold.detector.binning.grid import BinsLike, Boxes, Grid, as_binning
 from jaxunfold.detector.binning.slices import Slices
 from jaxunfold.detector.binning.stacked import Stacked
 

@@ -1,22 +1,22 @@
-"""What every binning provides."""
+"""What every binning provides, and the plainest one: bins that have only numbers."""
 
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from typing import TypeAlias
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, namespace
+from jaxunfold._core.arrays import Array, is_traced, xp
 from jaxunfold._core.indexes import aligned
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import Sparse
-from jaxunfold.detector.binning.holdout import Holdout
 from jaxunfold.detector.columns import Columns, Events, Units, as_column, as_columns
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.matrices import add_at
+from jaxunfold.detector.counts import Counts, gathered
 from jaxunfold.errors import InputError
 
 # An array of so many numbers takes 80 MB.
@@ -29,7 +29,8 @@ Lines: TypeAlias = tuple[np.ndarray, Array]
 class Binning(Pytree):
     """Sorts events into the bins 0 to `size` - 1.
 
-    A subclass provides `size` and `locate`. The other members have defaults that suit bins without edges.
+    A subclass provides `size` and `locate`, and may have the `labels` and `units` of its axes. The other members have
+    defaults that suit bins without edges.
     """
 
     @property
@@ -54,12 +55,12 @@ class Binning(Pytree):
     @property
     def axis_labels(self) -> tuple[str, ...]:
         """The name of each axis, or "" where it has none."""
-        return ("",) * self.ndim
+        return getattr(self, "labels", None) or ("",) * self.ndim
 
     @property
     def axis_units(self) -> Units:
         """The unit of each axis, or None where it has none."""
-        return (None,) * self.ndim
+        return getattr(self, "units", None) or (None,) * self.ndim
 
     @property
     def species(self) -> tuple[Binning, ...]:
@@ -137,13 +138,11 @@ class Binning(Pytree):
     def count(self, x: Events, weights: Events | None = None) -> Counts:
         """The number of events, or their summed weights, in each bin."""
         if weights is None:
-            sums = add_at(self.index(x) + 1, None, self.size + 1)
-            return Counts(sums[1:], None, sums[0])
+            return gathered(self.index(x) + 1, None, None, self.size)
         x, weights = aligned(events=x, weights=weights)
         slots = self.index(x) + 1
         column = as_column("weights", weights, len(slots))
-        sums = add_at(slots, column, self.size + 1)
-        return Counts(sums[1:], add_at(slots, column**2, self.size + 1)[1:], sums[0])
+        return gathered(slots, column, column**2, self.size)
 
     @property
     def sides(self) -> tuple[str, ...]:
@@ -158,11 +157,7 @@ class Binning(Pytree):
     def locate_or_side(self, columns: Columns) -> Int[Array, " event"]:
         """The bin of each event; for one outside, `size` plus the number of its side."""
         index = self.locate(columns)
-        return namespace(index).where(index < 0, self.size, index)
-
-    def held_out(self) -> Holdout | None:
-        """The events that these bins were fitted to, which a response must not use."""
-        return None
+        return xp.where(index < 0, self.size, index)
 
     def _no_overlap(self, other: Binning) -> InputError:
         own, others = (f"{type(each).__name__} of {each.size} bins, ndim {each.ndim}" for each in (self, other))
@@ -170,3 +165,47 @@ class Binning(Pytree):
             f"the bins ({own}) cannot be made from the others ({others}): both must have edges along the same "
             "axes, or be the same bins"
         )
+
+
+class Numbered(Binning):
+    """Bins that have numbers but no edges. An event is the number of its bin.
+
+    `names` are the labels of the DataFrame that a response was made from, by which a Series is put in order.
+    """
+
+    bins: int = eqx.field(static=True)
+    names: tuple[str, ...] | None = eqx.field(static=True)
+
+    def __init__(self, size: int, names: Sequence[str] | None = None):
+        if not isinstance(size, int | np.integer) or not 0 < size <= MAX_BINS:
+            raise InputError(f"the number of bins must be a whole number from 1 to {MAX_BINS:,}, not {size}")
+        self.bins = int(size)
+        self.names = None if names is None else tuple(names)
+
+    @property
+    def size(self) -> int:
+        return self.bins
+
+    def subdivided(self, ways: int) -> Numbered:
+        return Numbered(self.size * ways)
+
+    def overlap(self, other: Binning) -> Float[Sparse, "bin other_bin"]:
+        """`other` must be these bins, or `subdivided` ones."""
+        if not isinstance(other, Numbered) or other.size % self.size:
+            raise self._no_overlap(other)
+        parts = np.arange(other.size)
+        return Sparse(np.ones(other.size), parts // (other.size // self.size), parts, (self.size, other.size))
+
+    def columns(
+        self, name: str, x: Events, detected: Bool[Array, " event"] | None = None, *, nan: bool = False
+    ) -> list[Float[Array, " event"]]:
+        (numbers,) = super().columns(name, x, detected, nan=nan)
+        if not is_traced(numbers, detected):
+            fractional = numbers > np.floor(numbers)
+            if np.any(fractional if detected is None else fractional & detected):
+                raise InputError(f"these bins have no edges, so {name} must be bin numbers: give edges instead")
+        return [numbers]
+
+    def locate(self, columns: Columns) -> Int[Array, " event"]:
+        (numbers,) = columns
+        return xp.where((numbers >= 0) & (numbers < self.size), numbers, -1).astype(np.intp)

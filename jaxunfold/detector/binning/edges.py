@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, namespace
-from jaxunfold._core.indexes import is_pandas
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, xp
 from jaxunfold._core.sparse import Sparse
 from jaxunfold._core.units import split_unit
 from jaxunfold.errors import InputError
@@ -15,13 +14,16 @@ from jaxunfold.errors import InputError
 # rounding to four digits where that is no more than ten times as much.
 ROUNDING = 1e-3
 _FOUR_DIGITS = 5e-4
+# A coordinate may be in any unit, so ln x is cut off only near the end of float64.
+_SMALLEST = 1e-300
 
 
 def as_edges(name: str, values: object, unit: str | None = None) -> tuple[Float[Array, " edge"], str | None]:
     """Checked edges and their unit, which is `unit` or else their own."""
-    unit = unit or split_unit(values, name)[1]
-    # Edges that rise are in order, whatever their index says.
-    in_order = is_pandas(values) and values.ndim == 1 and values.is_monotonic_increasing
+    if type(values) is not np.ndarray or values.dtype.kind not in "fiu":
+        unit = unit or split_unit(values, name)[1]
+    # A Series of edges that rise is in order, whatever its index says.
+    in_order = getattr(values, "is_monotonic_increasing", False)
     edges = as_floats(name, values, (None,), infinite=True, unit=unit, per_bin=not in_order)
     if len(edges) < 2:
         raise InputError(f"{name} must hold at least two edges, but holds {len(edges)}")
@@ -39,29 +41,30 @@ def as_edges(name: str, values: object, unit: str | None = None) -> tuple[Float[
 
 def is_logarithmic(edges: Float[ArrayLike, " edge"]) -> Bool[Array, ""]:
     """Whether the finite edges are positive, and closer to equally spaced in ln x than in x."""
-    xp = namespace(edges)
     x = xp.asarray(edges, dtype=float)
     finite = xp.isfinite(x)
     closed = finite[1:] & finite[:-1]
     x = xp.where(finite, x, 1.0)
-    positive = (x > 0).all()
 
     def unevenness(places: Array) -> Array:
-        logarithms = xp.log(xp.maximum(places[1:] - places[:-1], 1e-300)) * closed
+        """The sum of squares of ln(width) about its mean."""
+        logarithms = _log(places[1:] - places[:-1]) * closed
         return ((logarithms - logarithms.sum() / xp.maximum(closed.sum(), 1)) ** 2 * closed).sum()
 
-    return positive & (unevenness(scaled(x, positive)) < unevenness(x))
+    return (x > 0).all() & (unevenness(_log(x)) < unevenness(x))
+
+
+def _log(x: Array) -> Array:
+    return xp.log(xp.maximum(x, _SMALLEST))
 
 
 def scaled(x: Array, logarithmic: Array) -> Array:
     """ln x where the axis is `logarithmic`, else x. What is not positive lies far below every edge."""
-    xp = namespace(x, logarithmic)
-    return xp.where(logarithmic, xp.log(xp.maximum(x, 1e-300)), x)
+    return xp.where(logarithmic, _log(x), x)
 
 
 def unscaled(u: Array, logarithmic: Array) -> Array:
     """The inverse of `scaled`, kept short of overflow."""
-    xp = namespace(u, logarithmic)
     return xp.where(logarithmic, xp.exp(xp.clip(u, -690.0, 690.0)), u)
 
 
@@ -70,10 +73,9 @@ def finite_edges(edges: Float[ArrayLike, " edge"]) -> Float[Array, " edge"]:
 
     One without a finite neighbour gets the width 1, or the size of its edge if that is larger.
     """
-    xp = namespace(edges)
     x = xp.asarray(edges, dtype=float)
     finite = xp.isfinite(x)
-    if xp is np and finite.all():
+    if not is_traced(x) and finite.all():
         return x
     logarithmic = is_logarithmic(x)
     u = scaled(xp.where(finite, x, 1.0), logarithmic)
@@ -103,7 +105,6 @@ def parts_per_bin(edges: Float[Array, " edge"], ways: int) -> Int[np.ndarray, " 
 
 def subdivide(edges: Float[Array, " edge"], ways: int) -> Float[Array, " fine_edge"]:
     """Edges that split each bin but the open ones equally, in ln x where the edges are logarithmic."""
-    xp = namespace(edges)
     parts = parts_per_bin(edges, ways)
     bins = np.repeat(np.arange(len(parts)), parts)
     share = (np.arange(len(bins)) - (np.cumsum(parts) - parts)[bins]) / ways

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced
+from jaxunfold._core.arrays import Array, is_traced, ratio, xp
 from jaxunfold._core.pytree import Pytree
 
 OTHER, GROWN, STAND_IN = range(3)
@@ -66,6 +66,13 @@ class Holdout(Pytree):
             known = asked[self.lots[np.searchsorted(self.lots, lots[asked])] == lots[asked]]
             roles[known] = np.where(lots[known] < self.threshold, GROWN, STAND_IN)
         return roles
+
+
+def role_factors(sums: Float[Array, " role*origin"]) -> Float[Array, " role*origin"]:
+    """Hands the weight of the events that grew a tree to their stand-ins, true bin by true bin."""
+    other, grown, stand_in = sums.reshape(ROLES, -1)
+    replaced = (stand_in > 0) & (stand_in + grown > 0)
+    return xp.concatenate([np.ones(len(other)), 1.0 - replaced, 1 + replaced * ratio(grown, stand_in)])
 
 
 def _lots(columns: Sequence[Array], salt: Array | int) -> Int[np.ndarray, " event"]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import Array, ratio
 from jaxunfold.detector.binning.edges import finite_edges, is_logarithmic, parts_per_bin, scaled
 
 # A bin's mean density is not that at its centre. So many corrections settle the difference to under 1%.
@@ -42,7 +42,7 @@ def split_totals(
     return shapes * (totals / (means * parts))[..., bins]
 
 
-def _parabolas(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _parabolas(x: np.ndarray, y: np.ndarray) -> tuple[Array, Array]:
     """b and c of y + b dx + c dx^2 at each point; y is NaN where it is unknown.
 
     c is the smallest of the neighbouring second differences, or 0 unless they agree in sign. b comes mostly from
@@ -62,7 +62,7 @@ def _parabolas(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     roughness = np.nan_to_num(np.where(np.isnan(beside), second, beside) * steps.sum(axis=0) ** 2)
     # The offset only keeps the weights finite on a straight line.
     weights = np.where(np.isnan(sides), 0.0, 1 / (roughness**2 + 1e-12))
-    slopes = (weights * np.nan_to_num(sides)).sum(axis=0) / np.maximum(weights.sum(axis=0), 1e-300)
+    slopes = ratio((weights * np.nan_to_num(sides)).sum(axis=0), weights.sum(axis=0))
     return slopes, curvatures
 
 

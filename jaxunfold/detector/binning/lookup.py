@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced
+from jaxunfold._core.arrays import Array, is_traced, xp
 
 # Events handled at a time: the temporaries of so many stay in the processor's cache.
 CHUNK = 1 << 16
@@ -24,15 +24,28 @@ def position(edges: Float[Array, " edge"], x: Float[Array, " event"]) -> Int[Arr
 
     NaN, as in events that were not detected, gets some valid position.
     """
-    if is_traced(edges, x):
-        return jnp.searchsorted(jnp.asarray(edges), x, side="right") - (x == edges[-1])
+    if is_traced(edges, x) or len(x) < max(_FEWEST_FOR_A_TABLE, len(edges)) or np.isfinite(edges[:3]).sum() < 2:
+        return xp.searchsorted(edges, x, side="right") - (x == edges[-1])
     x = np.asarray(x)
-    if len(x) < max(_FEWEST_FOR_A_TABLE, len(edges)) or np.isfinite(edges[:3]).sum() < 2:
-        return np.searchsorted(edges, x, side="right") - (x == edges[-1])
     find = _finder(np.asarray(edges).tobytes())
     if len(x) <= CHUNK:
         return find(x)
     return np.concatenate([find(x[start : start + CHUNK]) for start in range(0, len(x), CHUNK)])
+
+
+def look_up(table: np.ndarray, axes: Sequence[Array], columns: Sequence[Array]) -> Int[Array, " event"]:
+    """The entry of `table` at each event's `position` among the edges of each axis."""
+    index = position(axes[0], columns[0])
+    for edges, x in zip(axes[1:], columns[1:], strict=True):
+        index = index * (len(edges) + 1) + position(edges, x)
+    return xp.take(table, index)
+
+
+def numbers_with_flow(shape: tuple[int, ...]) -> Int[np.ndarray, " cell"]:
+    """The number of each bin of a grid, and -1 in an underflow and an overflow bin on every axis."""
+    numbers = np.full(np.add(shape, 2), -1)
+    numbers[(slice(1, -1),) * len(shape)] = np.arange(math.prod(shape)).reshape(shape)
+    return numbers.ravel()
 
 
 @functools.lru_cache(maxsize=16)
@@ -51,14 +64,12 @@ def _finder(packed_edges: bytes) -> _Slots:
     crowded = edges_in_slot > 1
     below = np.where(crowded, -1, np.cumsum(edges_in_slot) - edges_in_slot + np.isinf(edges[0]))
     bounds = np.append(edges, np.inf)
-    any_crowded = crowded.any()
 
     def find(x: np.ndarray) -> np.ndarray:
         found = below.take(slots(x))
         found += x >= bounds.take(found)
-        if any_crowded:
-            unsettled = np.flatnonzero(found < 0)
-            found[unsettled] = np.searchsorted(edges, x[unsettled], side="right")
+        unsettled = np.flatnonzero(found < 0)
+        found[unsettled] = np.searchsorted(edges, x[unsettled], side="right")
         return found
 
     return find

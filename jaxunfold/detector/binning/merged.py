@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, namespace
+from jaxunfold._core.arrays import Array, ArrayLike, as_floats, xp
 from jaxunfold.detector.binning.base import Binning
 from jaxunfold.detector.binning.grid import BinsLike, Grid, as_grid
 from jaxunfold.detector.columns import Columns, Events, Units
@@ -79,16 +79,11 @@ class MergedGrid(Binning):
         return self.grid.ndim
 
     @property
-    def axis_labels(self) -> tuple[str, ...]:
-        return self.grid.axis_labels
-
-    @property
     def axis_units(self) -> Units:
         return self.grid.units
 
     def locate(self, columns: Columns) -> Int[Array, " event"]:
         cell = self.grid.locate(columns)
-        xp = namespace(cell, self.groups)
         return xp.where(cell < 0, -1, xp.take(self.groups, cell))
 
 

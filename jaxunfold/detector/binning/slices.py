@@ -9,11 +9,11 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, namespace, replace
+from jaxunfold._core.arrays import Array, ArrayLike, replace, xp
 from jaxunfold._core.units import split_unit
 from jaxunfold.detector.binning.base import Lines
-from jaxunfold.detector.binning.boxes import Boxes, Names, per_axis, side_of
 from jaxunfold.detector.binning.edges import as_edges, finite_edges, parts_per_bin, range_label, subdivide
+from jaxunfold.detector.binning.grid import Boxes, Names, per_axis, side_of
 from jaxunfold.detector.binning.interpolation import split_totals
 from jaxunfold.detector.binning.lookup import position
 from jaxunfold.detector.columns import Columns
@@ -82,7 +82,6 @@ class Slices(Boxes):
     def along_axes(self, function: Callable[[Array], Array]) -> Float[Array, "bin axis"]:
         outer = function(self.outer)[np.repeat(np.arange(len(self.inner)), np.diff(self.starts))]
         inner = list(map(function, self.inner))
-        xp = namespace(outer, inner)
         return xp.stack([outer, xp.concatenate(inner)], axis=1)
 
     def with_edges(self, function: Callable[[Array, int], Array]) -> Self:
@@ -114,7 +113,6 @@ class Slices(Boxes):
         return replace(self, outer=self.outer[np.array([*kept, len(rows)])], inner=inner)
 
     def nearest(self, columns: Columns) -> tuple[Int[Array, " event"], Int[Array, " event"]]:
-        xp = namespace(self, columns)
         x, y = columns
         outer = position(self.outer, x)
         number = xp.clip(outer - 1, 0, len(self.inner) - 1)
@@ -127,5 +125,5 @@ class Slices(Boxes):
         found = xp.searchsorted(keys, xp.take(offsets, number) + xp.searchsorted(ranked, y, side="right"), side="right")
         start = xp.take(self.starts, number)
         length = xp.take(lengths, number)
-        inner = found - start - number - (y == edges[start + number + length])
+        inner = found - start - number - (y == xp.take(edges, start + number + length))
         return start + xp.clip(inner - 1, 0, length - 1), side_of([outer, inner], [len(lengths), length])

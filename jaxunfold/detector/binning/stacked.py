@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, namespace, replace
+from jaxunfold._core.arrays import Array, replace, xp
 from jaxunfold._core.sparse import Sparse
-from jaxunfold.detector.binning.base import Binning, Lines
+from jaxunfold.detector.binning.base import Binning, Lines, Numbered
 from jaxunfold.detector.binning.grid import BinsLike, as_binning
-from jaxunfold.detector.binning.numbered import Numbered
 from jaxunfold.detector.columns import Columns, Events, Units, as_columns
 from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.matrices import blocks
+from jaxunfold.detector.matrices import blocks, concatenated, entries
 from jaxunfold.errors import InputError
 
 Value = TypeVar("Value")
@@ -76,13 +75,11 @@ class Stacked(Binning):
         found = [ends for part in self.binnings if part.ndim == self.ndim and (ends := part.ends) is not None]
         if len(found) < len(self.binnings):
             return None
-        xp = namespace(found)
         return xp.concatenate([low for low, _ in found]), xp.concatenate([high for _, high in found])
 
     @property
     def widths(self) -> Float[Array, " bin"] | None:
-        found = [part.widths for part in self.binnings]
-        return None if any(each is None for each in found) else namespace(found).concatenate(found)
+        return concatenated([part.widths for part in self.binnings])
 
     def label(self, index: int) -> str:
         name, span = next((name, span) for name, span in self.slices.items() if index < span.stop)
@@ -92,7 +89,7 @@ class Stacked(Binning):
         spans = zip(self.binnings, self.slices.values(), strict=True)
         return [(numbers + span.start, edges) for part, span in spans for numbers, edges in part.lines()]
 
-    def subdivided(self, ways: int) -> Stacked:
+    def subdivided(self, ways: int) -> Self:
         return replace(self, binnings=tuple(part.subdivided(ways) for part in self.binnings))
 
     def overlap(self, other: Binning) -> Float[Sparse, "bin other_bin"]:
@@ -101,9 +98,7 @@ class Stacked(Binning):
             raise self._no_overlap(other)
         if missing := [name for name in self.names if name not in other.names]:
             raise InputError(f"the bins have the part {missing[0]!r}, but are made from the parts {other.names}")
-        count = len(self.names)
-        columns = np.array([other.names.index(name) for name in self.names])
-        pattern = Sparse(np.ones(count), np.arange(count), columns, (count, len(other.names)))
+        pattern = entries(1.0 * np.equal.outer(self.names, other.names))
         overlaps = [part.overlap(other.parts[name]) for name, part in self.parts.items()]
         return blocks(pattern, overlaps, *([part.size for part in each.binnings] for each in (self, other)))
 

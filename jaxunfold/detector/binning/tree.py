@@ -112,7 +112,13 @@ class TreeBinning(Displayed, Binning):
         least = float(as_floats("min_events", min_events, (), positive=True))
         units = column_units("features", features)
         target_unit = column_units("target", target)[0]
-        columns, target, weights = _checked_events(features, units, target, target_unit, weights, detected)
+        if not units:
+            raise InputError("features must have at least one column")
+        features, target, weights, detected = aligned(
+            features=features, target=target, weights=weights, detected=detected
+        )
+        (target,) = as_columns("target", target, (target_unit,))
+        columns, target, weights = _used_events(features, units, target, weights, detected)
         holdout, grown = Holdout.draw(columns, target, seed)
         if grown.sum() < 2 or np.ptp(target[grown]) == 0:
             raise InputError(f"a tree needs more events with different targets than these {len(target)}")
@@ -153,17 +159,6 @@ class TreeBinning(Displayed, Binning):
     def ndim(self) -> int:
         return self.bounds.shape[-2]
 
-    @property
-    def axis_labels(self) -> tuple[str, ...]:
-        return self.labels or super().axis_labels
-
-    @property
-    def axis_units(self) -> Units:
-        return self.units or super().axis_units
-
-    def held_out(self) -> Holdout:
-        return self.holdout
-
     def columns(
         self, name: str, x: Events, detected: Bool[Array, " event"] | None = None, *, nan: bool = False
     ) -> list[Float[Array, " event"]]:
@@ -184,19 +179,10 @@ class TreeBinning(Displayed, Binning):
         return {"leaves": str(self.size), "proxies": ", ".join(self.labels or [str(len(self.bounds))])}
 
 
-def _checked_events(
-    features: Events,
-    units: Units,
-    target: ArrayLike,
-    target_unit: str | None,
-    weights: ArrayLike | None,
-    detected: ArrayLike | None,
+def _used_events(
+    features: Events, units: Units, goal: Array, weights: ArrayLike | None, detected: ArrayLike | None
 ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     """The features, target and weight of the events that count."""
-    if not units:
-        raise InputError("features must have at least one column")
-    features, target, weights, detected = aligned(features=features, target=target, weights=weights, detected=detected)
-    (goal,) = as_columns("target", target, (target_unit,))
     mask = None if detected is None else as_mask("detected", detected, len(goal))
     columns = as_columns("features", features, units, detected=mask)
     if len(columns[0]) != len(goal):

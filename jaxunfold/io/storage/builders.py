@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, assembled, replace
 from jaxunfold._core.sparse import Sparse
-from jaxunfold.detector.power_law import GeneratedPowerLaw
+from jaxunfold.detector.generated import GeneratedPowerLaw
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.io.storage.missing import Answers, IncompleteModel, Missing, RecordedFit

@@ -15,8 +15,8 @@ from jaxunfold.detector.binning.merged import MergedGrid
 from jaxunfold.detector.binning.slices import Slices
 from jaxunfold.detector.binning.tree import Nodes, TreeBinning
 from jaxunfold.detector.counts import Counts
+from jaxunfold.detector.generated import GeneratedPowerLaw
 from jaxunfold.detector.outside import Outside, Shells
-from jaxunfold.detector.power_law import GeneratedPowerLaw
 from jaxunfold.detector.response import Response
 from jaxunfold.io.flux_points import FluxPoints
 from jaxunfold.io.storage import builders
