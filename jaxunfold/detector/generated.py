@@ -21,7 +21,6 @@ from jaxunfold.errors import InputError
 # Gauss-Legendre points in ln E, which integrate a smooth weight over a decade to rounding.
 _POINTS = 24
 
-
 # Split tracks and chance lift an efficiency a little above 1. More than this, by three standard deviations, is a
 # mistake in the weights or the axis.
 _HIGHEST_EFFICIENCY = 1.2

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 CountsLike: TypeAlias = ArrayLike | HistogramLike | Mapping[str, "CountsLike"]
 
-
 # `pandas.cut` rounds its labels to three decimals, or three digits below 1, and may lower the first by 0.001.
 _LABEL_STEP = 1e-3
 

@@ -22,7 +22,7 @@ from jaxunfold.detector.tally import LEAST_EVENTS, MAX_FINE_CELLS, Tally
 OUTSIDE_UNCERTAINTY = 0.5
 FAKES = "fakes"
 
-# Each is twice as thick as the one before, so the last starts 127 fine bins away, where little smears in from.
+# Each shell is twice as thick as the one before, so the last starts 127 fine bins away, where little smears in from.
 SHELLS_PER_SIDE = 8
 
 
