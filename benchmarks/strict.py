@@ -18,7 +18,7 @@ from scipy.special import ndtr
 
 from benchmarks import features
 from jaxunfold.methods.unfold.strict import StrictBounds
-from jaxunfold.results.covariances import ONE_SIGMA
+from jaxunfold.results.intervals import ONE_SIGMA
 
 LEVELS = (ONE_SIGMA, 0.95)
 CELLS = 16 * features.SPLIT

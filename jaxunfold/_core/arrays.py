@@ -41,11 +41,6 @@ def is_traced(*trees: object) -> bool:
     return bool(kinds) and any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
-def namespace(*trees: object) -> ModuleType:
-    """`jax.numpy` for traced inputs, `numpy` otherwise."""
-    return jnp if is_traced(trees) else np
-
-
 class _Dispatch:
     """`xp.where(...)` is NumPy's function for concrete arguments, and JAX's if any is traced."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import itertools
@@ -11,11 +10,9 @@ from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxunfold._core.arrays import Array, is_traced, unlabelled
+from jaxunfold._core.arrays import is_traced, to_host, unlabelled
 from jaxunfold.errors import InputError
 
 Arguments = ParamSpec("Arguments")
@@ -97,43 +94,7 @@ class jitted(Generic[Arguments, Result]):
 
 
 class compiled(jitted[Arguments, Result]):
-    """A jitted function whose concrete results are NumPy's.
-
-    They come back as one array, since each output of a program costs as much as a step of a small fit.
-    """
-
-    @functools.cached_property
-    def packing(self) -> jax.stages.Wrapped:
-        def packed(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> _Packed:
-            return _Packed.of(self.function(*arguments, **keywords))
-
-        return jitted(functools.update_wrapper(packed, self.function), self.static_argnums).outermost
+    """A jitted function whose concrete results are NumPy's."""
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        refuse_fork()
-        if is_staging(arguments, keywords):
-            return self.nested(*arguments, **keywords)
-        return self.packing(*arguments, **keywords).unpacked()
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Packed(Generic[Result]):
-    """The leaves of a pytree, one after another. `layout` holds where each lies, its shape, and its type."""
-
-    numbers: Array
-    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
-    layout: tuple[tuple[int, int, tuple[int, ...], np.dtype], ...] = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, tree: Result) -> _Packed[Result]:
-        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
-        ends = itertools.pairwise(itertools.accumulate((leaf.size for leaf in leaves), initial=0))
-        layout = tuple((*span, leaf.shape, leaf.dtype) for span, leaf in zip(ends, leaves, strict=True))
-        return cls(jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, leaves)], dtype=float), structure, layout)
-
-    def unpacked(self) -> Result:
-        numbers = np.asarray(self.numbers)
-        return self.structure.unflatten(
-            [numbers[start:stop].reshape(shape).astype(dtype) for start, stop, shape, dtype in self.layout]
-        )
+        return to_host(super().__call__(*arguments, **keywords))

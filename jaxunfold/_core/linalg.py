@@ -1,8 +1,8 @@
-"""Positive definite systems, made safe and fast under `vmap`.
+"""Covariances, in which an unmeasured bin has an infinite variance; and their solves, safe and fast under `vmap`.
 
 On a CPU, LAPACK calls that JAX batches wait on XLA's own thread pool, and deadlock when there is one for
 each thread. Batches of small matrices are therefore eliminated here, all lanes at once, and larger ones
-go to LAPACK one at a time. Every result is NaN unless the matrix is positive definite.
+go to LAPACK one at a time. Every solution is NaN unless the matrix is positive definite.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve
+from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core.arrays import TINY, Array, is_traced, xp
 
 Result = TypeVar("Result")
 
@@ -50,7 +51,7 @@ def for_flat_priors(hessian: Array, precision: np.ndarray) -> Array:
     """Just enough for the Hessian's diagonal that no parameter is less certain than its flat prior's `precision`."""
     if not precision.any():
         return precision
-    known = 1 / jnp.diagonal(inverse_and_logdet(hessian + np.diag(precision))[0]) - precision
+    known = 1 / diagonal(inverse_and_logdet(hessian + np.diag(precision))[0]) - precision
     return jnp.where(precision > 0, jnp.maximum(precision - known, 0.0), 0.0)
 
 
@@ -167,3 +168,38 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 _factor_stack = _on_stacks(functools.partial(lax.linalg.cholesky, symmetrize_input=False), None)
+
+
+def sandwich(matrix: Array, weights: Array) -> Array:
+    """`matrix @ weights @ matrix.T`, where a vector of weights stands for a diagonal matrix."""
+    # With the weights on the left, XLA's CPU backend uses its faster matrix product.
+    return (matrix @ weights if weights.ndim == 2 else matrix * weights) @ matrix.T
+
+
+def diagonal(matrix: Float[Array, "... n n"]) -> Float[Array, "... n"]:
+    if not is_traced(matrix):
+        return np.diagonal(matrix, axis1=-2, axis2=-1)
+    # Under vmap a masked sum fuses with its neighbours, and a gather does not.
+    return jnp.where(np.eye(matrix.shape[-1], dtype=bool), matrix, 0.0).sum(axis=-2)
+
+
+def add_diagonal(matrix: Float[Array, "... n n"], extra: Float[Array, "... n"]) -> Float[Array, "... n n"]:
+    return xp.where(np.eye(extra.shape[-1], dtype=bool), matrix + extra[..., None, :], matrix)
+
+
+def finite_part(covariance: Array) -> Array:
+    """`covariance` with the infinite variances of unmeasured bins set to zero."""
+    return xp.where(xp.isinf(covariance), 0.0, covariance)
+
+
+def square_root(variance: Array) -> Array:
+    """The root, with zero for what is negative and a finite derivative there."""
+    return xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1.0)), 0.0 * xp.minimum(variance, 0.0))
+
+
+def symmetric_power(matrix: Float[Array, "n n"], exponent: float, least: float = 1e-16) -> Float[Array, "n n"]:
+    """Of a positive definite matrix, none of whose eigenvalues is taken to be below `least` times the largest."""
+    strengths, directions = xp.linalg.eigh(matrix)
+    # Rounding can push the least of them below zero.
+    floor = least * strengths.max(axis=-1, keepdims=True) + TINY
+    return directions * xp.maximum(strengths, floor)[..., None, :] ** exponent @ directions.mT

@@ -6,12 +6,11 @@ import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array
+from jaxunfold._core.linalg import add_diagonal, diagonal
 from jaxunfold._core.pytree import Pytree
 
 
@@ -97,14 +96,7 @@ class Objective(Pytree):
 
 
 def hessian_diagonal(hessian: Array | Operator) -> Float[Array, " parameter"]:
-    if isinstance(hessian, Operator):
-        return hessian.diagonal
-    # Under vmap a masked sum fuses with its neighbours, and a gather does not.
-    return jnp.where(np.eye(len(hessian), dtype=bool), hessian, 0.0).sum(axis=0)
-
-
-def add_diagonal(hessian: Array, extra: Float[Array, " parameter"]) -> jax.Array:
-    return jnp.where(np.eye(len(extra), dtype=bool), hessian + extra, hessian)
+    return hessian.diagonal if isinstance(hessian, Operator) else diagonal(hessian)
 
 
 def damped(hessian: Array | Operator, extra: Float[Array, " parameter"]) -> Array | Operator:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 import equinox as eqx
-import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, is_traced, xp
+from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part
 from jaxunfold._core.pytree import Pytree
 
 if TYPE_CHECKING:
@@ -51,19 +53,24 @@ class Sparse(Pytree):
         return Sparse(self.data**exponent, self.rows, self.columns, self.shape)
 
     def __matmul__(self, vector: Float[Array, " column"]) -> Float[Array, " row"]:
-        return _add_at(self.rows, self.data * xp.take(vector, self.columns, mode="clip"), self.shape[0])
+        return add_at(self.rows, self.data * xp.take(vector, self.columns, mode="clip"), self.shape[0])
 
     def sum(self, axis: int) -> Array:
-        return _add_at((self.columns, self.rows)[axis], self.data, self.shape[1 - axis])
+        return add_at((self.columns, self.rows)[axis], self.data, self.shape[1 - axis])
 
 
 Matrix: TypeAlias = Array | Sparse
 
 
-def _add_at(index: Int[Array, " entry"], values: Float[Array, " entry"], size: int) -> Float[Array, " size"]:
+def add_at(index: Int[Array, " entry"], values: Float[Array, " entry"] | None, size: int) -> Float[Array, " size"]:
+    """The sum of `values`, or the number of entries, at each index."""
     if not is_traced(index, values):
-        return np.bincount(index, values, size).astype(np.float64)
-    return jax.ops.segment_sum(values, index, size, mode="promise_in_bounds")
+        return np.bincount(index, values, size).astype(np.float64, copy=False)
+    return (
+        jnp.zeros(size)
+        .at[index]
+        .add(1.0 if values is None else values, mode="promise_in_bounds", wrap_negative_indices=False)
+    )
 
 
 def dense(matrix: Float[Matrix, "row column"]) -> Float[Array, "row column"]:
@@ -71,10 +78,34 @@ def dense(matrix: Float[Matrix, "row column"]) -> Float[Array, "row column"]:
     if not isinstance(matrix, Sparse):
         return matrix
     n, m = matrix.shape
-    return _add_at(matrix.rows.astype(np.int64) * m + matrix.columns, matrix.data, n * m).reshape(n, m)
+    return add_at(matrix.rows.astype(np.int64) * m + matrix.columns, matrix.data, n * m).reshape(n, m)
 
 
-def diagonal(matrix: Float[Matrix, "row row"]) -> Float[Array, " row"]:
+def sparse_diagonal(matrix: Float[Matrix, "row row"]) -> Float[Array, " row"]:
     if not isinstance(matrix, Sparse):
         return matrix.diagonal()
-    return _add_at(matrix.rows, matrix.data * (matrix.rows == matrix.columns), matrix.shape[0])
+    return add_at(matrix.rows, matrix.data * (matrix.rows == matrix.columns), matrix.shape[0])
+
+
+def entrywise(function: Callable[[Array], Array], matrix: Array | Sparse) -> Array | Sparse:
+    """Apply a function that keeps zero at zero to the entries of a dense or sparse matrix."""
+    if isinstance(matrix, Sparse):
+        return Sparse(function(matrix.data), matrix.rows, matrix.columns, matrix.shape)
+    return function(matrix)
+
+
+def along_last_axis(matrix: Array | Sparse, x: Array) -> Array:
+    """`matrix @ v` for each vector `v` along the last axis of `x`."""
+    if not isinstance(matrix, Sparse):
+        return x @ matrix.T
+    shape = (*x.shape[:-1], matrix.shape[0])
+    if not is_traced(matrix, x):
+        return (matrix.to_scipy() @ np.asarray(x).reshape(-1, x.shape[-1]).T).T.reshape(shape)
+    return jnp.zeros(shape).at[..., matrix.rows].add(matrix.data * jnp.asarray(x)[..., matrix.columns])
+
+
+def transform_covariance(matrix: Array | Sparse, covariance: Array) -> Array:
+    """M C M', in which only the rows that draw on an unmeasured bin have an infinite variance."""
+    half = along_last_axis(matrix, finite_part(covariance))
+    unmeasured = along_last_axis(entrywise(xp.abs, matrix), 1.0 * xp.isinf(diagonal(covariance))) > 0
+    return add_diagonal(along_last_axis(matrix, half.swapaxes(-1, -2)), xp.where(unmeasured, np.inf, 0.0))

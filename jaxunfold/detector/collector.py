@@ -10,14 +10,14 @@ from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, is_traced, replace, xp
 from jaxunfold._core.indexes import aligned
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core.sparse import Sparse, add_at
 from jaxunfold.detector.binning import BinsLike, as_binning
 from jaxunfold.detector.binning.holdout import ROLES, role_factors
 from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.binning.tree import TreeBinning
 from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
 from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated
-from jaxunfold.detector.matrices import MAX_DENSE_CELLS, add_at, assemble
+from jaxunfold.detector.matrices import MAX_DENSE_CELLS, assemble
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.origins import origins_of
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, as_numbers, is_traced, ratio, replace, xp
 from jaxunfold._core.indexes import is_pandas
 from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.matrices import add_at
+from jaxunfold._core.sparse import add_at
 from jaxunfold.errors import InputError
 
 # These move or add up bins, so they do the same to the variances.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -14,13 +13,6 @@ from jaxunfold.errors import InputError
 
 # A matrix that the library builds is sparse when it has more cells than this, which take 80 MB.
 MAX_DENSE_CELLS = 10_000_000
-
-
-def add_at(index: Int[Array, " entry"], values: Float[Array, " entry"] | None, size: int) -> Float[Array, " size"]:
-    """The sum of `values`, or the number of entries, at each index."""
-    if not is_traced(index, values):
-        return np.bincount(index, values, size).astype(np.float64, copy=False)
-    return jnp.zeros(size).at[index].add(1.0 if values is None else values)
 
 
 def shares_of(groups: Int[np.ndarray, " entry"], amounts: Float[Array, " entry"]) -> Float[Array, " entry"]:

@@ -13,12 +13,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array, is_traced, ratio, xp
-from jaxunfold._core.sparse import dense
+from jaxunfold._core.sparse import add_at, dense
 from jaxunfold.detector.binning import Binning, Boxes, Grid
 from jaxunfold.detector.binning.lookup import CHUNK, look_up
 from jaxunfold.detector.columns import Columns
 from jaxunfold.detector.generated import Generated
-from jaxunfold.detector.matrices import add_at, shares_of
+from jaxunfold.detector.matrices import shares_of
 from jaxunfold.detector.outside import SHELLS_PER_SIDE, Shells, Surroundings, gather_shells
 from jaxunfold.detector.tally import LEAST_EVENTS, MAX_FINE_BINS, MAX_FINE_CELLS, Tally, Totals
 

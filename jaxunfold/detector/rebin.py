@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, is_traced, replace, xp
+from jaxunfold._core.sparse import add_at
 from jaxunfold.detector.binning import BinsLike, Boxes, Grid, Slices, as_binning
 from jaxunfold.detector.binning.edges import snapped
-from jaxunfold.detector.matrices import add_at
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.origins import fine_ways

@@ -18,9 +18,9 @@ from jaxunfold.errors import InputError
 from jaxunfold.io.export import assumption, check_single
 from jaxunfold.io.files import FilePath, io_extra, replacing
 from jaxunfold.results import operations
-from jaxunfold.results.covariances import LIMIT_LEVEL
 from jaxunfold.results.estimate import Derived, Estimate
 from jaxunfold.results.fit import Fit
+from jaxunfold.results.intervals import LIMIT_LEVEL
 
 if TYPE_CHECKING:
     from astropy.table import Table

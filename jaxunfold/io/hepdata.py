@@ -13,11 +13,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, ratio
+from jaxunfold._core.linalg import diagonal
 from jaxunfold.errors import InputError
 from jaxunfold.io import export
 from jaxunfold.io.files import FilePath, io_extra
 from jaxunfold.results.comparison import Recipe
-from jaxunfold.results.covariances import variances
 from jaxunfold.results.estimate import Estimate
 
 Word: TypeAlias = str | float
@@ -153,7 +153,7 @@ def _spectrum(result: Estimate, name: str, units: str, description: str, given: 
 def _errors(result: Estimate) -> list[list[Entry]]:
     """Each bin's errors by source. "plus" is the shift for a higher nuisance, and so may be negative."""
     measured = np.isfinite(result.errors)
-    parts = {name: np.where(measured, variances(part), 0).clip(0) for name, part in result.breakdown().items()}
+    parts = {name: np.where(measured, diagonal(part), 0).clip(0) for name, part in result.breakdown().items()}
     total = sum(parts.values())
     reach = np.where(measured, np.array(result.interval()) - result.values, 0)
     shifts = result.shifts

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import TINY, Array, Scalar, replace
-from jaxunfold._core.linalg import diagonal_of, in_any_lane, weigh
+from jaxunfold._core.linalg import diagonal_of, in_any_lane, sandwich, weigh
 from jaxunfold._core.objective import Domain, Expansion, Memory, Objective, Operator, Walls
 from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.errors import InputError
@@ -50,14 +50,12 @@ class Problem(Objective):
     Attributes:
         estimate: a first estimate of the spectrum.
         information: A'WA, where that never changes.
-        pairs: the products of a small matrix's columns, which turn W into A'WA.
     """
 
     model: Model
     misfit: Misfit
     estimate: Float[Array, " true"]
     information: Float[Array, "true true"] | None = None
-    pairs: Float[Array, "reco true*true"] | None = None
 
     @classmethod
     def of(cls, model: Model, misfit: Misfit, estimate: Float[Array, " true"]) -> Problem:
@@ -67,15 +65,9 @@ class Problem(Objective):
         forms_matrix = model.spectrum.is_binned and not model.hessian_free
         if isinstance(response.matrix, Sparse) and forms_matrix:
             model = replace(model, response=replace(response, matrix=dense(response.matrix)))
-        problem = cls(model, misfit, estimate)
-        if not forms_matrix or model.sources.matrix_change(model.sources.centres, len(estimate)) is not None:
-            return problem
-        matrix = model.matrix_at(None)
-        if problem.misfit.is_quadratic and not model.sources.size:
-            return replace(problem, information=matrix.T @ weigh(misfit.curvature(misfit.counts), matrix))
-        if problem.has_costly_hessian:
-            return problem
-        return replace(problem, pairs=(matrix[:, :, None] * matrix[:, None]).reshape(len(matrix), -1))
+        if not (forms_matrix and misfit.is_quadratic) or model.sources.size:
+            return cls(model, misfit, estimate)
+        return cls(model, misfit, estimate, sandwich(model.matrix_at(None).T, misfit.curvature(misfit.counts)))
 
     def with_numbers(self, numbers: Mapping[str, Array]) -> Problem:
         return replace(self, model=self.model.with_numbers(numbers))
@@ -182,16 +174,11 @@ class Problem(Objective):
             return self.information
         xi = model.nuisances(x)
         if not model.spectrum.is_binned:
-            columns = self.spectrum_jacobian(x)
-            return (columns.T * weights if weights.ndim == 1 else columns.T @ weights) @ columns
+            return sandwich(self.spectrum_jacobian(x).T, weights)
         scale = model.signal_weights(xi)
-        if weights.ndim == 2:
-            return model.matrix_at(xi).T @ (weights * scale * jnp.reshape(scale, (-1, 1))) @ model.matrix_at(xi)
-        if self.pairs is not None:
-            return (weights * scale**2 @ self.pairs).reshape(model.spectrum.size, -1)
-        columns = model.matrix_at(xi)
-        # With the weights on the left, XLA's CPU backend uses its faster matrix product.
-        return (columns.T * (weights * scale**2)) @ columns
+        return sandwich(
+            model.matrix_at(xi).T, weights * (scale**2 if weights.ndim == 1 else scale * jnp.reshape(scale, (-1, 1)))
+        )
 
     def spectrum_jacobian(self, x: Float[Array, " parameter"]) -> Float[Array, "reco own"]:
         """d expected / d (the spectrum's parameters)."""

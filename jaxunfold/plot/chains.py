@@ -13,8 +13,8 @@ from jaxunfold._core.arrays import ArrayLike
 from jaxunfold._core.display import bin_label
 from jaxunfold.errors import InputError
 from jaxunfold.plot.common import literal, new_axes, panels
-from jaxunfold.results.covariances import ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.intervals import ONE_SIGMA
 
 # More do not fit on a page.
 MOST_PANELS = 20

@@ -14,6 +14,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from jaxunfold._core.display import bin_label, rounded
+from jaxunfold._core.linalg import diagonal
 from jaxunfold.errors import InputError
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.plot.bins import BinAxis
@@ -29,7 +30,6 @@ from jaxunfold.plot.common import (
     short,
     sigma_bands,
 )
-from jaxunfold.results.covariances import variances
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.record import FittedNuisances
 
@@ -80,7 +80,7 @@ def breakdown(result: Estimate, *, by: str = "group", most: int = 8, ax: Axes | 
     errors = np.asarray(result.errors)
     usable = (result.values != 0) & (errors > 0) & np.isfinite(errors) & ~result.is_limit
     percent = 100 / np.where(usable, np.abs(result.values), np.nan)
-    parts = {name: np.maximum(variances(part), 0) for name, part in result.breakdown(by).items()}
+    parts = {name: np.maximum(diagonal(part), 0) for name, part in result.breakdown(by).items()}
     shares = {name: (part[usable] / errors[usable] ** 2).max(initial=0) for name, part in parts.items()}
     # What is no more than rounding, or is the total itself, needs no line.
     parts = {name: part for name, part in parts.items() if shares[name] > 1e-12 and len(shares) > 1}

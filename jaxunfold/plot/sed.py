@@ -19,8 +19,8 @@ from jaxunfold.model.spectra.smooth import Quadrature
 from jaxunfold.plot.bins import BinAxis, draw_points
 from jaxunfold.plot.common import GUIDE, legend, literal, new_axes, require_single
 from jaxunfold.plot.spectra import spectrum
-from jaxunfold.results.covariances import ONE_SIGMA, sigmas
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.intervals import ONE_SIGMA, sigmas
 from jaxunfold.results.operations import per_bin
 
 # From energies to dN/dE and its error.

@@ -27,9 +27,9 @@ from jaxunfold.plot.common import (
     scale_for,
     with_unit,
 )
-from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA, sigmas
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.fit import Fit
+from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, sigmas
 from jaxunfold.results.operations import per_bin, widths
 
 # More slices on one pair of axes cannot be told apart, and more panels do not fit on a page.

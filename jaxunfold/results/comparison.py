@@ -10,12 +10,11 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, is_traced, xp
 from jaxunfold._core.display import Displayed
-from jaxunfold._core.linalg import times
+from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part, times
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Numbered
 from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.errors import InputError, warn
-from jaxunfold.results.covariances import add_variance, finite_part, variances
 from jaxunfold.results.goodness import chi2_survival
 
 if TYPE_CHECKING:
@@ -67,9 +66,9 @@ class Recipe(NamedTuple):
         smearing = result.smearing if smear else None
         if smearing is None or (offset := result.smearing_offset) is None:
             return cls(identity, 0 * one_event, result.full_covariance, held * one_event, False)
-        held = held & (variances(smearing) == 0)
+        held = held & (diagonal(smearing) == 0)
         # The smeared theory has the bias of the result, so only the scatter of repeated experiments is left.
-        covariance = add_variance(result.comparison_covariance(), xp.where(result.errors == np.inf, np.inf, 0.0))
+        covariance = add_diagonal(result.comparison_covariance(), xp.where(result.errors == np.inf, np.inf, 0.0))
         smearing = xp.where(held[..., None], identity, smearing)
         return cls(smearing, xp.where(held, 0.0, offset), covariance, held * one_event, True)
 
@@ -92,7 +91,7 @@ def compare(
         own = None if own is None else step.transform(given, own)
         given = step(given)
     expected = times(recipe.smearing, given) + recipe.offset
-    total = add_variance(recipe.covariance, recipe.poisson * xp.abs(given))
+    total = add_diagonal(recipe.covariance, recipe.poisson * xp.abs(given))
     if own is not None:
         total = total + recipe.smearing @ own @ recipe.smearing.mT
     chi2, rank, untested = chi_squared(result.values - expected, total)
@@ -125,7 +124,7 @@ def chi_squared(
     residual: Float[Array, "... bin"], covariance: Float[Array, "... bin bin"]
 ) -> tuple[Array, Array, Array]:
     """Chi2, its degrees of freedom, and the largest residual (in errors) that a singular covariance hides."""
-    variance = variances(covariance)
+    variance = diagonal(covariance)
     usable = (variance > 0) & (variance < np.inf)
     weights = xp.where(usable, xp.where(usable, variance, 1.0) ** -0.5, 0.0)
     broken = xp.isnan(covariance).any(axis=(-2, -1))

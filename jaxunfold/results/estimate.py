@@ -14,23 +14,23 @@ from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, memoized, ratio, xp
 from jaxunfold._core.display import Displayed, Rows
+from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part
 from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse, dense
+from jaxunfold._core.sparse import Sparse, dense, transform_covariance
 from jaxunfold.detector.area import EffectiveArea
 from jaxunfold.detector.binning import Binning, BinsLike
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.errors import InputError
 from jaxunfold.results import comparison, operations, tables
-from jaxunfold.results.covariances import (
+from jaxunfold.results.intervals import (
     LIMIT_LEVEL,
     ONE_SIGMA,
-    add_variance,
-    finite_part,
+    DrawIntervals,
+    Ends,
+    carried,
+    normal_significance,
     sigmas,
-    transform_covariance,
-    variances,
 )
-from jaxunfold.results.intervals import DrawIntervals, Ends, carried, normal_significance
 from jaxunfold.results.linearisation import AREA, REGULARISATION, Linearisation
 from jaxunfold.results.operations import Derivation
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
@@ -113,7 +113,7 @@ class Estimate(Displayed, Pytree):
     @property
     def errors(self) -> Float[Array, "... bin"]:
         """The roots of the variances."""
-        return xp.sqrt(variances(self.full_covariance))
+        return xp.sqrt(diagonal(self.full_covariance))
 
     @property
     def correlation(self) -> Float[Array, "... bin bin"]:
@@ -133,7 +133,7 @@ class Estimate(Displayed, Pytree):
         if numbers.dtype.kind not in "iu" or numbers.ndim != 1 or not ((-size <= numbers) & (numbers < size)).all():
             raise InputError(f"bins must be a list of bin numbers below {size}")
         chosen = Sparse(np.ones(len(numbers)), np.arange(len(numbers)), numbers % size, (len(numbers), size))
-        return variances(self.covariance_of(chosen)) ** 0.5
+        return diagonal(self.covariance_of(chosen)) ** 0.5
 
     def _checked_matrix(self, matrix: Array | Sparse) -> Array | Sparse:
         matrix = matrix if isinstance(matrix, Sparse) else as_floats("matrix", matrix)
@@ -454,11 +454,11 @@ class Derived(Estimate):
             covariance = parent.covariance_of(step.matrix) if step.merges else None
         else:
             covariance = step.transform(parent.values, parent.covariance)
-            covariance = covariance if extra is None else add_variance(covariance, extra)
+            covariance = covariance if extra is None else add_diagonal(covariance, extra)
         labels = derivation.labels
         record = operations.mapped_record(parent, derivation, covariance)
         if record.intervals is not None and (own := record.intervals.covariance()) is not None:
-            covariance = own if extra is None else add_variance(own, extra)
+            covariance = own if extra is None else add_diagonal(own, extra)
         return cls(
             step(parent.values),
             covariance,
@@ -500,7 +500,7 @@ class Derived(Estimate):
             return covariance
         unmeasured = rows**2 @ (1.0 * (self.area_variance == np.inf)) > 0
         covariance = covariance + (rows * finite_part(self.area_variance)) @ rows.T
-        return add_variance(covariance, xp.where(unmeasured, np.inf, 0.0))
+        return add_diagonal(covariance, xp.where(unmeasured, np.inf, 0.0))
 
     def interval(self, level: float = ONE_SIGMA) -> Ends:
         parent = self.parent
@@ -517,7 +517,7 @@ class Derived(Estimate):
         else:
             low, high = super().interval(level)
             down, up = self.values - low, high - self.values
-            extra = variances(self.linearisation.sources[AREA])
+            extra = diagonal(self.linearisation.sources[AREA])
         if extra is not None:
             down, up = (xp.copysign(xp.sqrt(half**2 + z**2 * extra), half) for half in (down, up))
         low = xp.where(self.errors == np.inf, -np.inf, self.values - down)
@@ -542,7 +542,7 @@ class Derived(Estimate):
             return found
         if "total" in found.sources:
             found = found._replace(sources={"unfolding": found.sources["total"]})
-        area = add_variance(np.zeros(self.values.shape[-1:] * 2), self.area_variance)
+        area = add_diagonal(np.zeros(self.values.shape[-1:] * 2), self.area_variance)
         return found.adding(AREA, area)._replace(scatter=None if found.scatter is None else found.scatter + area)
 
     @property

@@ -14,25 +14,16 @@ from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, memoized, name_bins, replace, xp
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import diagonal_of, weigh
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core.linalg import add_diagonal, diagonal, diagonal_of, square_root, weigh
+from jaxunfold._core.sparse import Sparse, along_last_axis
 from jaxunfold.errors import InputError, warn
 from jaxunfold.model.model import Model
 from jaxunfold.model.problem import Problem
 from jaxunfold.model.spectra.base import Spectrum
 from jaxunfold.model.trial import Trial
-from jaxunfold.results.covariances import (
-    LIMIT_LEVEL,
-    ONE_SIGMA,
-    add_variance,
-    along_last_axis,
-    sigmas,
-    square_root,
-    variances,
-)
 from jaxunfold.results.estimate import TOO_LARGE, Estimate
 from jaxunfold.results.goodness import Goodness
-from jaxunfold.results.intervals import Ends
+from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
 from jaxunfold.results.laplace import Laplace, fitted_dof, laplace, probed_dof
 from jaxunfold.results.limits import Minima, bounded_interval, limits
 from jaxunfold.results.linearisation import STATISTICAL, Linearisation, deviance_relief, noise_of
@@ -79,11 +70,11 @@ class Fitted(Estimate):
     def linearisation(self) -> Linearisation:
         if (saved := self.record.linearisation) is not None and saved.scatter is not None:
             return saved
-        own = variances(self.full_covariance)
+        own = diagonal(self.full_covariance)
         whole, found = self._linearised()
         # A bin that is at zero or unmeasured does not scatter to first order, and keeps its variance.
-        missing = xp.where(self.at_zero | xp.isinf(own), own, 0.0) - variances(found.covariance())
-        found = found.adding(STATISTICAL, add_variance(np.zeros(own.shape[-1:] * 2), xp.maximum(missing, 0.0)))
+        missing = xp.where(self.at_zero | xp.isinf(own), own, 0.0) - diagonal(found.covariance())
+        found = found.adding(STATISTICAL, add_diagonal(np.zeros(own.shape[-1:] * 2), xp.maximum(missing, 0.0)))
         whole = found if self.covariance_kind == PROPAGATED else whole
         return whole._replace(gain=found.gain, smearing=found.smearing, offset=found.offset, scatter=found.covariance())
 
@@ -181,7 +172,7 @@ class Fit(Fitted):
         if not is_traced(covariance) and np.isnan(covariance).any():
             warn(f"the errors could not be computed: {ADVICE[Status.SINGULAR]}")
         blind = along_last_axis(matrix**2, 1.0 * (self.unmeasured & (self.model.regularizer is None))) > 0
-        return add_variance((covariance + covariance.T) / 2, xp.where(blind, np.inf, 0.0))
+        return add_diagonal((covariance + covariance.T) / 2, xp.where(blind, np.inf, 0.0))
 
     @property
     def _parameter_covariance(self) -> Float[Array, "... parameter parameter"]:
@@ -191,7 +182,7 @@ class Fit(Fitted):
 
     @property
     def minima(self) -> Minima:
-        parameter_errors = variances(self._parameter_covariance) ** 0.5
+        parameter_errors = diagonal(self._parameter_covariance) ** 0.5
         return Minima(
             self.trial, self.params, parameter_errors, self.values, self.errors, self.status == Status.CONVERGED
         )
@@ -287,7 +278,7 @@ class Fit(Fitted):
     @property
     def shape_errors(self) -> dict[str, Array]:
         """The error of each of `shape_values`, from the curvature at the minimum."""
-        return self._by_shape_name(square_root(variances(self.shape_covariance)))
+        return self._by_shape_name(square_root(diagonal(self.shape_covariance)))
 
     def shape_intervals(self, level: float = ONE_SIGMA) -> dict[str, Ends]:
         """For each of `shape_values`, where the objective, minimised over all else, has risen by z^2 / 2.
@@ -318,7 +309,7 @@ class Fit(Fitted):
         precision = np.linalg.inv(self._parameter_covariance)
         alone = slopes @ np.linalg.solve(precision[own[:, None], own], slopes.T)
         together = self._shape[1] @ self._parameter_covariance @ self._shape[1].T
-        return bool((variances(together) > DEGENERATE_INFLATION * variances(alone)).any())
+        return bool((diagonal(together) > DEGENERATE_INFLATION * diagonal(alone)).any())
 
     def curve(self, x: ArrayLike) -> tuple[Float[Array, "... point"], Float[Array, "... point"]]:
         """The density of a spline or shaped spectrum at x, and its error; [species, x] for several."""

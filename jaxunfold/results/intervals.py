@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import abc
+from statistics import NormalDist
 from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
-from jaxunfold._core.linalg import times
+from jaxunfold._core.linalg import finite_part, times
 from jaxunfold._core.pytree import Pytree
-from jaxunfold.results.covariances import along_last_axis, finite_part, sigmas
+from jaxunfold._core.sparse import along_last_axis
+from jaxunfold.errors import InputError
 from jaxunfold.results.steps import Step
 
 Ends: TypeAlias = tuple[Float[Array, "... bin"], Float[Array, "... bin"]]
 
+ONE_SIGMA = 0.6827
+# The level at which a bin without evidence of a signal is quoted as an upper limit.
+LIMIT_LEVEL = 0.95
 # No detector rules out that a tenth of a count came from elsewhere, so one count alone is never a detection.
 LEAST_BACKGROUND = 0.1
+
+
+def sigmas(level: float) -> float:
+    """The half-width, in standard deviations, of a central normal interval."""
+    if not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, such as 0.6827 or 0.95, but is {level}")
+    return NormalDist().inv_cdf(0.5 + level / 2)
 
 
 class Intervals(Pytree):

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import for_flat_priors, inverse_and_logdet
-from jaxunfold._core.objective import Operator, add_diagonal, damped, formed, hessian_diagonal
+from jaxunfold._core.linalg import add_diagonal, diagonal, for_flat_priors, inverse_and_logdet
+from jaxunfold._core.objective import Operator, damped, formed
 from jaxunfold.model.problem import Problem
 from jaxunfold.solver import barrier
 from jaxunfold.solver.implicit import exact_hessian
@@ -52,12 +52,12 @@ def laplace(problem: Problem, x: Float[Array, " parameter"]) -> Laplace:
     spectrum = problem.model.spectrum
     sources = problem.model.sources
     hessian = formed(posterior_hessian(problem, x))
-    curvature = hessian_diagonal(hessian)
+    curvature = diagonal(hessian)
     blind = (curvature == 0) & (np.arange(len(x)) < spectrum.size) & spectrum.is_binned
     flat = np.append(np.zeros(spectrum.size), sources.flat_precision[sources.free])
     added = blind + for_flat_priors(add_diagonal(hessian, 1.0 * blind), flat)
     covariance, logdet = inverse_and_logdet(add_diagonal(hessian, added))
-    singular = ~jnp.all(hessian_diagonal(covariance) * curvature < SINGULAR_INFLATION)
+    singular = ~jnp.all(diagonal(covariance) * curvature < SINGULAR_INFLATION)
     return Laplace(covariance, logdet, ~problem.domain.at_bound(x) & ~blind, blind, added, singular)
 
 
@@ -78,7 +78,7 @@ def fitted_dof(problem: Problem, x: Float[Array, " parameter"], normal: Laplace)
     """How many degrees of freedom the fit has taken from the data and the normal priors."""
     size = problem.model.spectrum.size
     held = held_by_penalty(problem, x, normal)
-    held += (hessian_diagonal(normal.covariance) * _logarithm_curvature(problem, x))[:size]
+    held += (diagonal(normal.covariance) * _logarithm_curvature(problem, x))[:size]
     return jnp.clip(jnp.sum(normal.free[:size] * (1 - held)), 0, size) + _unconstrained(problem, normal.free)
 
 

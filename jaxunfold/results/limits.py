@@ -14,8 +14,7 @@ from jaxtyping import Bool, Float, Int
 from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
-from jaxunfold.results.covariances import sigmas
-from jaxunfold.results.intervals import Ends
+from jaxunfold.results.intervals import Ends, sigmas
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.profile import limit
 

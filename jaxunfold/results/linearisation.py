@@ -10,12 +10,18 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, xp
-from jaxunfold._core.linalg import ROUNDING, inverse_and_logdet, weigh
-from jaxunfold._core.objective import add_diagonal
+from jaxunfold._core.linalg import (
+    ROUNDING,
+    add_diagonal,
+    inverse_and_logdet,
+    sandwich,
+    square_root,
+    symmetric_power,
+    weigh,
+)
 from jaxunfold.model.likelihoods.base import Misfit
 from jaxunfold.model.model import Model
 from jaxunfold.model.systematics.nuisances import Nuisance
-from jaxunfold.results.covariances import square_root, symmetric_power
 
 STATISTICAL = "statistical"
 REGULARISATION = "regularisation"
@@ -107,11 +113,6 @@ class Linearisation(NamedTuple):
             rows = xp.concatenate([each[..., numbers, :] for each in (shifts, self.turns) if each is not None], axis=-2)
             parts[name] = rows.mT @ rows
         return parts
-
-
-def sandwich(gain: Float[Array, "bin reco"], covariance: Array) -> Float[Array, "bin bin"]:
-    """gain @ covariance @ gain', for a matrix or a vector of variances."""
-    return gain @ weigh(covariance, gain.T)
 
 
 def noise_of(model: Model, misfit: Misfit, values: Float[Array, " true"], expected: Array) -> dict[str, Array]:

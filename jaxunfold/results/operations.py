@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, as_floats, is_traced, name_bins, ratio, to_host, xp
 from jaxunfold._core.compiling import refuse_fork
 from jaxunfold._core.indexes import is_pandas
+from jaxunfold._core.linalg import diagonal
 from jaxunfold._core.sparse import Sparse
 from jaxunfold._core.units import split_unit
 from jaxunfold.detector.area import EffectiveArea
@@ -20,7 +21,6 @@ from jaxunfold.detector.binning import Binning, BinsLike, Boxes, Grid, Numbered,
 from jaxunfold.detector.histograms import is_histogram
 from jaxunfold.detector.measured import as_values
 from jaxunfold.errors import InputError
-from jaxunfold.results.covariances import variances
 from jaxunfold.results.intervals import DrawIntervals, Intervals
 from jaxunfold.results.record import Labels, Record
 from jaxunfold.results.steps import Step
@@ -48,7 +48,7 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     step = derivation.step
     unmeasured = step.reach(1.0 * parent.unmeasured) > 0
     if covariance is not None:
-        unmeasured = unmeasured | (variances(covariance) == np.inf)
+        unmeasured = unmeasured | (diagonal(covariance) == np.inf)
     at_zero = (step.reach(xp.where(parent.at_zero, 0 * parent.values, 1.0)) == 0) & ~unmeasured & (step.shift is None)
     efficiency = None
     if record.efficiency is not None and step.shift is None:
@@ -80,7 +80,7 @@ def normalise(result: Estimate) -> Derivation:
     if result.per_width and (sizes := widths(result.bins)) is not None:
         weights = xp.where(sizes == np.inf, 0.0, sizes)
     if result.covariance is not None:
-        weights = weights * (variances(result.covariance) != np.inf)
+        weights = weights * (diagonal(result.covariance) != np.inf)
         weights = weights.reshape(-1, size).min(axis=0)
     step = Step(_diagonal(np.ones(size)), weights)
     total = step.total(result.values)

@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ratio
-from jaxunfold._core.linalg import inverse_and_logdet, outer, weigh
-from jaxunfold._core.objective import Operator, add_diagonal, formed, hessian_diagonal
+from jaxunfold._core.linalg import add_diagonal, diagonal, inverse_and_logdet, outer, sandwich, square_root, weigh
+from jaxunfold._core.objective import Operator, formed
 from jaxunfold.model.problem import Problem
-from jaxunfold.results.covariances import square_root
 from jaxunfold.results.laplace import Laplace, posterior_hessian
 from jaxunfold.results.linearisation import (
     REGULARISATION,
@@ -22,7 +21,6 @@ from jaxunfold.results.linearisation import (
     noise_of,
     one_sided_shifts,
     propagated,
-    sandwich,
     with_nuisances_apart,
 )
 from jaxunfold.solver.implicit import differentiable_solve, exact_hessian
@@ -51,7 +49,7 @@ def unfitted_counts(problem: Problem, x: Array, expected: Array) -> Float[Array,
 def nuisance_errors(problem: Problem, normal: Laplace) -> Float[Array, " nuisance"]:
     """Of each z, whether it is profiled or not."""
     model = problem.model
-    errors = jnp.sqrt(hessian_diagonal(normal.covariance)[model.spectrum.size :])
+    errors = jnp.sqrt(diagonal(normal.covariance)[model.spectrum.size :])
     return jnp.asarray(model.sources.spread).at[model.sources.free].set(errors)
 
 
@@ -81,9 +79,7 @@ class Propagation:
     @functools.cached_property
     def weights(self) -> Array:
         # Counts that only a bin at zero could fill would have an endless weight, so it is raised by its error.
-        raised = (
-            square_root(hessian_diagonal(self.normal.covariance) * ~self.normal.free) * self.model.spectrum.is_binned
-        )
+        raised = square_root(diagonal(self.normal.covariance) * ~self.normal.free) * self.model.spectrum.is_binned
         return self.problem.misfit.information(self.expected + jnp.abs(self.jacobian) @ raised)
 
     @functools.cached_property
@@ -183,7 +179,7 @@ class Propagation:
         if not spectrum.profiles_limits:
             return found
         # A logarithm's error vanishes with its bin. One that may be empty is known to one event, as a free bin is.
-        variance = hessian_diagonal(found.covariance())
+        variance = diagonal(found.covariance())
         missing = jnp.maximum(ratio(1.0, self.model.efficiency) ** 2 - variance, 0.0)
         return found.adding(STATISTICAL, jnp.diag(jnp.where(variance > self.values**2, missing, 0.0)))
 

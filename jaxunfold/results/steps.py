@@ -10,17 +10,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import TINY, Array, Scalar, ratio, xp
-from jaxunfold._core.linalg import times
+from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part, times
 from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse, dense
-from jaxunfold.results.covariances import (
-    add_variance,
-    along_last_axis,
-    entrywise,
-    finite_part,
-    transform_covariance,
-    variances,
-)
+from jaxunfold._core.sparse import Sparse, along_last_axis, dense, entrywise, transform_covariance
 from jaxunfold.results.linearisation import Linearisation
 
 # An empty bin takes this share of the largest one's part in a change.
@@ -77,8 +69,8 @@ class Step(Pytree):
             return transform_covariance(self.matrix, covariance)
         pushed = self.push(at, self.push(at, finite_part(covariance)).swapaxes(-1, -2))
         # The variance of a bin that holds the whole total is zero, and may round to below that.
-        floor = xp.maximum(-variances(pushed), 0.0)
-        return add_variance(pushed, xp.where(xp.isinf(variances(covariance)), np.inf, floor))
+        floor = xp.maximum(-diagonal(pushed), 0.0)
+        return add_diagonal(pushed, xp.where(xp.isinf(diagonal(covariance)), np.inf, floor))
 
     def lift(self, at: Float[Array, "... bin"]) -> Float[Array, "... bin new"]:
         """The matrix that spreads a change of each new value over its bins, in proportion to `at`."""

@@ -32,8 +32,6 @@ MOST_CPU_LANES = 32
 # On a GPU the compiler keeps about four copies of each working array, and half of the memory is left to the caller.
 DEVICE_MEMORY_SHARE = 1 / 8
 MOST_DEVICE_LANES = 2**17
-# From so many calls on, it pays to hand the shared arrays to JAX once.
-FEW_CALLS = 8
 
 _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
 
@@ -103,8 +101,6 @@ def map_batched(
     rounds = min(rounds, 1 << ((each // lanes) or 1).bit_length() - 1) if on_cpu else 1
     size = lanes * rounds * devices
     shared = _placed(shared, mesh, PartitionSpec())
-    if mesh is None and count > FEW_CALLS * size:
-        shared = jax.device_put(shared)
     rows = jax.tree.map(np.asarray, rows)
 
     def inputs(start: int) -> Rows:

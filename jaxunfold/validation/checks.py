@@ -15,9 +15,9 @@ from jaxunfold.errors import InputError
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.comparison import chi_squared
-from jaxunfold.results.covariances import LIMIT_LEVEL
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.goodness import chi2_survival
+from jaxunfold.results.intervals import LIMIT_LEVEL
 from jaxunfold.validation.analyses import Analysis
 from jaxunfold.validation.quality import Quality
 from jaxunfold.validation.report import Check, Status

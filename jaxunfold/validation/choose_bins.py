@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxunfold._core.arrays import Array, as_floats, is_traced, ratio
+from jaxunfold._core.linalg import finite_part
 from jaxunfold.detector.binning import Grid
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.detector.response import Response
@@ -17,7 +18,6 @@ from jaxunfold.model.backgrounds import BackgroundLike
 from jaxunfold.model.likelihoods.base import Likelihood
 from jaxunfold.model.model import POISSON
 from jaxunfold.model.systematics.systematic import Systematic
-from jaxunfold.results.covariances import finite_part
 from jaxunfold.validation.analyses import quietly
 
 # Of a response with more true bins than the first number, only so many evenly spread edges as the second are tried.

@@ -8,12 +8,11 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, Scalar, ratio
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core.sparse import Sparse, along_last_axis
 from jaxunfold.detector.matrices import entries
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
 from jaxunfold.model.model import POISSON, Model, fold_at
-from jaxunfold.results.covariances import along_last_axis
 
 # NumPy's Poisson sampler stops here.
 LARGEST_MEAN = 1e18

@@ -13,7 +13,7 @@ from jaxunfold._core.display import Displayed, Rows, per_bin_table
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
-from jaxunfold.results.covariances import ONE_SIGMA
+from jaxunfold.results.intervals import ONE_SIGMA
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -16,7 +16,7 @@ from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError, warn
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import weighted
-from jaxunfold.results.covariances import ONE_SIGMA, sigmas
+from jaxunfold.results.intervals import ONE_SIGMA, sigmas
 from jaxunfold.solver.batching import gather
 from jaxunfold.validation.analyses import Analysis, Findings, Method, as_analysis
 from jaxunfold.validation.draws import PseudoData

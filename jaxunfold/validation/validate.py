@@ -16,8 +16,8 @@ from jaxunfold.model.likelihoods.base import Likelihood
 from jaxunfold.model.model import Model
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.model.trial import Trial, weighted
-from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA
 from jaxunfold.validation import checks
 from jaxunfold.validation.analyses import Analysis, Method, as_analysis, quietly
 from jaxunfold.validation.quality import quality

@@ -9,8 +9,7 @@ import jaxunfold as ju
 from jaxunfold._core.sparse import Sparse, dense
 from jaxunfold.detector.area import EffectiveArea
 from jaxunfold.detector.binning import Stacked
-from jaxunfold.results.covariances import ONE_SIGMA, sigmas
-from jaxunfold.results.intervals import DrawIntervals
+from jaxunfold.results.intervals import ONE_SIGMA, DrawIntervals, sigmas
 from jaxunfold.results.record import Record
 
 EDGES = np.array([0.0, 1, 3, 7, 8])

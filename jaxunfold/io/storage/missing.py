@@ -16,10 +16,9 @@ from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
 from jaxunfold.methods.unfold.linear import Design
 from jaxunfold.model.model import Model
-from jaxunfold.results.covariances import LIMIT_LEVEL, ONE_SIGMA, sigmas
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.fit import Fit
-from jaxunfold.results.intervals import Ends
+from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
 
 # The levels that are commonly quoted. A limit at any other needs a new fit.
 LEVELS = (ONE_SIGMA, 0.68, 0.9, 0.95, 0.9545, 0.99)

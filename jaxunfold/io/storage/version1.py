@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, replace
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import weigh
+from jaxunfold._core.linalg import add_diagonal, diagonal, symmetric_power, weigh
 from jaxunfold.detector.counts import Counts
 from jaxunfold.errors import InputError
 from jaxunfold.io.storage.documents import Node, mapping
@@ -24,7 +24,6 @@ from jaxunfold.model.likelihoods.gaussian import GaussianMisfit
 from jaxunfold.model.likelihoods.poisson import PoissonMisfit, deviance_moments
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
-from jaxunfold.results.covariances import add_variance, symmetric_power, variances
 from jaxunfold.results.laplace import laplace
 from jaxunfold.results.linearisation import propagated
 from jaxunfold.results.operations import Derivation, mapped_record
@@ -171,7 +170,7 @@ class _Migration:
     def _fit(self, old: Fields) -> Node:
         size = old.params.shape[-1] - len(old.model["nuisances"])
         covariance = old.parameter_covariance
-        errors = None if covariance is None else variances(covariance)[..., size:] ** 0.5
+        errors = None if covariance is None else diagonal(covariance)[..., size:] ** 0.5
         entries = self._estimate(old, old.model, old.params[..., size:], errors)
         bounded = old.stored_spectrum["fields"].get("bounded")
         at_zero = (old.values <= 0) & ~entries["unmeasured"] & (bounded is True)
@@ -196,8 +195,8 @@ class _Migration:
         smearing, offset, scatter, shifts, sources = _linearise(
             fit.model.bare, fit.trial, old.params, covariance, share
         )
-        own = variances(old.covariance)
-        scatter = add_variance(scatter, np.where(at_zero | np.isinf(own), own, 0.0))
+        own = diagonal(old.covariance)
+        scatter = add_diagonal(scatter, np.where(at_zero | np.isinf(own), own, 0.0))
         return node | {"linearisation": _linearisation(smearing, offset, scatter, shifts, sources)}
 
     def _posterior(self, old: Fields) -> Node:
@@ -222,7 +221,7 @@ class _Migration:
     def _unfolding(self, old: Fields) -> Node:
         average = old.average
         counts = old.measured["counts"]
-        errors = variances(average.nuisance_covariance) ** 0.5
+        errors = diagonal(average.nuisance_covariance) ** 0.5
         entries = self._estimate(old, old.model, average.standard_nuisances, errors)
         efficiency = self.build(old.response).efficiency
         unmeasured = efficiency == 0
@@ -232,7 +231,7 @@ class _Migration:
         if average.simulation_covariance is not None:
             sources["simulation"] = average.simulation_covariance
         priors = average.weights.shape[-1]
-        converged = (2 * average.failures <= priors) & np.isfinite(variances(old.covariance)).all(axis=-1)
+        converged = (2 * average.failures <= priors) & np.isfinite(diagonal(old.covariance)).all(axis=-1)
         is_empty = ~counts.any(axis=-1, keepdims=True) & (old.model["likelihood"]["kind"] == "poisson")
         facts = [["status", "converged" if converged.all() else "FAILED"], ["priors", f"{priors}, averaged"]]
         if np.any(left_out := old.measured["left_out"]):
@@ -262,14 +261,14 @@ class _Migration:
         matrix = self.build(old.response).matrix
         sources = dict(zip(old.sources, old.source_covariances, strict=True))
         is_matrix = old.count_covariance.ndim > old.expected.ndim
-        variance = variances(old.count_covariance) if is_matrix else old.count_covariance
+        variance = diagonal(old.count_covariance) if is_matrix else old.count_covariance
         return _node(
             "estimate",
             **_basics(old),
             title=old.method[:1].upper() + old.method[1:],
             facts=[["errors", "leave out the method's bias"]],
             converged=np.isfinite(old.values).all(axis=-1),
-            unmeasured=variances(old.covariance) == np.inf,
+            unmeasured=diagonal(old.covariance) == np.inf,
             at_zero=old.at_zero,
             efficiency=matrix.sum(axis=len(matrix.shape) - 2),
             refolding=_untested_refolding(old.counts, old.expected, variance),
@@ -361,7 +360,7 @@ def _variance(model: Node, poisson: Array) -> Array:
     if (covariance := model["likelihood"].get("covariance")) is None:
         return poisson
     is_matrix = covariance.shape[-2:] == poisson.shape[-1:] * 2
-    return (variances(covariance) if is_matrix else covariance) + 0 * poisson
+    return (diagonal(covariance) if is_matrix else covariance) + 0 * poisson
 
 
 def _refolding(counts: Array, old: Fields, model: Node) -> Node:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import TINY, Array, is_traced, name_bins
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import outer
+from jaxunfold._core.linalg import outer, sandwich
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.response import Response
@@ -23,7 +23,6 @@ from jaxunfold.model.backgrounds import BackgroundLike
 from jaxunfold.model.model import Model
 from jaxunfold.model.trial import Trial
 from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.linearisation import sandwich
 
 # Long before this the method has become the unregularised fit.
 MOST_ITERATIONS = 10_000

@@ -13,10 +13,10 @@ from jax import lax
 
 from jaxunfold._core.arrays import Array
 from jaxunfold._core.compiling import compiled
+from jaxunfold._core.linalg import symmetric_power
 from jaxunfold._core.objective import Walls
 from jaxunfold._core.progress import Progress
 from jaxunfold.methods.sample.hierarchical import Density
-from jaxunfold.results.covariances import symmetric_power
 from jaxunfold.solver.batching import map_batched
 
 if TYPE_CHECKING:

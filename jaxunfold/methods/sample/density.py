@@ -13,8 +13,8 @@ from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import diagonal_of, inverse_and_logdet
-from jaxunfold._core.objective import Walls, add_diagonal, formed, hessian_diagonal
+from jaxunfold._core.linalg import add_diagonal, diagonal, diagonal_of, inverse_and_logdet
+from jaxunfold._core.objective import Walls, formed
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import dense
 from jaxunfold.detector.measured import CountsLike
@@ -252,7 +252,7 @@ def _bin_map(problem: Problem, x: Array, normal: Laplace, upper: Array | None) -
     variance = 1 / information + (0.0 if model.likelihood.signed else 1 / efficiency**2)
     # The error of each bin from the data, were all others known.
     alone = jnp.sqrt(jnp.minimum(variance, 1e12 * variance.min()))
-    sigma = jnp.sqrt(hessian_diagonal(normal.covariance))[: spectrum.size]
+    sigma = jnp.sqrt(diagonal(normal.covariance))[: spectrum.size]
     values = model.values(x)
     stretch = spectrum.stretch(x[: spectrum.size], regularizer)
     error = jnp.where(sigma > 0, sigma * stretch, alone)

@@ -13,8 +13,8 @@ from jaxunfold._core.arrays import Array
 from jaxunfold._core.compiling import compiled
 from jaxunfold.errors import InputError
 from jaxunfold.model.model import Model
-from jaxunfold.results.covariances import ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.intervals import ONE_SIGMA
 
 # The usual bars (Vehtari et al., arXiv:1903.08008, ask more of long runs): past them no quantile is good to 0.1 sigma.
 MOST_R_HAT = 1.05

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import TINY, Array, xp
-from jaxunfold._core.linalg import diagonal_of, inverse_and_logdet, weigh
-from jaxunfold._core.objective import hessian_diagonal
+from jaxunfold._core.linalg import diagonal, diagonal_of, inverse_and_logdet, weigh
 from jaxunfold.model.problem import Problem
 from jaxunfold.results.laplace import laplace
 from jaxunfold.results.propagation import Propagation
@@ -32,7 +31,7 @@ def global_correlation(problem: Problem, x: Float[Array, " parameter"]) -> Float
     """The mean, over the spectrum's parameters, of the correlation with the best combination of the others."""
     size = problem.model.spectrum.size
     covariance = laplace(problem, x).covariance[:size, :size]
-    inflation = hessian_diagonal(covariance) * hessian_diagonal(inverse_and_logdet(covariance)[0])
+    inflation = diagonal(covariance) * diagonal(inverse_and_logdet(covariance)[0])
     return jnp.sqrt(jnp.maximum(1 - 1 / inflation, 0.0)).mean()
 
 
@@ -48,7 +47,7 @@ def cross_validation(problem: Problem, x: Float[Array, " parameter"]) -> Float[A
 
 
 def errors(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " bin"]:
-    return jnp.sqrt(hessian_diagonal(Propagation(problem, x, laplace(problem, x)).covariance()))
+    return jnp.sqrt(diagonal(Propagation(problem, x, laplace(problem, x)).covariance()))
 
 
 def l_curve(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " 4"]:

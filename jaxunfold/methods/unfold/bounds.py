@@ -19,10 +19,9 @@ from jaxunfold.methods.unfold.design import cell_matrix
 from jaxunfold.methods.unfold.linear import LinearModel, Unfolding
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model.trial import Trial
-from jaxunfold.results.covariances import ONE_SIGMA
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.goodness import POOR_FIT
-from jaxunfold.results.intervals import Ends, Intervals
+from jaxunfold.results.intervals import ONE_SIGMA, Ends, Intervals
 from jaxunfold.results.record import Labels, Record
 from jaxunfold.results.steps import Step
 

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxunfold._core.arrays import TINY, Array, ratio
-from jaxunfold._core.linalg import diagonal_of, greatest, inverse_and_logdet, weigh
-from jaxunfold._core.objective import Domain, Expansion, Objective, add_diagonal, hessian_diagonal
+from jaxunfold._core.linalg import add_diagonal, diagonal, diagonal_of, greatest, inverse_and_logdet, weigh
+from jaxunfold._core.objective import Domain, Expansion, Objective
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, normal_counts
 from jaxunfold.methods.unfold.prior import Prior, Sight
@@ -162,5 +162,5 @@ def _variance_bound(weights: Array) -> Float[Array, " reco"]:
     if weights.ndim == 1:
         return 1 / weights
     covariance = inverse_and_logdet(weights)[0]
-    errors = jnp.sqrt(hessian_diagonal(covariance))
+    errors = jnp.sqrt(diagonal(covariance))
     return errors * (jnp.abs(covariance) @ (1 / errors))

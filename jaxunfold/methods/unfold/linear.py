@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import TINY, Array, is_traced, memoized, name_bins, replace
-from jaxunfold._core.linalg import diagonal_of, inverse_and_logdet, outer, weigh
-from jaxunfold._core.objective import add_diagonal, hessian_diagonal
+from jaxunfold._core.linalg import add_diagonal, diagonal, diagonal_of, inverse_and_logdet, outer, weigh
 from jaxunfold.detector.binning import Binning
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import warn
@@ -21,10 +20,9 @@ from jaxunfold.model.likelihoods.base import Deviance, Likelihood, Misfit
 from jaxunfold.model.model import BINS, Model
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.model.trial import Trial
-from jaxunfold.results.covariances import ONE_SIGMA
 from jaxunfold.results.fit import Fitted
 from jaxunfold.results.goodness import Goodness
-from jaxunfold.results.intervals import CountIntervals, Ends
+from jaxunfold.results.intervals import ONE_SIGMA, CountIntervals, Ends
 from jaxunfold.results.laplace import SINGULAR_INFLATION
 from jaxunfold.results.linearisation import (
     BIN_WIDTH,
@@ -197,7 +195,7 @@ class LeastSquares(NamedTuple):
         x = covariance @ (weighted @ (excess - at_pilot))
         # A second step mends the rounding of the first.
         x += covariance @ (weighted @ (excess - at_pilot - jacobian @ x) - x)
-        regular = jnp.all(hessian_diagonal(covariance) * hessian_diagonal(hessian) < SINGULAR_INFLATION)
+        regular = jnp.all(diagonal(covariance) * diagonal(hessian) < SINGULAR_INFLATION)
         spectrum = (design.in_true_bins(x), xi, design.in_counts(x))
         return cls(excess, weights, jacobian, covariance, x, spectrum, at_pilot + jacobian @ x, regular)
 
@@ -246,7 +244,7 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
 
     intervals = CountIntervals(values, gain, misfit.dispersion * design.folding.T, design.one_count)
     # No bin is known to better than one event.
-    least = jnp.maximum(intervals.slope**2 - hessian_diagonal(errors.covariance()), 0.0)
+    least = jnp.maximum(intervals.slope**2 - diagonal(errors.covariance()), 0.0)
     errors = errors.adding(REGULARISATION, jnp.diag(jnp.where(design.unmeasured, jnp.inf, least)))
     errors = errors.with_gain(gain, values, design.folding, misfit.counts - fit.expected - model.off_mean)
 

@@ -10,10 +10,11 @@ from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, ratio, replace
 from jaxunfold._core.compiling import compiled
-from jaxunfold._core.objective import Domain, Expansion, Objective, Operator, add_diagonal
-from jaxunfold.results.covariances import LIMIT_LEVEL, finite_part, sigmas, variances
+from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part
+from jaxunfold._core.objective import Domain, Expansion, Objective, Operator
 from jaxunfold.results.fit import Fitted
 from jaxunfold.results.goodness import Goodness
+from jaxunfold.results.intervals import LIMIT_LEVEL, sigmas
 from jaxunfold.solver.implicit import minimum
 
 Result = TypeVar("Result", bound=Fitted)
@@ -54,8 +55,8 @@ def nonnegative(found: Result, folding: Float[Array, "reco bin"], normalisation:
     linear = record.linearisation
     assert record.intervals and linear and linear.gain is not None and linear.offset is not None
     centre = found.values
-    measured = jnp.isfinite(variances(found.full_covariance))
-    errors = jnp.sqrt(jnp.where(measured, variances(found.full_covariance), 1.0) + np.finfo(float).tiny)
+    measured = jnp.isfinite(diagonal(found.full_covariance))
+    errors = jnp.sqrt(jnp.where(measured, diagonal(found.full_covariance), 1.0) + np.finfo(float).tiny)
     covariance = finite_part(found.full_covariance)
     if normalisation is not None:
         # Or the cheapest way to zero would be to shrink the whole spectrum.

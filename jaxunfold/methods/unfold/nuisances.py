@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import cholesky, for_flat_priors, inverse_and_logdet, weigh
-from jaxunfold._core.objective import add_diagonal
+from jaxunfold._core.linalg import add_diagonal, cholesky, for_flat_priors, inverse_and_logdet, weigh
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
 from jaxunfold.methods.unfold.linear import LeastSquares
 from jaxunfold.methods.unfold.prior import mode_covariance

@@ -10,8 +10,7 @@ from jax import lax
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import ROUNDING, cholesky, greatest, inverse_and_logdet
-from jaxunfold._core.objective import add_diagonal, hessian_diagonal
+from jaxunfold._core.linalg import ROUNDING, add_diagonal, cholesky, diagonal, greatest, inverse_and_logdet
 from jaxunfold._core.pytree import Pytree
 from jaxunfold.methods.unfold.cells import Cells
 
@@ -64,7 +63,7 @@ class Sight(NamedTuple):
 def mode_covariance(information: Float[Array, "mode mode"]) -> tuple[Float[Array, "mode mode"], Float[Array, ""]]:
     """Of standard normal modes on which the counts give this information, and the log determinant of its inverse."""
     # With many events the prior's 1 would be lost to rounding.
-    return inverse_and_logdet(add_diagonal(information, 1 + ROUNDING * hessian_diagonal(information)))
+    return inverse_and_logdet(add_diagonal(information, 1 + ROUNDING * diagonal(information)))
 
 
 def relative_modes(cells: Cells, waves: Float[Array, "cell wave"]) -> Float[Array, "cell mode"]:
@@ -87,7 +86,7 @@ class Prior(Pytree):
     def modes(self, cells: Cells, pilot: Float[Array, " cell"], sight: Sight) -> Float[Array, "cell mode"]:
         """Their amplitudes are standard normal. The relative ones are too much larger to share the others' digits."""
         covariance, waves = self.freedom(cells, pilot, sight)
-        single = cells.looseness * pilot**2 + 1e-10 * hessian_diagonal(covariance) + (1e-10 * pilot) ** 2 + 1e-200
+        single = cells.looseness * pilot**2 + 1e-10 * diagonal(covariance) + (1e-10 * pilot) ** 2 + 1e-200
         relative = relative_modes(cells, waves)
         return jnp.concatenate([cholesky(add_diagonal(covariance, single)), pilot[:, None] * relative], axis=1)
 
@@ -136,10 +135,10 @@ class Resolved(Prior):
         waves = self.waves * cells.trends.waves
 
         modest = self.share**2 * covariance * per_error * per_error[:, None]
-        root = cholesky(add_diagonal(modest, 1e-10 * hessian_diagonal(modest) + 1e-12))
+        root = cholesky(add_diagonal(modest, 1e-10 * diagonal(modest) + 1e-12))
         relative = relative_modes(cells, waves)
         leftover = _Leftover.of(sight, jnp.concatenate([root, strength[:, None] * relative], axis=1))
-        single = self.white**2 * hessian_diagonal(covariance) + self._lines(sight, leftover, nearby)
+        single = self.white**2 * diagonal(covariance) + self._lines(sight, leftover, nearby)
         if cells.steps.shape[1]:
             covariance += self._edges(cells, pilot, sight, leftover, nearby, reach)
         return add_diagonal(covariance, single), waves
@@ -174,8 +173,8 @@ def _nearby(sight: Sight) -> tuple[Float[Array, " cell"], Float[Array, "cell cel
     narrow = sight.overlap - smoothed
     pattern = sight.significance - mean @ sight.significance
     # A detector that confuses no cells leaves no pattern, and its rounding must not pass for one.
-    noise = hessian_diagonal(narrow) - (narrow * mean).sum(axis=1) + 1e-5
-    reach = jnp.minimum(smoothed / (hessian_diagonal(smoothed) + 1e-300), 1.0)
+    noise = diagonal(narrow) - (narrow * mean).sum(axis=1) + 1e-5
+    reach = jnp.minimum(smoothed / (diagonal(smoothed) + 1e-300), 1.0)
     return greatest(reach * jnp.maximum(pattern**2 / noise - NOISE / 2, 0.0)[:, None]), reach
 
 

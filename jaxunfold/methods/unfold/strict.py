@@ -19,8 +19,8 @@ from jaxunfold._core.pytree import Pytree
 from jaxunfold.errors import InputError, warn
 from jaxunfold.methods.unfold.interior_point import minimize
 from jaxunfold.model.likelihoods.base import Deviance
-from jaxunfold.results.covariances import ONE_SIGMA, sigmas
 from jaxunfold.results.goodness import Goodness
+from jaxunfold.results.intervals import ONE_SIGMA, sigmas
 
 # Weights chosen for the best fit follow its noise, and undercover. These two move the pilot away from it, about as
 # little as gives nominal coverage on the "extreme" spectra of benchmarks/strict.py with seed 0.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core.arrays import Array, is_traced, memoized, name_bins, replace
-from jaxunfold._core.compiling import compiled, is_staging
+from jaxunfold._core.compiling import compiled
 from jaxunfold.detector.binning import Binning, BinsLike, as_binning
 from jaxunfold.detector.measured import CountsLike
 from jaxunfold.detector.response import Response
@@ -18,7 +18,7 @@ from jaxunfold.methods.unfold.cells import Cells, cells_of
 from jaxunfold.methods.unfold.design import Plan, designed
 from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit
 from jaxunfold.methods.unfold.nuisances import with_fitted_nuisances
-from jaxunfold.methods.unfold.prior import Prior, Resolved
+from jaxunfold.methods.unfold.prior import Resolved
 from jaxunfold.methods.unfold.smooth import Smooth
 from jaxunfold.model.backgrounds import BackgroundLike
 from jaxunfold.model.likelihoods.base import Likelihood
@@ -88,11 +88,8 @@ class Unfolder:
         """The linear fit, from which strict bounds start too. Nothing warns."""
         trial = Trial.single(self.model, counts)
         model = self.model.with_off_counts(off_counts)
-        _, cells, prior = self.plan
-        if not is_staging(cells, prior):
-            cells, prior = _on_device.fget(cells), _on_device.fget(prior)
-        with blas_threads_for(len(cells.reference)):
-            design, found = _unfolded(Plan(self.plan.model, cells, prior), trial._replace(off_counts=off_counts))
+        with blas_threads_for(len(self.plan.cells.reference)):
+            design, found = _unfolded(self.plan, trial._replace(off_counts=off_counts))
             return found.constrained().labelled(replace(model, design=design), trial)
 
     def __call__(self, counts: CountsLike, off_counts: Array | None = None) -> Estimate:
@@ -139,12 +136,6 @@ def _named_like(bins: Binning, own: Binning) -> Binning:
     """With the labels of the response's axes, unless it has its own."""
     unnamed = not any(bins.axis_labels) and all(own.axis_labels) and bins.ndim == own.ndim and bins.species == (bins,)
     return replace(bins, labels=own.axis_labels) if unnamed and bins.ends is not None else bins
-
-
-@memoized
-def _on_device(part: Cells | Prior) -> Cells | Prior:
-    """Handing its many small arrays to JAX would take a tenth of each unfolding."""
-    return jax.device_put(part)
 
 
 @memoized

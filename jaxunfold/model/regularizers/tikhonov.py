@@ -12,7 +12,7 @@ import numpy as np
 from jaxunfold._core.arrays import Array, ArrayLike, as_floats, replace, xp
 from jaxunfold._core.compiling import jit_for_users
 from jaxunfold._core.linalg import outer
-from jaxunfold._core.sparse import dense, diagonal
+from jaxunfold._core.sparse import dense, sparse_diagonal
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import LEAST_OFFSET, PenalisedBins, Regularizer
 from jaxunfold.model.regularizers.differences import Differences, relative_widths, unseen_directions
@@ -68,7 +68,7 @@ class _Smoothing(Regularizer):
         return dense(self._bound.gram) * outer(self._stretch, self._stretch) * (1 / self.tau)
 
     def diagonal_at(self, x: Array) -> Array:
-        return diagonal(self._bound.gram) * self._stretch**2 / self.tau
+        return sparse_diagonal(self._bound.gram) * self._stretch**2 / self.tau
 
 
 class Tikhonov(_Smoothing):

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxunfold._core.arrays import Array, replace
-from jaxunfold._core.objective import add_diagonal
+from jaxunfold._core.linalg import add_diagonal
 from jaxunfold.detector.binning import Binning
 from jaxunfold.errors import InputError
 from jaxunfold.model.regularizers.base import Regularizer

@@ -14,9 +14,9 @@ from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, ratio
 from jaxunfold._core.compiling import refuse_fork
 from jaxunfold._core.indexes import aligned, in_name_order, is_pandas
 from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.sparse import add_at
 from jaxunfold.detector.binning import BinsLike, as_binning
 from jaxunfold.detector.columns import Events, as_column
-from jaxunfold.detector.matrices import add_at
 from jaxunfold.detector.measured import CountsLike, as_flat_counts
 from jaxunfold.detector.response import Response
 from jaxunfold.errors import InputError
