@@ -7,15 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, xp
-from jaxunfold.detector.binning import BinsLike, as_binning
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
-from jaxunfold.model.systematics.priors import Normal, Prior, Uniform
-from jaxunfold.model.systematics.systematic import Systematic
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, as_floats, xp
+from jaxunfold.detector import BinsLike, Counts, Response, as_binning
+from jaxunfold.model import Normal, Prior, Systematic, Uniform
 
 # A simulation of so many takes about 5 GB while it is made.
 MAX_EVENTS = 50_000_000

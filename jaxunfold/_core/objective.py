@@ -14,13 +14,13 @@ from jaxunfold._core.linalg import add_diagonal, diagonal
 from jaxunfold._core.pytree import Pytree
 
 
-class Walls(NamedTuple):
+class Inequalities(NamedTuple):
     """The parameters x must keep `matrix @ x + offset` positive."""
 
-    matrix: Float[Array, "wall parameter"]
-    offset: Float[Array, " wall"]
+    matrix: Float[Array, "inequality parameter"]
+    offset: Float[Array, " inequality"]
 
-    def clearance(self, x: Float[Array, " parameter"]) -> Float[Array, " wall"]:
+    def clearance(self, x: Float[Array, " parameter"]) -> Float[Array, " inequality"]:
         return self.matrix @ x + self.offset
 
 
@@ -31,7 +31,7 @@ class Domain(NamedTuple):
     upper: Float[np.ndarray, " parameter"]
     longest_step: Float[np.ndarray, " parameter"]
     logarithms: Bool[np.ndarray, " parameter"]
-    walls: Walls | None = None
+    inequalities: Inequalities | None = None
 
     @classmethod
     def between(cls, lower: float, upper: float, size: int, longest_step: float = np.inf) -> Domain:
@@ -43,7 +43,7 @@ class Domain(NamedTuple):
 
     @property
     def is_unbounded(self) -> bool:
-        return self.walls is None and bool(np.isinf(self.lower).all() and np.isinf(self.upper).all())
+        return self.inequalities is None and bool(np.isinf(self.lower).all() and np.isinf(self.upper).all())
 
 
 class Operator(NamedTuple):

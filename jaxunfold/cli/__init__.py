@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxunfold._core import InputError
 from jaxunfold.cli.arguments import make_parser
-from jaxunfold.errors import InputError
 
 FAILED_FIT = 1
 BAD_INPUT = 2  # as argparse exits

@@ -5,14 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 import jaxunfold as ju
-from jaxunfold._core.arrays import TINY
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core import TINY, InputError, Sparse
 from jaxunfold.cli.inputs import Problem
-from jaxunfold.errors import InputError
 from jaxunfold.methods.unfold.geometry import Parts
-from jaxunfold.results.estimate import Derived
-from jaxunfold.results.operations import Derivation
-from jaxunfold.results.steps import Step
+from jaxunfold.results import Derivation, Derived, Step
 from jaxunfold.validation.analyses import quietly
 
 # A bin that an edge cuts is shared out in about so many parts.

@@ -8,10 +8,10 @@ from argparse import Namespace
 from typing import Any, TypeVar
 
 import jaxunfold as ju
+from jaxunfold._core import InputError, warn
 from jaxunfold.cli import bins
 from jaxunfold.cli.inputs import AUTO, Problem, read_problem
 from jaxunfold.cli.outputs import Outputs
-from jaxunfold.errors import InputError, warn
 from jaxunfold.validation.report import Validation
 
 # X-ray responses have true bins far narrower than their resolution, and so does any response with this many.

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 import jaxunfold as ju
 from jaxunfold import io
-from jaxunfold._core.arrays import ArrayLike
-from jaxunfold.errors import InputError
+from jaxunfold._core import ArrayLike, Float, InputError
 from jaxunfold.io.files import Layout, locate, reading
 from jaxunfold.io.storage import is_saved
 

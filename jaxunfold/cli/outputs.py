@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import jaxunfold as ju
-from jaxunfold.errors import InputError
+from jaxunfold._core import InputError
 from jaxunfold.io.files import check_target, io_extra, replacing
 from jaxunfold.io.flux_points import FORMATS, FluxPoints
 

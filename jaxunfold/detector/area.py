@@ -6,18 +6,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 from numpy.typing import DTypeLike
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, xp
-from jaxunfold._core.indexes import aligned
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.units import split_unit
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Pytree, aligned, as_floats, split_unit, xp
 from jaxunfold.detector.binning import Binning, BinsLike, Numbered, as_binning
 from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.columns import Events
 from jaxunfold.detector.generated import GeneratedLike
-from jaxunfold.errors import InputError
 
 
 class EffectiveArea(Pytree):

@@ -6,11 +6,21 @@ import functools
 import operator
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced, replace, xp
-from jaxunfold._core.indexes import aligned
-from jaxunfold._core.sparse import Sparse, add_at
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Bool,
+    Float,
+    InputError,
+    Int,
+    Sparse,
+    add_at,
+    aligned,
+    is_traced,
+    replace,
+    xp,
+)
 from jaxunfold.detector.binning import BinsLike, as_binning
 from jaxunfold.detector.binning.holdout import ROLES, role_factors
 from jaxunfold.detector.binning.lookup import CHUNK
@@ -23,7 +33,6 @@ from jaxunfold.detector.origins import origins_of
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.detector.tally import DenseSums, SparseSums, Tally, Totals
-from jaxunfold.errors import InputError
 
 
 class EventCollector:

@@ -6,12 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias, cast
 
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_numbers, is_traced, xp
-from jaxunfold._core.indexes import aligned
-from jaxunfold._core.units import split_unit
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, aligned, as_numbers, is_traced, split_unit, xp
 
 # An array with a row per event, a tuple of columns, or a table with named columns.
 Events: TypeAlias = ArrayLike | Mapping[str, "Events"] | tuple[ArrayLike, ...]

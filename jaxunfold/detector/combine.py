@@ -6,15 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, is_traced, ratio, replace, xp
-from jaxunfold._core.sparse import Matrix
+from jaxunfold._core import TINY, Array, ArrayLike, Float, InputError, Matrix, as_floats, is_traced, ratio, replace, xp
 from jaxunfold.detector.binning import Binning, Numbered, Stacked
 from jaxunfold.detector.matrices import concatenated, scale_columns, share_columns, stack
 from jaxunfold.detector.outside import Outside
 from jaxunfold.detector.parts import ResponseParts
-from jaxunfold.errors import InputError
 
 
 def join_datasets(responses: Mapping[str, ResponseParts], exposures: Mapping[str, ArrayLike] | None) -> ResponseParts:

@@ -9,15 +9,25 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, as_numbers, is_traced, ratio, replace, xp
-from jaxunfold._core.indexes import is_pandas
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import add_at
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Float,
+    InputError,
+    Int,
+    Pytree,
+    add_at,
+    as_floats,
+    as_numbers,
+    is_pandas,
+    is_traced,
+    ratio,
+    replace,
+    xp,
+)
 
 # These move or add up bins, so they do the same to the variances.
 _REARRANGING_METHODS = {"copy", "cumsum", "flatten", "ravel", "reshape", "squeeze", "sum", "take", "transpose"}

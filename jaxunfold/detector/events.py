@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jaxunfold._core.arrays import ArrayLike
+from jaxunfold._core import ArrayLike
 from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY

@@ -6,14 +6,12 @@ from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, ratio, xp
+from jaxunfold._core import Array, ArrayLike, Float, InputError, as_floats, is_traced, name_bins, ratio, xp
 from jaxunfold.detector.binning import BinsLike, Grid, as_binning, finite_edges
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one
 from jaxunfold.detector.origins import fine_ways
 from jaxunfold.detector.parts import ResponseParts
-from jaxunfold.errors import InputError
 
 # Quadrature points in a bin: at least enough for a smooth spectrum and efficiency, and at most what a resolution of
 # 1% of the bin needs. The middle figure serves a resolution whose width is not known.

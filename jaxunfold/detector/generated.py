@@ -7,16 +7,24 @@ from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, ratio
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.units import convert, split_unit
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Float,
+    InputError,
+    Pytree,
+    as_floats,
+    convert,
+    is_traced,
+    name_bins,
+    ratio,
+    split_unit,
+)
 from jaxunfold.detector.binning import Binning, BinsLike, Grid, as_binning
 from jaxunfold.detector.histograms import is_histogram, read_histogram
 from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.detector.tally import Totals
-from jaxunfold.errors import InputError
 
 # Gauss-Legendre points in ln E, which integrate a smooth weight over a decade to rounding.
 _POINTS = 24

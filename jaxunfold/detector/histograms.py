@@ -6,15 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeGuard
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, as_floats, is_traced, replace
-from jaxunfold._core.units import type_name
+from jaxunfold._core import Array, Float, InputError, as_floats, is_traced, replace, type_name, warn
 from jaxunfold.detector.binning import Binning, Boxes, Grid
 from jaxunfold.detector.binning.lookup import numbers_with_flow
 from jaxunfold.detector.counts import Counts, gathered
 from jaxunfold.detector.tally import Totals
-from jaxunfold.errors import InputError, warn
 
 
 class Traits(Protocol):

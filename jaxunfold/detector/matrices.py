@@ -5,11 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, ratio, replace, xp
-from jaxunfold._core.sparse import Matrix, Sparse, dense
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Bool,
+    Float,
+    InputError,
+    Int,
+    Matrix,
+    Sparse,
+    as_floats,
+    dense,
+    is_traced,
+    ratio,
+    replace,
+    xp,
+)
 
 # A matrix that the library builds is sparse when it has more cells than this, which take 80 MB.
 MAX_DENSE_CELLS = 10_000_000

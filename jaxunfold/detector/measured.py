@@ -8,14 +8,25 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, assembled, is_traced, name_bins
-from jaxunfold._core.indexes import holds_intervals, is_pandas, text_labels
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Float,
+    InputError,
+    Int,
+    as_floats,
+    assembled,
+    holds_intervals,
+    is_pandas,
+    is_traced,
+    name_bins,
+    text_labels,
+    warn,
+)
 from jaxunfold.detector.binning import Binning, Boxes, Numbered, Stacked, finite_edges
 from jaxunfold.detector.counts import Counts, gathered, has_variances
 from jaxunfold.detector.histograms import HistogramLike, is_histogram, read_histogram
-from jaxunfold.errors import InputError, warn
 
 if TYPE_CHECKING:
     import pandas as pd

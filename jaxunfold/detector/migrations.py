@@ -6,10 +6,22 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import ArrayLike, is_traced, name_bins, ratio, replace, xp
-from jaxunfold._core.sparse import Matrix, Sparse, dense
+from jaxunfold._core import (
+    ArrayLike,
+    Float,
+    InputError,
+    Int,
+    Matrix,
+    Sparse,
+    dense,
+    is_traced,
+    name_bins,
+    ratio,
+    replace,
+    warn,
+    xp,
+)
 from jaxunfold.detector.binning import Binning, BinsLike, Grid, Numbered
 from jaxunfold.detector.binning.grid import side_of
 from jaxunfold.detector.counts import Counts, has_variances
@@ -20,7 +32,6 @@ from jaxunfold.detector.measured import CountsLike, as_measured
 from jaxunfold.detector.outside import FeedIn
 from jaxunfold.detector.parts import ResponseParts, bins_of
 from jaxunfold.detector.tally import Tally, Totals
-from jaxunfold.errors import InputError, warn
 
 AxisNames: TypeAlias = int | str | Sequence[int | str] | None
 

@@ -10,10 +10,8 @@ import math
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, ratio, xp
-from jaxunfold._core.sparse import add_at, dense
+from jaxunfold._core import Array, Bool, Float, Int, add_at, dense, is_traced, ratio, xp
 from jaxunfold.detector.binning import Binning, Boxes, Grid
 from jaxunfold.detector.binning.lookup import CHUNK, look_up
 from jaxunfold.detector.columns import Columns

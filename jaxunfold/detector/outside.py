@@ -8,11 +8,8 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, ratio, replace, xp
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import dense
+from jaxunfold._core import Array, ArrayLike, Bool, Float, Int, Pytree, as_floats, dense, is_traced, ratio, replace, xp
 from jaxunfold.detector.binning import Binning, Boxes
 from jaxunfold.detector.binning.edges import scaled, unscaled
 from jaxunfold.detector.columns import Columns

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, is_traced, name_bins
-from jaxunfold._core.indexes import in_bin_order, text_labels
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Matrix
+from jaxunfold._core import (
+    Array,
+    Float,
+    InputError,
+    Matrix,
+    Pytree,
+    in_bin_order,
+    is_traced,
+    name_bins,
+    text_labels,
+    warn,
+)
 from jaxunfold.detector.binning import Binning, BinsLike, Numbered, as_binning
 from jaxunfold.detector.matrices import above_one, entries
 from jaxunfold.detector.outside import Outside
-from jaxunfold.errors import InputError, warn
 
 # What rounding and a coarse integration leave of a density's norm.
 _NORM_TOLERANCE = 0.02

@@ -5,10 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, is_traced, replace, xp
-from jaxunfold._core.sparse import add_at
+from jaxunfold._core import Array, Bool, Float, InputError, add_at, is_traced, replace, xp
 from jaxunfold.detector.binning import BinsLike, Boxes, Grid, Slices, as_binning
 from jaxunfold.detector.binning.edges import snapped
 from jaxunfold.detector.measured import CountsLike, as_values
@@ -17,7 +15,6 @@ from jaxunfold.detector.origins import fine_ways
 from jaxunfold.detector.outside import FAKES, OUTSIDE_UNCERTAINTY, FeedIn, Outside, Surroundings, gather_shells
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.detector.tally import MAX_FINE_BINS, Tally, Totals
-from jaxunfold.errors import InputError
 
 
 class _Sources(NamedTuple):

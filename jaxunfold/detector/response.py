@@ -6,11 +6,19 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from jaxtyping import Float
-
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, ratio, replace
-from jaxunfold._core.display import Displayed
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Displayed,
+    Float,
+    InputError,
+    Sparse,
+    as_floats,
+    is_traced,
+    name_bins,
+    ratio,
+    replace,
+)
 from jaxunfold.detector.binning import BinsLike
 from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.columns import Events
@@ -26,7 +34,6 @@ from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, Outside
 from jaxunfold.detector.parts import ResponseParts, bins_of, check_probabilities
 from jaxunfold.detector.rebin import rebin
 from jaxunfold.detector.soft import from_soft_events
-from jaxunfold.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,18 +6,14 @@ Each edge is a logistic step of scale `width`. As the width shrinks, the results
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, xp
-from jaxunfold._core.indexes import aligned
-from jaxunfold._core.units import split_unit
+from jaxunfold._core import Array, ArrayLike, Float, InputError, aligned, as_floats, is_traced, split_unit, xp
 from jaxunfold.detector.binning import Binning, BinsLike, Boxes, Grid, as_binning
 from jaxunfold.detector.columns import Columns, Events, as_column
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.detector.tally import Tally, Totals
-from jaxunfold.errors import InputError
 
 # Every event has a share in every bin, so events times bins is what takes memory: here 1.6 GB.
 MAX_SOFT_SHARES = 200_000_000

@@ -6,12 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced
-from jaxunfold._core.sparse import Matrix, Sparse, add_at
+from jaxunfold._core import Array, Float, InputError, Int, Matrix, Sparse, add_at, is_traced
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, assemble, merge_columns, scale_columns, stack
-from jaxunfold.errors import InputError
 
 # Past these sizes a fit takes seconds: it factors a matrix of bins squared, and multiplies one of cells.
 MAX_FINE_BINS = 1024

@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Shaped
 
-from jaxunfold._core.arrays import ArrayLike
-from jaxunfold.errors import InputError
+from jaxunfold._core import ArrayLike, InputError, Shaped
 from jaxunfold.io.files import check_size, pick
 
 if TYPE_CHECKING:

@@ -7,17 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced
-from jaxunfold._core.display import bin_label
-from jaxunfold.detector.binning import finite_edges
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import Array, ArrayLike, Float, InputError, bin_label, is_traced, warn
+from jaxunfold.detector import finite_edges
 from jaxunfold.io.files import FilePath, io_extra, replacing
-from jaxunfold.results.comparison import Recipe
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.operations import lacks_density
-from jaxunfold.results.record import ASSUMPTIONS
+from jaxunfold.results import ASSUMPTIONS, Estimate, Recipe, lacks_density
 
 if TYPE_CHECKING:
     import hist

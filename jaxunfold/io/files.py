@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypedDict
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
 

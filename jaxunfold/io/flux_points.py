@@ -7,20 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, replace, xp
-from jaxunfold._core.display import Rows, per_bin_table
-from jaxunfold._core.units import convert
-from jaxunfold.detector.binning import BinsLike, Grid
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Rows, as_floats, convert, per_bin_table, replace, xp
+from jaxunfold.detector import BinsLike, CountsLike, Grid
 from jaxunfold.io.export import assumption, check_single
 from jaxunfold.io.files import FilePath, io_extra, replacing
-from jaxunfold.results import operations
-from jaxunfold.results.estimate import Derived, Estimate
-from jaxunfold.results.fit import Fit
-from jaxunfold.results.intervals import LIMIT_LEVEL
+from jaxunfold.results import LIMIT_LEVEL, Derived, Estimate, Fit, operations
 
 if TYPE_CHECKING:
     from astropy.table import Table

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import InputError
 from jaxunfold.io.columns import Column, Columns, Table, array_table, as_column, split
 from jaxunfold.io.files import Address, io_extra, pick
 

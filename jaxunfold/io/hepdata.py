@@ -10,15 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ratio
-from jaxunfold._core.linalg import diagonal
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, Float, InputError, Int, diagonal, ratio
 from jaxunfold.io import export
 from jaxunfold.io.files import FilePath, io_extra
-from jaxunfold.results.comparison import Recipe
-from jaxunfold.results.estimate import Estimate
+from jaxunfold.results import Estimate, Recipe
 
 Word: TypeAlias = str | float
 Qualifiers: TypeAlias = Mapping[str, Word | tuple[Word, str]]

@@ -7,7 +7,7 @@ import zipfile
 
 import numpy as np
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import InputError
 from jaxunfold.io.columns import Column, Columns, Table, array_table, as_column
 from jaxunfold.io.files import Address, check_size, pick
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Shaped
 
+from jaxunfold._core import Shaped
 from jaxunfold.io.columns import Table
 
 

@@ -7,15 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 import numpy as np
-from jaxtyping import Shaped
 
-from jaxunfold._core.arrays import ArrayLike
-from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.events import ResponseBuilder
-from jaxunfold.detector.matrices import above_one
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import ArrayLike, InputError, Shaped
+from jaxunfold.detector import Binning, Counts, Response, ResponseBuilder, above_one
 from jaxunfold.io.files import FilePath, Layout, locate, reading
 from jaxunfold.io.tables import CHUNK_ROWS, iter_table, read_histogram, read_matrix
 

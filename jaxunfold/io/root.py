@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Shaped
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import InputError, Shaped
 from jaxunfold.io.columns import Table, is_numeric
 from jaxunfold.io.files import Address, io_extra, pick
 

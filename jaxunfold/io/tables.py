@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import Float, InputError
 from jaxunfold.io.columns import EventColumns, Table, plain_numbers
 from jaxunfold.io.files import Address, FilePath, Layout, check_size, locate, pick, reading
 from jaxunfold.io.hdf5 import hdf5_array, hdf5_table

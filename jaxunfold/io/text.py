@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import Float, InputError
 from jaxunfold.io.columns import Table
 
 MAX_BYTES = 2_000_000_000  # a larger file would take minutes to reach the limit on numbers

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import cast
 
-from jaxunfold._core.arrays import ArrayLike, replace
-from jaxunfold._core.compiling import compiled
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.errors import InputError
+from jaxunfold._core import ArrayLike, InputError, compiled, replace
+from jaxunfold.detector import CountsLike
 from jaxunfold.methods.minimum import solved
 from jaxunfold.methods.unfold.linear import LinearModel, linear_fit
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.fit import PROPAGATED, Fit
+from jaxunfold.model import Experiment, Model
+from jaxunfold.results import PROPAGATED, Fit
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.threads import blas_threads_for
 
@@ -32,9 +29,9 @@ def fit(model: Model, counts: CountsLike, *, covariance: str = "hessian") -> Fit
     """
     if covariance not in ("hessian", "propagated"):
         raise InputError(f'covariance must be "hessian" or "propagated", not {covariance!r}')
-    trial = Trial.single(model, counts)
+    experiment = Experiment.single(model, counts)
     with blas_threads_for(model.size):
-        result = _fit_trial(model.bare, trial).labelled(model, trial)
+        result = _fit_experiment(model.bare, experiment).labelled(model, experiment)
     if covariance == "propagated":
         result = replace(result, covariance_kind=PROPAGATED, covariance=result.propagated())
     return result.checked()
@@ -45,19 +42,19 @@ def fit_each(model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = 
 
     Nothing warns: read `.converged`. `off_counts[toy, reco]` replace those of an `OffRegion`.
     """
-    trials = Trial.stacked(model, counts, off_counts)
+    experiments = Experiment.stacked(model, counts, off_counts)
     lanes = lanes_for(model.floats_per_fit)
-    return map_batched(fit_trial, model.bare, trials, lanes=lanes, rounds=ROUNDS, progress="fits").labelled(
-        model, trials
+    return map_batched(fit_experiment, model.bare, experiments, lanes=lanes, rounds=ROUNDS, progress="fits").labelled(
+        model, experiments
     )
 
 
-def fit_trial(model: Model, trial: Trial) -> Fit:
+def fit_experiment(model: Model, experiment: Experiment) -> Fit:
     """One whole fit, for use inside compiled code."""
     if isinstance(model, LinearModel):
         # The result of that one model is an `Unfolding`, which has no parameters or shape.
-        return cast(Fit, linear_fit(trial.applied(model), model.design, trial.misfit(model)[0]).constrained())
-    return solved(trial.problem(model))
+        return cast(Fit, linear_fit(experiment.applied(model), model.design, experiment.misfit(model)[0]).constrained())
+    return solved(experiment.problem(model))
 
 
-_fit_trial = compiled(fit_trial)
+_fit_experiment = compiled(fit_experiment)

@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import TINY, Array
-from jaxunfold._core.objective import Memory
-from jaxunfold.model.problem import Problem
-from jaxunfold.results.fit import Fit
+from jaxunfold._core import TINY, Array, Float, Int, Memory
+from jaxunfold.model import Problem
+from jaxunfold.results import Fit
 from jaxunfold.results.laplace import laplace
 from jaxunfold.solver.implicit import implicit, minimum
 from jaxunfold.solver.newton import EXACT_GOAL, Minimum, Status, minimize

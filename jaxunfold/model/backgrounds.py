@@ -8,14 +8,9 @@ from typing import NamedTuple, TypeAlias
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, xp
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning, Stacked
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.measured import CountsLike, as_flat_counts, as_measured
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Pytree, as_floats, is_traced, name_bins, xp
+from jaxunfold.detector import Binning, Counts, CountsLike, Stacked, as_flat_counts, as_measured
 from jaxunfold.model.pooling import Windows
 
 # With so many off counts in a channel, a free background there biases the signal by under 1% of its error.

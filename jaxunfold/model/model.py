@@ -11,29 +11,25 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import (
+from jaxunfold._core import (
     Array,
     ArrayLike,
+    Displayed,
+    Float,
+    InputError,
+    Pytree,
     Scalar,
     as_floats,
+    compiled,
+    dense,
     is_traced,
     memoized,
     name_bins,
     replace,
+    text_labels,
 )
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.display import Displayed
-from jaxunfold._core.indexes import text_labels
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Binning, Numbered
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.measured import CountsLike, as_measured, as_values
-from jaxunfold.detector.outside import FAKES
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold.detector import FAKES, Binning, Counts, CountsLike, Numbered, Response, as_measured, as_values
 from jaxunfold.model.backgrounds import UNNAMED, Background, BackgroundLike, Backgrounds, OffRegion, as_backgrounds
 from jaxunfold.model.likelihoods.base import Likelihood
 from jaxunfold.model.likelihoods.poisson import Poisson

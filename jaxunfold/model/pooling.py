@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core import Array, Bool, Float
 
 
 class Windows(NamedTuple):

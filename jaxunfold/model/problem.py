@@ -9,13 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import TINY, Array, Scalar, replace
-from jaxunfold._core.linalg import diagonal_of, in_any_lane, sandwich, weigh
-from jaxunfold._core.objective import Domain, Expansion, Memory, Objective, Operator, Walls
-from jaxunfold._core.sparse import Sparse, dense
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    TINY,
+    Array,
+    Bool,
+    Domain,
+    Expansion,
+    Float,
+    Inequalities,
+    InputError,
+    Memory,
+    Objective,
+    Operator,
+    Scalar,
+    Sparse,
+    dense,
+    diagonal_of,
+    in_any_lane,
+    replace,
+    sandwich,
+    weigh,
+)
 from jaxunfold.model.likelihoods.base import Misfit
 from jaxunfold.model.model import Model
 from jaxunfold.model.spectra.base import LONGEST_LOG_STEP
@@ -80,7 +95,7 @@ class Problem(Objective):
         # Without a prior, nothing says how far a nuisance has to go.
         steps = np.where(np.isinf(sources.spread[sources.free]), np.inf, LONGEST_LOG_STEP)
         logarithmic = spectrum.is_logarithmic(self.model.penalizer)
-        walls = spectrum.walls
+        inequalities = spectrum.inequalities
 
         def joined(own: Scalar, nuisances: Scalar) -> np.ndarray:
             return np.append(np.broadcast_to(own, spectrum.size), np.broadcast_to(nuisances, len(lower)))
@@ -90,7 +105,8 @@ class Problem(Objective):
             upper=joined(spectrum.upper, upper),
             longest_step=joined(LONGEST_LOG_STEP if logarithmic else spectrum.longest_step, steps),
             logarithms=joined(logarithmic, False),
-            walls=walls and Walls(jnp.pad(walls.matrix, ((0, 0), (0, len(lower)))), walls.offset),
+            inequalities=inequalities
+            and Inequalities(jnp.pad(inequalities.matrix, ((0, 0), (0, len(lower)))), inequalities.offset),
         )
 
     @property

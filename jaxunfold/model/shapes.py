@@ -6,10 +6,8 @@ import abc
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats
-from jaxunfold._core.pytree import Pytree
+from jaxunfold._core import Array, ArrayLike, Float, Pytree, as_floats
 
 
 class Shape(Pytree):

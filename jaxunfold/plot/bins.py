@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 from matplotlib.axes import Axes
 from matplotlib.markers import CARETLEFT, CARETRIGHT
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import offset_copy
 from matplotlib.typing import ColorType
 
-from jaxunfold._core.arrays import Array
-from jaxunfold.detector.binning import Binning, finite_edges, is_logarithmic
-from jaxunfold.detector.binning.edges import range_label
+from jaxunfold._core import Array, Bool, Float, Int
+from jaxunfold.detector import Binning, finite_edges, is_logarithmic, range_label
 from jaxunfold.plot.common import GUIDE, Style, literal, short, with_unit
 
 # More lines between slices than this would hide the data.

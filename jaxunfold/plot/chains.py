@@ -6,15 +6,11 @@ import textwrap
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float, Shaped
 from matplotlib.axes import Axes
 
-from jaxunfold._core.arrays import ArrayLike
-from jaxunfold._core.display import bin_label
-from jaxunfold.errors import InputError
+from jaxunfold._core import ArrayLike, Float, InputError, Shaped, bin_label
 from jaxunfold.plot.common import literal, new_axes, panels
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.intervals import ONE_SIGMA
+from jaxunfold.results import ONE_SIGMA, Estimate
 
 # More do not fit on a page.
 MOST_PANELS = 20

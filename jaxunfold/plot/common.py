@@ -5,13 +5,10 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Float, Shaped
 from matplotlib.axes import Axes
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced
-from jaxunfold.errors import InputError
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.record import ASSUMPTIONS
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Shaped, is_traced
+from jaxunfold.results import ASSUMPTIONS, Estimate
 
 # Inches: a column of a page.
 SIZE = (6.4, 4.4)

@@ -5,16 +5,8 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxunfold._core.arrays import ArrayLike, as_floats, ratio
-from jaxunfold._core.indexes import aligned
-from jaxunfold.detector.area import EffectiveArea
-from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.binning.merged import MergedGrid
-from jaxunfold.detector.binning.tree import TreeBinning
-from jaxunfold.detector.columns import Events
-from jaxunfold.detector.matrices import entries
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import ArrayLike, InputError, aligned, as_floats, ratio
+from jaxunfold.detector import Binning, EffectiveArea, Events, MergedGrid, Response, TreeBinning, entries
 from jaxunfold.plot.bins import BinAxis, Series, draw_points, index_image, plane, series, trim_log_axis
 from jaxunfold.plot.common import GUIDE, colour_map, given_or_new, legend, literal, scale_for, with_unit
 

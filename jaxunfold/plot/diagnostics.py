@@ -13,10 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
-from jaxunfold._core.display import bin_label, rounded
-from jaxunfold._core.linalg import diagonal
-from jaxunfold.errors import InputError
-from jaxunfold.model.systematics.systematic import Systematic
+from jaxunfold._core import InputError, bin_label, diagonal, rounded
+from jaxunfold.model import Systematic
 from jaxunfold.plot.bins import BinAxis
 from jaxunfold.plot.common import (
     GUIDE,
@@ -30,8 +28,7 @@ from jaxunfold.plot.common import (
     short,
     sigma_bands,
 )
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.record import FittedNuisances
+from jaxunfold.results import Estimate, FittedNuisances
 
 # Inches for a line of small text.
 ROW_HEIGHT = 0.22

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import Float, InputError
 from jaxunfold.plot.common import Style, colour_map, given_or_new, legend, literal, scale_for
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ def scan(scan: Scan, criterion: str | None = None, *, ax: Axes | None = None, **
     fields = list(scan.grid)
     if len(fields) > 2:
         raise InputError(f"only a scan of one or two fields can be drawn, but this one has {fields}")
-    if scan.trial.is_stacked:
+    if scan.experiment.is_stacked:
         raise InputError("only a single scan can be drawn, not a stack of them")
     criterion = criterion or scan.default_criterion
     points = [np.sort(each) for each in scan.grid.values()]

@@ -7,21 +7,16 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.typing import ColorType
 
-from jaxunfold._core.arrays import Array
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.errors import InputError
-from jaxunfold.model.spectra.basis import edges_of
-from jaxunfold.model.spectra.smooth import Quadrature
+from jaxunfold._core import Array, Float, InputError
+from jaxunfold.detector import CountsLike
+from jaxunfold.model import Quadrature, edges_of
 from jaxunfold.plot.bins import BinAxis, draw_points
 from jaxunfold.plot.common import GUIDE, legend, literal, new_axes, require_single
 from jaxunfold.plot.spectra import spectrum
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.intervals import ONE_SIGMA, sigmas
-from jaxunfold.results.operations import per_bin
+from jaxunfold.results import ONE_SIGMA, Estimate, per_bin, sigmas
 
 # From energies to dN/dE and its error.
 Curve: TypeAlias = Callable[[Array], tuple[Array, Array]]

@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
 from matplotlib.axes import Axes
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Shaped, as_floats
+from jaxunfold.detector import CountsLike
 from jaxunfold.plot.bins import BinAxis, Series, draw_points, index_image, plane, series, trim_log_axis
 from jaxunfold.plot.common import (
     GUIDE,
@@ -27,10 +25,7 @@ from jaxunfold.plot.common import (
     scale_for,
     with_unit,
 )
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.fit import Fit
-from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, sigmas
-from jaxunfold.results.operations import per_bin, widths
+from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Estimate, Fit, per_bin, sigmas, widths
 
 # More slices on one pair of axes cannot be told apart, and more panels do not fit on a page.
 MOST_SERIES = 6

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxunfold.detector.binning import Binning
+from jaxunfold.detector import Binning
 from jaxunfold.plot.bins import BinAxis
 from jaxunfold.plot.common import GUIDE, Style, given_or_new, legend, literal, sigma_bands
-from jaxunfold.results.intervals import ONE_SIGMA
+from jaxunfold.results import ONE_SIGMA
 
 if TYPE_CHECKING:
     from jaxunfold.validation.quality import Quality

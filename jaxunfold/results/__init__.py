@@ -1,1 +1,34 @@
 """What every method returns, and what can be computed from it."""
+
+from jaxunfold.results.comparison import Recipe, chi_squared
+from jaxunfold.results.estimate import Derived, Estimate
+from jaxunfold.results.fit import PROPAGATED, Fit, Fitted
+from jaxunfold.results.goodness import POOR_FIT, Goodness, chi2_survival
+from jaxunfold.results.intervals import (
+    LIMIT_LEVEL,
+    ONE_SIGMA,
+    CountIntervals,
+    DrawIntervals,
+    EmptyBinIntervals,
+    Ends,
+    Intervals,
+    sigmas,
+)
+from jaxunfold.results.laplace import SINGULAR_INFLATION
+from jaxunfold.results.limits import Minima, bounded_interval
+from jaxunfold.results.linearisation import (
+    BIN_WIDTH,
+    REGULARISATION,
+    SIMULATION,
+    STATISTICAL,
+    Linearisation,
+    deviance_relief,
+    noise_of,
+    propagated,
+    same_sign_shifts_of,
+    with_nuisances_apart,
+)
+from jaxunfold.results.operations import Derivation, lacks_density, mapped_record, per_bin, widths
+from jaxunfold.results.propagation import Propagation, to_values
+from jaxunfold.results.record import ASSUMPTIONS, FittedNuisances, Labels, Record, Refolding
+from jaxunfold.results.steps import Step

@@ -6,15 +6,25 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, is_traced, xp
-from jaxunfold._core.display import Displayed
-from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part, times
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Numbered
-from jaxunfold.detector.measured import CountsLike, as_measured
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import (
+    TINY,
+    Array,
+    ArrayLike,
+    Displayed,
+    Float,
+    InputError,
+    Pytree,
+    add_diagonal,
+    as_floats,
+    diagonal,
+    finite_part,
+    is_traced,
+    times,
+    warn,
+    xp,
+)
+from jaxunfold.detector import CountsLike, Numbered, as_measured
 from jaxunfold.results.goodness import chi2_survival
 
 if TYPE_CHECKING:

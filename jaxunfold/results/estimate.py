@@ -10,17 +10,29 @@ from typing import TYPE_CHECKING, Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, memoized, ratio, xp
-from jaxunfold._core.display import Displayed, Rows
-from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse, dense, transform_covariance
-from jaxunfold.detector.area import EffectiveArea
-from jaxunfold.detector.binning import Binning, BinsLike
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Bool,
+    Displayed,
+    Float,
+    InputError,
+    Pytree,
+    Rows,
+    Sparse,
+    add_diagonal,
+    as_floats,
+    dense,
+    diagonal,
+    finite_part,
+    is_traced,
+    memoized,
+    ratio,
+    transform_covariance,
+    xp,
+)
+from jaxunfold.detector import Binning, BinsLike, CountsLike, EffectiveArea
 from jaxunfold.results import comparison, operations, tables
 from jaxunfold.results.intervals import (
     LIMIT_LEVEL,
@@ -287,11 +299,15 @@ class Estimate(Displayed, Pytree):
 
     @property
     def shift_rows(self) -> Float[Array, "nuisance bin"]:
-        """Each nuisance's linear shift and its turn in quadrature, with the sign of the one that decides."""
+        """Each nuisance's linear shift and its same-sign shift in quadrature, with the sign of the one that decides."""
         if not self.labels.nuisances or (shifts := self.linearisation.shifts) is None:
             return np.zeros((0, self.values.shape[-1]))
-        turns = self.linearisation.turns
-        return shifts if turns is None else xp.where(turns == 0, shifts, xp.sign(turns) * xp.hypot(shifts, turns))
+        same_sign_shifts = self.linearisation.same_sign_shifts
+        return (
+            shifts
+            if same_sign_shifts is None
+            else xp.where(same_sign_shifts == 0, shifts, xp.sign(same_sign_shifts) * xp.hypot(shifts, same_sign_shifts))
+        )
 
     @property
     def shifts(self) -> dict[str, Float[Array, " bin"]]:

@@ -10,17 +10,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, memoized, name_bins, replace, xp
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import add_diagonal, diagonal, diagonal_of, square_root, weigh
-from jaxunfold._core.sparse import Sparse, along_last_axis
-from jaxunfold.errors import InputError, warn
-from jaxunfold.model.model import Model
-from jaxunfold.model.problem import Problem
-from jaxunfold.model.spectra.base import Spectrum
-from jaxunfold.model.trial import Trial
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Bool,
+    Float,
+    InputError,
+    Int,
+    Sparse,
+    add_diagonal,
+    along_last_axis,
+    as_floats,
+    compiled,
+    diagonal,
+    diagonal_of,
+    is_traced,
+    memoized,
+    name_bins,
+    replace,
+    square_root,
+    warn,
+    weigh,
+    xp,
+)
+from jaxunfold.model import Experiment, Model, Problem, Spectrum
 from jaxunfold.results.estimate import TOO_LARGE, Estimate
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
@@ -50,12 +64,12 @@ class Fitted(Estimate):
 
     # Compiled code leaves these two to `labelled`.
     model: Model = eqx.field(kw_only=True, default=None)
-    trial: Trial = eqx.field(kw_only=True, default=None)
+    experiment: Experiment = eqx.field(kw_only=True, default=None)
     status: Int[Array, ...]
     objective: Float[Array, ...]
 
     @abc.abstractmethod
-    def labelled(self, model: Model, trial: Trial) -> Self:
+    def labelled(self, model: Model, experiment: Experiment) -> Self:
         """What compiled code returned, with the bins, names and inputs that it does without."""
 
     @abc.abstractmethod
@@ -82,8 +96,8 @@ class Fitted(Estimate):
         if self.values.ndim > 1:
             return {"fits": f"{np.size(self.status)}, of which {np.sum(self.status != Status.CONVERGED)} failed"}
         facts = {"status": "converged" if self.converged else f"FAILED: {ADVICE[Status(int(self.status))]}"}
-        if self.trial.measured.left_out:
-            facts["left out"] = f"{self.trial.measured.left_out:.6g} measured events outside the reco bins"
+        if self.experiment.measured.left_out:
+            facts["left out"] = f"{self.experiment.measured.left_out:.6g} measured events outside the reco bins"
         return facts
 
 
@@ -132,7 +146,7 @@ class Fit(Fitted):
         kind = "inverse Hessian" + ", on request" * model.hessian_free
         return cls(values, covariance, None, kind, status, terms.total, x, normal and normal.covariance, record=record)
 
-    def labelled(self, model: Model, trial: Trial) -> Self:
+    def labelled(self, model: Model, experiment: Experiment) -> Self:
         unmeasured = model.efficiency == 0
         record = self.record._replace(
             unmeasured=unmeasured,
@@ -146,7 +160,7 @@ class Fit(Fitted):
             labels=Labels(nuisances=model.sources.labels),
             record=record,
             model=model,
-            trial=trial,
+            experiment=experiment,
             status=self.status[()],
             objective=self.objective[()],
         )
@@ -184,7 +198,7 @@ class Fit(Fitted):
     def minima(self) -> Minima:
         parameter_errors = diagonal(self._parameter_covariance) ** 0.5
         return Minima(
-            self.trial, self.params, parameter_errors, self.values, self.errors, self.status == Status.CONVERGED
+            self.experiment, self.params, parameter_errors, self.values, self.errors, self.status == Status.CONVERGED
         )
 
     def interval(self, level: float = ONE_SIGMA) -> Ends:
@@ -232,9 +246,9 @@ class Fit(Fitted):
         if not (len(model.sources.fixed) or model.likelihood.signed):
             return None
         if self.params.ndim == 1:
-            return _unfitted_shifts(model.bare, (self.trial, self.params))
+            return _unfitted_shifts(model.bare, (self.experiment, self.params))
         return map_batched(
-            _unfitted_shifts, model.bare, (self.trial, self.params), lanes=lanes_for(model.floats_per_fit)
+            _unfitted_shifts, model.bare, (self.experiment, self.params), lanes=lanes_for(model.floats_per_fit)
         )
 
     def unfitted_shifts(self) -> Float[Array, "... source bin"] | None:
@@ -307,9 +321,9 @@ class Fit(Fitted):
             return False
         slopes = self._shape[1][:, own]
         precision = np.linalg.inv(self._parameter_covariance)
-        alone = slopes @ np.linalg.solve(precision[own[:, None], own], slopes.T)
+        conditional = slopes @ np.linalg.solve(precision[own[:, None], own], slopes.T)
         together = self._shape[1] @ self._parameter_covariance @ self._shape[1].T
-        return bool((diagonal(together) > DEGENERATE_INFLATION * diagonal(alone)).any())
+        return bool((diagonal(together) > DEGENERATE_INFLATION * diagonal(conditional)).any())
 
     def curve(self, x: ArrayLike) -> tuple[Float[Array, "... point"], Float[Array, "... point"]]:
         """The density of a spline or shaped spectrum at x, and its error; [species, x] for several."""
@@ -319,10 +333,10 @@ class Fit(Fitted):
         density, error = (each.reshape((*each.shape[:-1], *points.shape)) for each in found)
         return density, error
 
-    def _single(self) -> Trial:
+    def _single(self) -> Experiment:
         if self.params.ndim > 1:
             raise InputError("this needs a single fit, not a stack of them")
-        return self.trial
+        return self.experiment
 
     def facts(self) -> dict[str, str]:
         facts = super().facts()
@@ -355,16 +369,16 @@ def _widened(centre: Float[Array, " quantity"], ends: Ends, shifts: Float[Array,
 
 
 @compiled
-def _linearise(model: Model, trial: Trial, x: Array) -> tuple[Linearisation, Linearisation]:
-    problem = trial.problem(model)
+def _linearise(model: Model, experiment: Experiment, x: Array) -> tuple[Linearisation, Linearisation]:
+    problem = experiment.problem(model)
     propagation = Propagation(problem, x, laplace(problem, x))
     return propagation.by_source(), propagation.scatter()
 
 
 @compiled
-def _unfitted_shifts(model: Model, minimum: tuple[Trial, Array]) -> _Shifts | None:
-    trial, x = minimum
-    problem = trial.problem(model)
+def _unfitted_shifts(model: Model, minimum: tuple[Experiment, Array]) -> _Shifts | None:
+    experiment, x = minimum
+    problem = experiment.problem(model)
     expected = problem.model.expected(x)
     if (unfitted := unfitted_counts(problem, x, expected)) is None:
         return None
@@ -387,7 +401,7 @@ def _curve(spectrum: Spectrum, x: Array, covariance: Array, points: Array) -> tu
     return spectrum.density(x[: spectrum.size], points), jnp.sqrt((jacobian @ covariance * jacobian).sum(axis=-1))
 
 
-def _covariance_row(shared: tuple[Model, Trial, Array, Array | Sparse], row: Array) -> Array:
-    model, trial, x, matrix = shared
+def _covariance_row(shared: tuple[Model, Experiment, Array, Array | Sparse], row: Array) -> Array:
+    model, experiment, x, matrix = shared
     weights = matrix.T @ (1.0 * (jnp.arange(matrix.shape[0]) == row))
-    return matrix @ covariance_times(trial.problem(model), x, weights)
+    return matrix @ covariance_times(experiment.problem(model), x, weights)

@@ -5,11 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from jaxtyping import Float
-
-from jaxunfold._core.arrays import Array, Scalar, is_traced, ratio, xp
-from jaxunfold.errors import warn
-from jaxunfold.model.likelihoods.base import Deviance
+from jaxunfold._core import Array, Float, Scalar, is_traced, ratio, warn, xp
+from jaxunfold.model import Deviance
 from jaxunfold.solver.newton import ADVICE, Status
 
 # A right model gives a warning once in so many fits.

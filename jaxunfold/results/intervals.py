@@ -7,13 +7,21 @@ from statistics import NormalDist
 from typing import TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
-from jaxunfold._core.linalg import finite_part, times
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import along_last_axis
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    TINY,
+    Array,
+    Bool,
+    Float,
+    InputError,
+    Pytree,
+    along_last_axis,
+    finite_part,
+    is_traced,
+    ratio,
+    times,
+    xp,
+)
 from jaxunfold.results.steps import Step
 
 Ends: TypeAlias = tuple[Float[Array, "... bin"], Float[Array, "... bin"]]

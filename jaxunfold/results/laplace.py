@@ -7,12 +7,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import add_diagonal, diagonal, for_flat_priors, inverse_and_logdet
-from jaxunfold._core.objective import Operator, damped, formed
-from jaxunfold.model.problem import Problem
+from jaxunfold._core import (
+    Array,
+    Bool,
+    Float,
+    Operator,
+    add_diagonal,
+    damped,
+    diagonal,
+    for_flat_priors,
+    formed,
+    inverse_and_logdet,
+)
+from jaxunfold.model import Problem
 from jaxunfold.solver import barrier
 from jaxunfold.solver.implicit import exact_hessian
 from jaxunfold.solver.steps import ROUGH_TOLERANCE, solve_free
@@ -42,7 +50,7 @@ def posterior_hessian(problem: Problem, x: Float[Array, " parameter"]) -> Array 
     if domain.is_unbounded:
         return problem.expand(x, True).hessian
     held = domain.at_bound(x)
-    exact = ~held if domain.walls is None else ~held & ~barrier.touches(domain.walls, x)
+    exact = ~held if domain.inequalities is None else ~held & ~barrier.touches(domain.inequalities, x)
     _, gradient, hessian = problem.expand(x, exact)
     # Off a bound the likelihood falls as exp(-gradient * distance), which has the variance 1 / gradient^2.
     return damped(hessian, jnp.where(held, gradient**2, 0.0))

@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
+from jaxunfold._core import TINY, Array, Bool, Float, Int, is_traced, ratio, xp
+from jaxunfold.model import Experiment, Model
 from jaxunfold.results.intervals import Ends, sigmas
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.profile import limit
@@ -22,7 +20,7 @@ from jaxunfold.solver.profile import limit
 class Minima(NamedTuple):
     """One fit, or a stack of them, with no more than limits need. `parameter_errors` are those of `params`."""
 
-    trial: Trial
+    experiment: Experiment
     params: Float[Array, "... parameter"]
     parameter_errors: Float[Array, "... parameter"]
     values: Float[Array, "... bin"]
@@ -45,7 +43,7 @@ def bounded_interval(model: Model, minima: Minima, level: float) -> Ends:
         places = np.nonzero(near if concrete else np.ones(near.shape))
         if len(places[0]):
             rise = max(z**2 / 2, -math.log1p(-level))
-            toys = places[0] if minima.trial.is_stacked else None
+            toys = places[0] if minima.experiment.is_stacked else None
             found = limits(model, minima, toys, places[-1], np.ones(len(places[0])), rise)
             spread = np.full(near.shape, np.nan)
             if concrete:
@@ -79,7 +77,7 @@ def limits(
 def _limit(shared: tuple[Model, Minima, float], row: tuple[Array | None, Array, Array]) -> Float[Array, ""]:
     model, minima, rise = lax.stop_gradient(shared)
     toy, which, side = row
-    problem = minima.trial.pick(toy).problem(model)
+    problem = minima.experiment.pick(toy).problem(model)
     best, parameter_errors, errors = (
         each if toy is None else each[toy] for each in (minima.params, minima.parameter_errors, minima.errors)
     )

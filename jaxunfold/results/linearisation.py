@@ -7,21 +7,20 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, xp
-from jaxunfold._core.linalg import (
+from jaxunfold._core import (
     ROUNDING,
+    Array,
+    Float,
     add_diagonal,
     inverse_and_logdet,
     sandwich,
     square_root,
     symmetric_power,
     weigh,
+    xp,
 )
-from jaxunfold.model.likelihoods.base import Misfit
-from jaxunfold.model.model import Model
-from jaxunfold.model.systematics.nuisances import Nuisance
+from jaxunfold.model import Misfit, Model, Nuisance
 
 STATISTICAL = "statistical"
 REGULARISATION = "regularisation"
@@ -41,7 +40,7 @@ class Linearisation(NamedTuple):
         sources: the covariance from each source that is no nuisance, by name.
         slopes: d values / dz, for each nuisance z.
         nuisance_covariance: that of the z; None for the identity.
-        turns: what a nuisance adds to its linear shift by moving the values the same way on both sides.
+        same_sign_shifts: what a nuisance adds to its linear shift by moving the values the same way on both sides.
         gain: d values / d counts.
         smearing: d values / d truth. A truth unfolds, on average, to `smearing @ truth + offset`.
         scatter: the covariance about that mean, unless it is that of all sources but the regularisation.
@@ -50,7 +49,7 @@ class Linearisation(NamedTuple):
     sources: Covariances
     slopes: Float[Array, "... nuisance bin"] | None = None
     nuisance_covariance: Float[Array, "... nuisance nuisance"] | None = None
-    turns: Float[Array, "... nuisance bin"] | None = None
+    same_sign_shifts: Float[Array, "... nuisance bin"] | None = None
     gain: Float[Array, "... bin reco"] | None = None
     smearing: Float[Array, "... bin bin"] | None = None
     offset: Float[Array, "... bin"] | None = None
@@ -76,14 +75,14 @@ class Linearisation(NamedTuple):
         return self._replace(sources=self.sources | {name: self.sources.get(name, 0.0) + covariance})
 
     def covariance(self, without: str = "") -> Float[Array, "... bin bin"]:
-        """The sum of the sources + slopes' nuisance_covariance slopes + turns' turns."""
+        """The sum of the sources, slopes' nuisance_covariance slopes, and the squares of the same-sign shifts."""
         parts = [part for name, part in self.sources.items() if name != without]
         if (slopes := self.slopes) is not None:
             parts.append(
                 slopes.mT @ (slopes if self.nuisance_covariance is None else self.nuisance_covariance @ slopes)
             )
-        if self.turns is not None:
-            parts.append(self.turns.mT @ self.turns)
+        if self.same_sign_shifts is not None:
+            parts.append(self.same_sign_shifts.mT @ self.same_sign_shifts)
         return sum(parts[1:], parts[0])
 
     @property
@@ -110,7 +109,9 @@ class Linearisation(NamedTuple):
             reserved = name in (STATISTICAL, SIMULATION, BIN_WIDTH, AREA)
             members.setdefault(f"{name} (nuisance)" if reserved else name, []).append(number)
         for name, numbers in members.items():
-            rows = xp.concatenate([each[..., numbers, :] for each in (shifts, self.turns) if each is not None], axis=-2)
+            rows = xp.concatenate(
+                [each[..., numbers, :] for each in (shifts, self.same_sign_shifts) if each is not None], axis=-2
+            )
             parts[name] = rows.mT @ rows
         return parts
 
@@ -146,14 +147,14 @@ def with_nuisances_apart(joint: Covariances, size: int) -> Linearisation:
     return Linearisation({name: sandwich(fixing, part) for name, part in joint.items()}, slopes, total[size:, size:])
 
 
-def one_sided_shifts(
+def same_sign_shifts_of(
     values: Float[Array, " bin"],
     gain: Float[Array, "bin reco"],
     up: Float[Array, "nuisance reco"],
     down: Float[Array, "nuisance reco"],
     linear: Callable[[Array], Array] = lambda odd: odd,
 ) -> Float[Array, "nuisance bin"]:
-    """The `turns`: sqrt(even^2 - odd^2), where the even part of a nuisance's shift is the larger.
+    """The `same_sign_shifts`: sqrt(even^2 - odd^2), where the even part of a nuisance's shift is the larger.
 
     Args:
         up, down: the change of the expected counts if each nuisance alone moves by its error.

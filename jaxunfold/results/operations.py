@@ -8,19 +8,40 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, as_floats, is_traced, name_bins, ratio, to_host, xp
-from jaxunfold._core.compiling import refuse_fork
-from jaxunfold._core.indexes import is_pandas
-from jaxunfold._core.linalg import diagonal
-from jaxunfold._core.sparse import Sparse
-from jaxunfold._core.units import split_unit
-from jaxunfold.detector.area import EffectiveArea
-from jaxunfold.detector.binning import Binning, BinsLike, Boxes, Grid, Numbered, Slices, Stacked, as_binning
-from jaxunfold.detector.histograms import is_histogram
-from jaxunfold.detector.measured import as_values
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    TINY,
+    Array,
+    ArrayLike,
+    Bool,
+    Float,
+    InputError,
+    Scalar,
+    Sparse,
+    as_floats,
+    diagonal,
+    is_pandas,
+    is_traced,
+    name_bins,
+    ratio,
+    refuse_fork,
+    split_unit,
+    to_host,
+    xp,
+)
+from jaxunfold.detector import (
+    Binning,
+    BinsLike,
+    Boxes,
+    EffectiveArea,
+    Grid,
+    Numbered,
+    Slices,
+    Stacked,
+    as_binning,
+    as_values,
+    is_histogram,
+)
 from jaxunfold.results.intervals import DrawIntervals, Intervals
 from jaxunfold.results.record import Labels, Record
 from jaxunfold.results.steps import Step

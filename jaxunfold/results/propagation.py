@@ -7,20 +7,30 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ratio
-from jaxunfold._core.linalg import add_diagonal, diagonal, inverse_and_logdet, outer, sandwich, square_root, weigh
-from jaxunfold._core.objective import Operator, formed
-from jaxunfold.model.problem import Problem
+from jaxunfold._core import (
+    Array,
+    Float,
+    Operator,
+    add_diagonal,
+    diagonal,
+    formed,
+    inverse_and_logdet,
+    outer,
+    ratio,
+    sandwich,
+    square_root,
+    weigh,
+)
+from jaxunfold.model import Problem
 from jaxunfold.results.laplace import Laplace, posterior_hessian
 from jaxunfold.results.linearisation import (
     REGULARISATION,
     STATISTICAL,
     Linearisation,
     noise_of,
-    one_sided_shifts,
     propagated,
+    same_sign_shifts_of,
     with_nuisances_apart,
 )
 from jaxunfold.solver.implicit import differentiable_solve, exact_hessian
@@ -30,7 +40,7 @@ from jaxunfold.solver.steps import restrict
 def to_values(problem: Problem, x: Array, rows: Float[Array, "parameter k"]) -> Float[Array, "bin k"]:
     """(d values / dx) @ rows."""
     model = problem.model
-    return model.spectrum.to_reported(x[: model.spectrum.size], model.penalizer, rows[: model.spectrum.size])
+    return model.spectrum.to_values(x[: model.spectrum.size], model.penalizer, rows[: model.spectrum.size])
 
 
 def unfitted_counts(problem: Problem, x: Array, expected: Array) -> Float[Array, "source reco"] | None:
@@ -147,7 +157,7 @@ class Propagation:
         )
 
     def _with_unfitted(self, found: Linearisation, gain: Float[Array, "bin reco"] | None) -> Linearisation:
-        """With what no Hessian holds: the sources that are not fitted, through this gain or its own, and the turns."""
+        """With what no Hessian holds: same-sign shifts, and the unfitted sources through this gain or its own."""
         model = self.model
         sources = model.sources
         if self.unfitted is not None:
@@ -161,16 +171,16 @@ class Propagation:
                     nuisance_covariance=place @ place.T
                     + (0.0 if found.nuisance_covariance is None else found.nuisance_covariance),
                 )
-        if not sources.can_turn:
+        if not sources.has_even_part:
             return found
         errors = nuisance_errors(self.problem, self.normal)
         fitted = self.cross[:, model.spectrum.size :].T / errors[sources.free, None]
         xi = model.nuisances(self.x)
         up, down = (model.nuisance_steps(side * errors, self.values, xi) - self.expected for side in (1, -1))
-        turns = one_sided_shifts(
+        same_sign_shifts = same_sign_shifts_of(
             self.values, self.gain, up, down, lambda odd: jnp.asarray(odd).at[sources.free].set(fitted)
         )
-        return found._replace(turns=turns)
+        return found._replace(same_sign_shifts=same_sign_shifts)
 
     def _floored(self, found: Linearisation) -> Linearisation:
         spectrum = self.model.spectrum

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jaxtyping import Bool, Float
-
-from jaxunfold._core.arrays import Array
-from jaxunfold.detector.binning import Binning
-from jaxunfold.model.systematics.nuisances import FittedNuisances, Nuisance
+from jaxunfold._core import Array, Bool, Float
+from jaxunfold.detector import Binning
+from jaxunfold.model import FittedNuisances, Nuisance
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import Intervals
 from jaxunfold.results.linearisation import Linearisation

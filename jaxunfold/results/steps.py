@@ -7,12 +7,25 @@ from collections import OrderedDict
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, Scalar, ratio, xp
-from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part, times
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse, along_last_axis, dense, entrywise, transform_covariance
+from jaxunfold._core import (
+    TINY,
+    Array,
+    Float,
+    Pytree,
+    Scalar,
+    Sparse,
+    add_diagonal,
+    along_last_axis,
+    dense,
+    diagonal,
+    entrywise,
+    finite_part,
+    ratio,
+    times,
+    transform_covariance,
+    xp,
+)
 from jaxunfold.results.linearisation import Linearisation
 
 # An empty bin takes this share of the largest one's part in a change.
@@ -87,8 +100,8 @@ class Step(Pytree):
     def linearised(self, at: Float[Array, "... bin"], old: Linearisation) -> Linearisation:
         """The record of `self(at)`, from that of `at`. Inside a merged bin the truth is given the shape of `at`."""
         sources, scatter = jax.tree.map(lambda part: self.transform(at, part), (OrderedDict(old.sources), old.scatter))
-        slopes, turns = jax.tree.map(lambda rows: self.push(at, rows), (old.slopes, old.turns))
-        new = Linearisation(dict(sources), slopes, old.nuisance_covariance, turns, scatter=scatter)
+        slopes, same_sign_shifts = jax.tree.map(lambda rows: self.push(at, rows), (old.slopes, old.same_sign_shifts))
+        new = Linearisation(dict(sources), slopes, old.nuisance_covariance, same_sign_shifts, scatter=scatter)
         if old.smearing is None or old.offset is None:
             return new
         smearing = self.push(at, old.smearing.mT).mT @ self.lift(at)

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array, name_bins
-from jaxunfold._core.display import Rows, per_bin_table, rounded
+from jaxunfold._core import Array, Rows, name_bins, per_bin_table, rounded
 from jaxunfold.results.operations import lacks_density
 from jaxunfold.results.record import ASSUMPTIONS
 

@@ -15,10 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxunfold._core.arrays import Array, xp
-from jaxunfold._core.compiling import is_staging, jitted, refuse_fork
-from jaxunfold._core.progress import Progress
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, InputError, Progress, is_staging, jitted, refuse_fork, xp
 from jaxunfold.solver.checkpoints import Checkpoints
 from jaxunfold.solver.threads import cores, in_order, one_blas_thread
 

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import jax
 import numpy as np
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import InputError
 
 Chunk = TypeVar("Chunk")
 

@@ -7,10 +7,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.objective import Objective, Operator, formed, hessian_diagonal
+from jaxunfold._core import Array, Bool, Float, Objective, Operator, formed, hessian_diagonal
 from jaxunfold.solver.barrier import barrier_gradient, barrier_hessian
 from jaxunfold.solver.newton import EXACT_GOAL, Minimum, minimize
 from jaxunfold.solver.steps import solve_free
@@ -30,8 +28,8 @@ def exact_hessian(
     """The Hessian that moves the minimum, and which parameters are free to move."""
     domain = objective.domain
     hessian = objective.expand(x, True).hessian
-    if domain.walls is not None:
-        hessian = formed(hessian) + barrier_hessian(domain.walls, x)
+    if domain.inequalities is not None:
+        hessian = formed(hessian) + barrier_hessian(domain.inequalities, x)
     return hessian, ~domain.at_bound(x) & (hessian_diagonal(hessian) != 0)
 
 
@@ -52,8 +50,8 @@ def differentiable_solve(
 
 def _stationarity(objective: Objective, x: Array) -> Array:
     gradient = objective.gradient(x)
-    walls = objective.domain.walls
-    return gradient if walls is None else gradient + barrier_gradient(walls, x)
+    inequalities = objective.domain.inequalities
+    return gradient if inequalities is None else gradient + barrier_gradient(inequalities, x)
 
 
 @jax.custom_jvp

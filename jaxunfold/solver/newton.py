@@ -1,4 +1,4 @@
-"""The one minimiser: damped Newton steps, within bounds and walls."""
+"""The one minimiser: damped Newton steps, within bounds and inequalities."""
 
 from __future__ import annotations
 
@@ -9,10 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.objective import Domain, Memory, Objective, Operator, damped, formed, hessian_diagonal
+from jaxunfold._core import (
+    Array,
+    Bool,
+    Domain,
+    Float,
+    Int,
+    Memory,
+    Objective,
+    Operator,
+    damped,
+    formed,
+    hessian_diagonal,
+)
 from jaxunfold.solver import barrier
 from jaxunfold.solver.barrier import Barrier
 from jaxunfold.solver.steps import LEAST_CURVATURE, bounded_step
@@ -93,7 +103,7 @@ def minimize(
     the search for a nearby minimum.
     """
     domain = objective.domain
-    lower, upper, longest, logarithms, walls = domain
+    lower, upper, longest, logarithms, inequalities = domain
 
     def iterate(state: _State) -> _State:
         move = state.length * state.step
@@ -105,11 +115,11 @@ def minimize(
         (value, gradient, hessian), memory = objective.expand_recalling(trial, state.exact, state.memory, running)
         ceiling = state.value + 1e-10 * (10 + jnp.abs(state.value))
         moved = None
-        if walls is not None and state.barrier is not None:
-            ceiling -= state.barrier.rise(walls, state.x, trial)
-            moved = state.barrier.moved(walls, state.x, state.step, trial)
-            gradient += barrier.barrier_gradient(walls, trial, moved.weight)
-            hessian = formed(hessian) + barrier.barrier_hessian(walls, trial, moved.forces)
+        if inequalities is not None and state.barrier is not None:
+            ceiling -= state.barrier.rise(inequalities, state.x, trial)
+            moved = state.barrier.moved(inequalities, state.x, state.step, trial)
+            gradient += barrier.barrier_gradient(inequalities, trial, moved.weight)
+            hessian = formed(hessian) + barrier.barrier_hessian(inequalities, trial, moved.forces)
         accepted = (value <= ceiling) & jnp.isfinite(value)
 
         ridge = jnp.where(state.exact, 0.0, jnp.take(RIDGES, state.caution, mode="clip"))
@@ -124,11 +134,11 @@ def minimize(
             error = _step_error(domain, trial, step) + (0.0 if memory is None else memory.drift)
             near |= state.exact & (decrement * (decrement + error**2) < goal)
         converged = usable & near & (ridge <= LARGEST_RIDGE_TO_CONVERGE)
-        if walls is not None and moved is not None:
-            room = barrier.reach(walls, trial, step)
+        if inequalities is not None and moved is not None:
+            room = barrier.reach(inequalities, trial, step)
             length = jnp.minimum(length, room)
             converged &= moved.weight <= barrier.LEAST_WEIGHT
-            moved = moved.planned(walls, jnp.where(usable, decrement, 0.0), room)
+            moved = moved.planned(inequalities, jnp.where(usable, decrement, 0.0), room)
 
         # Near a minimum the exact Hessian is tried first. A stand-in that fails gets a larger ridge.
         exact = usable & (state.exact | (decrement < 1))
@@ -155,10 +165,10 @@ def minimize(
         start,
         jnp.asarray(jnp.inf, float),
         hint,
-        jnp.ones(()) if walls is None else barrier.reach(walls, start, 2 * hint),
+        jnp.ones(()) if inequalities is None else barrier.reach(inequalities, start, 2 * hint),
         jnp.asarray(warm, bool),
         jnp.asarray(0, int),
-        None if walls is None else Barrier.at(walls, start),
+        None if inequalities is None else Barrier.at(inequalities, start),
         objective.empty_memory() if memory is None else memory,
         jnp.asarray(_RUNNING, int),
         jnp.asarray(0, int),
@@ -170,8 +180,8 @@ def minimize(
 
 
 def _step_error(domain: Domain, x: Array, step: Array) -> Float[Array, ""]:
-    """The share by which logarithms and walls change the Hessian along a step; 1 where a bound may yet let go."""
+    """By what share logarithms and inequalities change the Hessian along a step; 1 where a bound may yet let go."""
     changes = [jnp.abs(step) * domain.logarithms + domain.at_bound(x)]
-    if domain.walls is not None:
-        changes.append(jnp.abs(domain.walls.matrix @ step) / domain.walls.clearance(x))
+    if domain.inequalities is not None:
+        changes.append(jnp.abs(domain.inequalities.matrix @ step) / domain.inequalities.clearance(x))
     return jnp.concatenate(changes).max()

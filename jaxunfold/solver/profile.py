@@ -9,10 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, Scalar
-from jaxunfold._core.objective import Domain, Expansion, Objective, formed
+from jaxunfold._core import Array, Bool, Domain, Expansion, Float, Objective, Scalar, formed
 from jaxunfold.solver.newton import Status, minimize
 
 # The tether's slack, in standard deviations of the quantity: stiff enough to reach its target, and no more.

@@ -8,11 +8,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float
 
-from jaxunfold._core import linalg
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.objective import Domain, Operator
+from jaxunfold._core import Array, Bool, Domain, Float, Operator, linalg
 
 # Gives a direction without any curvature a long step, not an infinite one.
 LEAST_CURVATURE = 1e-140
@@ -82,7 +79,7 @@ def bounded_step(
     if isinstance(hessian, Operator):
         # With thousands of bins at zero, finding them one by one would take too long: the caller clips.
         return -solve_free(hessian, jnp.where(wanted, gradient, 0.0), free, ROUGH_TOLERANCE)
-    if domain._replace(walls=None).is_unbounded:
+    if domain._replace(inequalities=None).is_unbounded:
         return -linalg.solve(hessian, gradient)
 
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -13,28 +13,18 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_numbers, xp
-from jaxunfold._core.indexes import in_bin_order
-from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError, UnfoldingWarning
-from jaxunfold.methods.classic.iterative_bayes import bayes_trial, checked_prior, floats_per_run, iterative_bayes
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, UnfoldingWarning, as_numbers, in_bin_order, xp
+from jaxunfold.detector import Binning, Counts, CountsLike, Response
+from jaxunfold.methods.classic.iterative_bayes import bayes_experiment, checked_prior, floats_per_run, iterative_bayes
 from jaxunfold.methods.classic.wiener import wiener_svd
-from jaxunfold.methods.fit import ROUNDS, fit, fit_trial
+from jaxunfold.methods.fit import ROUNDS, fit, fit_experiment
 from jaxunfold.methods.minimum import solved
 from jaxunfold.methods.scan.scan import scan, scan_each
 from jaxunfold.methods.unfold.linear import LinearModel
-from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfold_trial
-from jaxunfold.model.likelihoods.gaussian import Gaussian
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.intervals import Ends
-from jaxunfold.results.limits import Minima, bounded_interval
+from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfold_experiment
+from jaxunfold.model import Experiment, Gaussian, Model
+from jaxunfold.results import Ends, Estimate, Minima, bounded_interval
 from jaxunfold.solver.batching import gather, lanes_for, map_batched
 from jaxunfold.solver.newton import ROUGH_GOAL
 from jaxunfold.validation.truths import folded_finely, refined
@@ -137,11 +127,11 @@ class Fitting(Analysis):
 
     def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
         model = self.model
-        trials = Trial.stacked(model, counts, off)
+        experiments = Experiment.stacked(model, counts, off)
         mapped = functools.partial(map_batched, lanes=lanes_for(model.floats_per_fit), rounds=ROUNDS, progress="toys")
         if model.is_linear:
-            return mapped(_findings_of(fit_trial, levels), model.bare, trials)
-        minima = mapped(_minimum, model.bare, trials)._replace(trial=trials)
+            return mapped(_findings_of(fit_experiment, levels), model.bare, experiments)
+        minima = mapped(_minimum, model.bare, experiments)._replace(experiment=experiments)
         interval = functools.partial(bounded_interval, model, minima)
         return Findings.of(minima.values, minima.errors, minima.converged, interval, levels)
 
@@ -161,7 +151,7 @@ class Scanning(Analysis):
 
     def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
         best = scan_each(self.model, counts, off_counts=off, **self.grid).best(self.criterion)
-        return Findings.of_estimate(best, levels)._replace(strengths=best.trial.fields)
+        return Findings.of_estimate(best, levels)._replace(strengths=best.experiment.fields)
 
     def numbers_per_toy(self, reco: int, true: int) -> int:
         return 8 * reco + 4 * true * (true + math.prod(map(np.size, self.grid.values())))
@@ -183,10 +173,12 @@ class Default(Analysis):
     def each(self, counts: Toys, off: Array | None, levels: Levels, size: int) -> Findings:
         if self.model.assume in STRICT:
             return super().each(counts, off, levels, size)
-        trials = Trial.stacked(self.model, counts, off)
+        experiments = Experiment.stacked(self.model, counts, off)
         lanes = lanes_for(self.unfolder.floats_per_toy)
-        findings = _findings_of(unfold_trial, levels)
-        return map_batched(findings, self.unfolder.plan, trials, lanes=lanes, rounds=UNFOLDING_ROUNDS, progress="toys")
+        findings = _findings_of(unfold_experiment, levels)
+        return map_batched(
+            findings, self.unfolder.plan, experiments, lanes=lanes, rounds=UNFOLDING_ROUNDS, progress="toys"
+        )
 
     def fold(self, truth: Float[Array, " true"]) -> Float[Array, " reco"]:
         """`unfold` sees inside the bins, where the simulated shape would give the truth a step at each edge."""
@@ -224,8 +216,10 @@ class IterativeBayes(OnResponse):
         iterations = call.arguments["iterations"]
         shared = (model.bare, checked_prior(model, iterations, call.arguments["prior"]))
         lanes = lanes_for(floats_per_run(model.response, iterations))
-        trials = Trial.stacked(model, counts, off)
-        return map_batched(_findings_of(bayes_trial(iterations), levels), shared, trials, lanes=lanes, progress="toys")
+        experiments = Experiment.stacked(model, counts, off)
+        return map_batched(
+            _findings_of(bayes_experiment(iterations), levels), shared, experiments, lanes=lanes, progress="toys"
+        )
 
 
 class Function(Analysis):
@@ -280,14 +274,16 @@ def _bound_call(function: Callable[..., Result], *arguments: object, **options: 
 
 
 @functools.cache
-def _findings_of(method: Callable[[Shared, Trial], Estimate], levels: Levels) -> Callable[[Shared, Trial], Findings]:
+def _findings_of(
+    method: Callable[[Shared, Experiment], Estimate], levels: Levels
+) -> Callable[[Shared, Experiment], Findings]:
     """For a method that runs in compiled code."""
-    return lambda shared, trial: Findings.of_estimate(method(shared, trial), levels)
+    return lambda shared, experiment: Findings.of_estimate(method(shared, experiment), levels)
 
 
-def _minimum(model: Model, trial: Trial) -> Minima:
-    """Without its trial. The compiler drops the rest of the fit."""
-    return solved(trial.problem(model), ROUGH_GOAL).minima
+def _minimum(model: Model, experiment: Experiment) -> Minima:
+    """Without its experiment. The compiler drops the rest of the fit."""
+    return solved(experiment.problem(model), ROUGH_GOAL).minima
 
 
 def _as_estimate(result: Estimate | tuple[ArrayLike, ArrayLike]) -> Estimate:

@@ -4,20 +4,11 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, name_bins, ratio
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import diagonal_of
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.comparison import chi_squared
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.goodness import chi2_survival
-from jaxunfold.results.intervals import LIMIT_LEVEL
+from jaxunfold._core import Array, Float, InputError, compiled, diagonal_of, name_bins, ratio
+from jaxunfold.detector import Counts, Response
+from jaxunfold.model import Experiment, Model
+from jaxunfold.results import LIMIT_LEVEL, Estimate, chi2_survival, chi_squared
 from jaxunfold.validation.analyses import Analysis
 from jaxunfold.validation.quality import Quality
 from jaxunfold.validation.report import Check, Status
@@ -111,13 +102,13 @@ def count_variance(model: Model, expected: Float[Array, " reco"]) -> Float[Array
     """The variance of counts that have this mean."""
     if not model.likelihood.signed:
         return expected + (0.0 if model.off is None else model.off.alpha * model.off.mean)
-    return np.asarray(diagonal_of(_count_covariance(model.bare, Trial.single(model, expected), expected)))
+    return np.asarray(diagonal_of(_count_covariance(model.bare, Experiment.single(model, expected), expected)))
 
 
 @compiled
-def _count_covariance(model: Model, trial: Trial, expected: Float[Array, " reco"]) -> Array:
+def _count_covariance(model: Model, experiment: Experiment, expected: Float[Array, " reco"]) -> Array:
     """That of a likelihood which fixes it, with the parts that are not fitted."""
-    misfit = trial.problem(model).misfit
+    misfit = experiment.problem(model).misfit
     covariance = misfit.covariance(expected)
     if (unfitted := misfit.unfitted(expected)) is None:
         return covariance
@@ -133,7 +124,7 @@ def bottom_line(result: Estimate, model: Model, theory: Case) -> Check:
     if not model.likelihood.signed:
         # A bin that the fit leaves all but empty does not rule the theory out.
         covariance = np.maximum(covariance, np.minimum(theory.expected, 1.0))
-    elif (full := _count_covariance(model.bare, Trial.single(model, result.counts), result.expected)).ndim == 2:
+    elif (full := _count_covariance(model.bare, Experiment.single(model, result.counts), result.expected)).ndim == 2:
         covariance = np.asarray(full)
     folded = ratio(residual**2, covariance).sum() if covariance.ndim == 1 else chi_squared(residual, covariance)[0]
     unfolded = chi_squared(result.values - theory.reported, result.full_covariance)[0]

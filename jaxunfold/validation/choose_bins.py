@@ -5,19 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, as_floats, is_traced, ratio
-from jaxunfold._core.linalg import finite_part
-from jaxunfold.detector.binning import Grid
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import Array, Float, InputError, Int, as_floats, finite_part, is_traced, ratio, warn
+from jaxunfold.detector import CountsLike, Grid, Response
 from jaxunfold.methods.unfold.unfold import unfold
-from jaxunfold.model.backgrounds import BackgroundLike
-from jaxunfold.model.likelihoods.base import Likelihood
-from jaxunfold.model.model import POISSON
-from jaxunfold.model.systematics.systematic import Systematic
+from jaxunfold.model import POISSON, BackgroundLike, Likelihood, Systematic
 from jaxunfold.validation.analyses import quietly
 
 # Of a response with more true bins than the first number, only so many evenly spread edges as the second are tried.

@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar, ratio
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.sparse import Sparse, along_last_axis
-from jaxunfold.detector.matrices import entries
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
-from jaxunfold.model.model import POISSON, Model, fold_at
+from jaxunfold._core import Array, Float, InputError, Scalar, Sparse, along_last_axis, compiled, ratio
+from jaxunfold.detector import Response, entries
+from jaxunfold.model import POISSON, Model, fold_at
 
 # NumPy's Poisson sampler stops here.
 LARGEST_MEAN = 1e18

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ratio
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Grid
-from jaxunfold.detector.response import Response
+from jaxunfold._core import Array, dense, ratio
+from jaxunfold.detector import Grid, Response
 
 
 class Quality(NamedTuple):

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from jaxunfold._core.display import html_table
-from jaxunfold.detector.response import Response
-from jaxunfold.results.estimate import Estimate
+from jaxunfold._core import html_table
+from jaxunfold.detector import Response
+from jaxunfold.results import Estimate
 from jaxunfold.validation.quality import Quality
 from jaxunfold.validation.study import Study
 

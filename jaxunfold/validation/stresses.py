@@ -6,13 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, ratio
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Boxes
-from jaxunfold.detector.measured import as_values
-from jaxunfold.detector.response import Response
+from jaxunfold._core import TINY, Array, ArrayLike, Float, as_floats, dense, ratio
+from jaxunfold.detector import Boxes, Response, as_values
 from jaxunfold.methods.unfold.geometry import Geometry
 from jaxunfold.validation.truths import finest, parents
 

@@ -6,14 +6,10 @@ from typing import TYPE_CHECKING
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.display import Displayed, Rows, per_bin_table
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning
-from jaxunfold.errors import InputError
-from jaxunfold.results.intervals import ONE_SIGMA
+from jaxunfold._core import Array, Bool, Displayed, Float, InputError, Pytree, Rows, per_bin_table
+from jaxunfold.detector import Binning
+from jaxunfold.results import ONE_SIGMA
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,16 +7,11 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, is_traced
-from jaxunfold.detector.binning import Numbered
-from jaxunfold.detector.measured import CountsLike, as_flat_counts, as_values
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError, warn
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import weighted
-from jaxunfold.results.intervals import ONE_SIGMA, sigmas
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Scalar, is_traced, warn
+from jaxunfold.detector import CountsLike, Numbered, Response, as_flat_counts, as_values
+from jaxunfold.model import Model, weighted
+from jaxunfold.results import ONE_SIGMA, sigmas
 from jaxunfold.solver.batching import gather
 from jaxunfold.validation.analyses import Analysis, Findings, Method, as_analysis
 from jaxunfold.validation.draws import PseudoData

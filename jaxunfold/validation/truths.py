@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import TINY, Array, memoized, ratio
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.response import Response
+from jaxunfold._core import TINY, Array, Float, Int, dense, memoized, ratio
+from jaxunfold.detector import Binning, Response
 from jaxunfold.methods.unfold.geometry import Geometry
-from jaxunfold.model.model import Model
+from jaxunfold.model import Model
 
 
 def finest(response: Response) -> Response:

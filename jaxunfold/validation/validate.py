@@ -5,19 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, as_floats, is_traced, ratio
-from jaxunfold.detector.measured import CountsLike, as_values
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
-from jaxunfold.model.backgrounds import BackgroundLike
-from jaxunfold.model.likelihoods.base import Likelihood
-from jaxunfold.model.model import Model
-from jaxunfold.model.systematics.systematic import Systematic
-from jaxunfold.model.trial import Trial, weighted
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Scalar, as_floats, is_traced, ratio
+from jaxunfold.detector import CountsLike, Response, as_values
+from jaxunfold.model import BackgroundLike, Experiment, Likelihood, Model, Systematic, weighted
+from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Estimate
 from jaxunfold.validation import checks
 from jaxunfold.validation.analyses import Analysis, Method, as_analysis, quietly
 from jaxunfold.validation.quality import quality
@@ -85,7 +77,7 @@ def validate(
         tested = analysis.one(cases["bump"].expected) if result is None else result
         bottom_line = checks.bottom_line(tested, model, nominal)
 
-        weights = 1.0 if counts is None else Trial.single(model, counts).event_weights(model)
+        weights = 1.0 if counts is None else Experiment.single(model, counts).event_weights(model)
         variance = checks.count_variance(model, nominal.expected) + (weights - 1) * nominal.expected
         worst = _best_hidden(analysis, model, spectrum, narrow_features(response, spectrum, variance), weights)
         worst = {name: feature for name, feature in worst.items() if name not in cases}

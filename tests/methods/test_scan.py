@@ -114,7 +114,7 @@ def test_toys_choose_their_own_strength(linear):
     counts = np.stack([COUNTS, MATRIX @ np.linspace(900, 100, 6)])
     best = ju.scan_each(linear.model, counts, tau=TAUS).best()
     np.testing.assert_allclose(best.values[0], linear.best().values)
-    assert best.trial.fields["tau"][1] == TAUS[0] and best.converged.all()
+    assert best.experiment.fields["tau"][1] == TAUS[0] and best.converged.all()
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_every_kind_together_matches_scipy_on_a_numpy_objective():
     np.testing.assert_allclose((np.append(fit.values, list(fit.nuisances.values())) - best) / scale, 0, atol=1e-3)
     covariance = np.linalg.inv(numerical_hessian(objective, best, 1e-2 * scale))
     # In the first bins `up` and `down` both lower the efficiency, which adds to what a Hessian holds.
-    turns = fit.linearisation.turns
+    turns = fit.linearisation.same_sign_shifts
     np.testing.assert_allclose(fit.covariance - turns.T @ turns, covariance[:6, :6], rtol=2e-3)
     np.testing.assert_allclose(list(fit.nuisance_errors.values()), np.sqrt(np.diag(covariance))[6:], rtol=1e-3)
     np.testing.assert_allclose(model.fold(fit.values, fit.nuisances), fit.expected)

@@ -113,7 +113,7 @@ def test_scans_mark_the_best_and_the_failed():
     scores = np.add.outer((np.arange(5) - 2.0) ** 2, [1, 0, 1])
     plane = SimpleNamespace(
         grid={"tau": taus, "d": np.arange(3)},
-        trial=line.trial,
+        experiment=line.experiment,
         converged=scores < 5,
         choices=lambda name: scores,
     )

@@ -9,15 +9,10 @@ from typing import TypeAlias
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, xp
-from jaxunfold._core.indexes import aligned
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core import Array, Bool, Float, InputError, Int, Pytree, Sparse, aligned, is_traced, xp
 from jaxunfold.detector.columns import Columns, Events, Units, as_column, as_columns
 from jaxunfold.detector.counts import Counts, gathered
-from jaxunfold.errors import InputError
 
 # An array of so many numbers takes 80 MB.
 MAX_BINS = 10_000_000

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, xp
-from jaxunfold._core.sparse import Sparse
-from jaxunfold._core.units import split_unit
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Bool,
+    Float,
+    InputError,
+    Int,
+    Sparse,
+    as_floats,
+    is_traced,
+    name_bins,
+    split_unit,
+    xp,
+)
 
 # Edges that went through float32 or text are the same edges. They may differ by this share of a bin, or by the
 # rounding to four digits where that is no more than ten times as much.

@@ -10,11 +10,8 @@ from typing import Self, TypeAlias
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced, replace, xp
-from jaxunfold._core.sparse import Sparse
-from jaxunfold._core.units import convert
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Int, Sparse, convert, is_traced, replace, xp
 from jaxunfold.detector.binning.base import MAX_BINS, Binning, Lines
 from jaxunfold.detector.binning.edges import (
     ROUNDING,
@@ -31,7 +28,6 @@ from jaxunfold.detector.binning.interpolation import split_totals
 from jaxunfold.detector.binning.lookup import look_up, numbers_with_flow, position
 from jaxunfold.detector.columns import Columns, Units
 from jaxunfold.detector.matrices import blocks, entries, kronecker, shares_of
-from jaxunfold.errors import InputError
 
 # Bins so many that their parts would pass this are narrow enough to be taken as flat.
 _MOST_PARTS = 2**18

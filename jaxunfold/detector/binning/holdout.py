@@ -11,10 +11,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, ratio, xp
-from jaxunfold._core.pytree import Pytree
+from jaxunfold._core import Array, Bool, Float, Int, Pytree, is_traced, ratio, xp
 
 OTHER, GROWN, STAND_IN = range(3)
 ROLES = 3

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ratio
+from jaxunfold._core import Array, Float, ratio
 from jaxunfold.detector.binning.edges import finite_edges, is_logarithmic, parts_per_bin, scaled
 
 # A bin's mean density is not that at its centre. So many corrections settle the difference to under 1%.

@@ -7,9 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, xp
+from jaxunfold._core import Array, Float, Int, is_traced, xp
 
 # Events handled at a time: the temporaries of so many stay in the processor's cache.
 CHUNK = 1 << 16

@@ -6,13 +6,11 @@ import heapq
 from collections.abc import Iterable
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, xp
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Int, as_floats, xp
 from jaxunfold.detector.binning.base import Binning
 from jaxunfold.detector.binning.grid import BinsLike, Grid, as_grid
 from jaxunfold.detector.columns import Columns, Events, Units
-from jaxunfold.errors import InputError
 
 # Merging visits each cell in Python, and so many take seconds.
 MAX_MERGED_CELLS = 1_000_000

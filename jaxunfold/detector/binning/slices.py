@@ -7,17 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, replace, xp
-from jaxunfold._core.units import split_unit
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Int, replace, split_unit, xp
 from jaxunfold.detector.binning.base import Lines
 from jaxunfold.detector.binning.edges import as_edges, finite_edges, parts_per_bin, range_label, subdivide
 from jaxunfold.detector.binning.grid import Boxes, Names, per_axis, side_of
 from jaxunfold.detector.binning.interpolation import split_totals
 from jaxunfold.detector.binning.lookup import position
 from jaxunfold.detector.columns import Columns
-from jaxunfold.errors import InputError
 
 # `split_totals` looks no farther than this for a bin's shape.
 _REACH = 3

@@ -8,16 +8,13 @@ from typing import Self, TypeVar
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, replace, xp
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core import Array, Bool, Float, InputError, Int, Sparse, replace, xp
 from jaxunfold.detector.binning.base import Binning, Lines, Numbered
 from jaxunfold.detector.binning.grid import BinsLike, as_binning
 from jaxunfold.detector.columns import Columns, Events, Units, as_columns
 from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.matrices import blocks, concatenated, entries
-from jaxunfold.errors import InputError
 
 Value = TypeVar("Value")
 

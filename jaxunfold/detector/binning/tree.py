@@ -7,13 +7,22 @@ import math
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, ratio
-from jaxunfold._core.display import Displayed
-from jaxunfold._core.indexes import aligned
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import add_at
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Bool,
+    Displayed,
+    Float,
+    InputError,
+    Int,
+    Pytree,
+    add_at,
+    aligned,
+    as_floats,
+    is_traced,
+    ratio,
+)
 from jaxunfold.detector.binning.base import Binning
 from jaxunfold.detector.binning.holdout import Holdout
 from jaxunfold.detector.binning.lookup import CHUNK
@@ -28,7 +37,6 @@ from jaxunfold.detector.columns import (
     column_names,
     column_units,
 )
-from jaxunfold.errors import InputError
 
 # scikit-learn keeps a number for each node and class, and so many take 1.6 GB.
 MAX_LEAVES = 100_000

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
 from scipy.sparse import csc_array
+
+from jaxunfold._core import Float
 
 # Edges closer than this share of the narrowest bin there count as one. However many grids are joined, the
 # common one then has at most four times as many bins as the finest.

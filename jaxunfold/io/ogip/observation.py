@@ -8,13 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
-from jaxtyping import Bool, Float
 from scipy.sparse import diags_array
 
-from jaxunfold._core.arrays import ArrayLike, as_floats, as_numbers
-from jaxunfold.detector.matrices import entries
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import ArrayLike, Bool, Float, InputError, as_floats, as_numbers, warn
+from jaxunfold.detector import Response, entries
 from jaxunfold.io.files import FilePath
 from jaxunfold.io.flux_points import FluxPoints
 from jaxunfold.io.ogip.joining import common_edges, rescaled, shares
@@ -30,14 +27,8 @@ from jaxunfold.io.ogip.reading import (
     read_spectrum,
 )
 from jaxunfold.methods.fit import fit
-from jaxunfold.model.backgrounds import OffRegion
-from jaxunfold.model.model import Model
-from jaxunfold.model.spectra.basis import edges_of
-from jaxunfold.model.spectra.parameters import BoundsLike, InitialLike
-from jaxunfold.model.spectra.shaped import ShapedSplines, ShapeLike
-from jaxunfold.model.systematics.systematic import Systematic
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.fit import Fit
+from jaxunfold.model import BoundsLike, InitialLike, Model, OffRegion, ShapedSplines, ShapeLike, Systematic, edges_of
+from jaxunfold.results import Estimate, Fit
 
 Range: TypeAlias = Sequence[float] | None
 

@@ -8,13 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Float
 from scipy.sparse import csc_array
 
-from jaxunfold._core.arrays import ratio
-from jaxunfold.detector.binning import Grid
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import Bool, Float, InputError, ratio
+from jaxunfold.detector import Grid, Response
 from jaxunfold.io.files import FilePath, check_size, io_extra, locate, reading
 
 if TYPE_CHECKING:

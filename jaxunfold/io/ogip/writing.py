@@ -8,15 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxunfold._core.arrays import ArrayLike, as_floats, ratio
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Grid
-from jaxunfold.detector.measured import CountsLike, as_measured
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import ArrayLike, InputError, as_floats, dense, ratio
+from jaxunfold.detector import CountsLike, Grid, Response, as_measured
 from jaxunfold.io.files import FilePath, replacing
 from jaxunfold.io.ogip.reading import check_unit
-from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.model import OffRegion
 
 if TYPE_CHECKING:
     from astropy.io.fits import BinTableHDU

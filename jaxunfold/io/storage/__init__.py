@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxunfold.errors import InputError
+from jaxunfold._core import InputError
 from jaxunfold.io.files import FilePath, reading, replacing
 from jaxunfold.io.storage import documents, version1, version2
 from jaxunfold.io.storage.reader import Reader

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from jaxtyping import Float, Int
-
-from jaxunfold._core.arrays import Array
-from jaxunfold.model.model import Model
-from jaxunfold.results.estimate import Estimate
+from jaxunfold._core import Array, Float, Int
+from jaxunfold.model import Model
+from jaxunfold.results import Estimate
 
 
 class PriorAverage(Estimate):

@@ -6,19 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, assembled, replace
-from jaxunfold._core.sparse import Sparse
-from jaxunfold.detector.generated import GeneratedPowerLaw
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, Float, InputError, Int, Sparse, assembled, replace
+from jaxunfold.detector import GeneratedPowerLaw, Response
 from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, IncompleteModel, Missing, RecordedFit
 from jaxunfold.methods.unfold.linear import LinearModel
-from jaxunfold.model.model import Model
-from jaxunfold.model.spectra.shaped import ShapedSplines, ShapeLike
-from jaxunfold.model.systematics.nuisances import Nuisance
-from jaxunfold.results.fit import Fit
+from jaxunfold.model import Model, Nuisance, ShapedSplines, ShapeLike
+from jaxunfold.results import Fit
 
 
 def sparse(

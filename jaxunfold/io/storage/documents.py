@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array
+from jaxunfold._core import Array
 
 # JSON values and arrays, nested in any way that a file may have them.
 Node: TypeAlias = Any

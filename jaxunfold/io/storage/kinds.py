@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxunfold._core.sparse import Sparse
+from jaxunfold._core import Sparse
 from jaxunfold.detector.area import EffectiveArea
 from jaxunfold.detector.binning import Grid, Numbered, Stacked
 from jaxunfold.detector.binning.holdout import Holdout
@@ -29,6 +29,7 @@ from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, Unfoldi
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model import shapes
 from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.model.experiment import Experiment
 from jaxunfold.model.likelihoods.gaussian import Gaussian
 from jaxunfold.model.likelihoods.poisson import Poisson
 from jaxunfold.model.model import Model
@@ -43,7 +44,6 @@ from jaxunfold.model.systematics import effects, variations
 from jaxunfold.model.systematics.nuisances import Nuisance
 from jaxunfold.model.systematics.priors import Free, FreeFactor, Normal, Uniform
 from jaxunfold.model.systematics.systematic import Systematic
-from jaxunfold.model.trial import Trial
 from jaxunfold.results import intervals
 from jaxunfold.results.comparison import Comparison
 from jaxunfold.results.estimate import Derived, Estimate
@@ -63,7 +63,7 @@ PARTS: dict[str, type] = {
     "labels": Labels,
     "nodes": Nodes,
     "record": Record,
-    "trial": Trial,
+    "experiment": Experiment,
 }
 
 
@@ -132,7 +132,7 @@ def _linearisation(fit: Fitted) -> Linearisation | None:
 
 
 _BASIS = "breaks=basis.breaks degree=basis.degree log_x=basis.log_x"
-_TRIAL = "counts=trial.measured off_counts=trial.off_counts settings=trial.fields"
+_EXPERIMENT = "counts=experiment.measured off_counts=experiment.off_counts settings=experiment.fields"
 _ESTIMATE = """
     values covariance bins covariance_kind title=labels.title quantity=labels.quantity unit=labels.unit
     per_width=labels.per_width assume=labels.assume nuisances=labels.nuisances facts=labels.facts
@@ -140,7 +140,7 @@ _ESTIMATE = """
     refolding=record.refolding reco_bins=record.reco_bins fitted_nuisances=record.nuisances intervals=record.intervals
     linearisation=record.linearisation
 """
-_FITTED = f"{_ESTIMATE} model {_TRIAL} status objective"
+_FITTED = f"{_ESTIMATE} model {_EXPERIMENT} status objective"
 
 _TABLE = [
     # The detector
@@ -271,7 +271,11 @@ _TABLE = [
     Kind("step", Step, "matrix total_weights merges shift"),
     Kind("refolding", Refolding, "counts expected variance goodness=goodness.numbers"),
     Kind("fitted nuisances", FittedNuisances, "values errors centres sigmas"),
-    Kind("linearisation", Linearisation, "sources slopes nuisance_covariance turns gain smearing offset scatter"),
+    Kind(
+        "linearisation",
+        Linearisation,
+        "sources slopes nuisance_covariance same_sign_shifts gain smearing offset scatter",
+    ),
     Kind("answers", Answers, "levels ends nonnegative facts shape_params shape_covariance"),
     Kind("count intervals", intervals.CountIntervals, "centre gain growth one_count"),
     Kind("empty-bin intervals", intervals.EmptyBinIntervals, "at_zero"),
@@ -284,7 +288,7 @@ _TABLE = [
         "matrix counts report background dispersion extra_variance covariance shifts proportional runs widths",
     ),
     Kind("comparison", Comparison, "chi2 ndof p_value expected smeared"),
-    Kind("scan", Scan, f"values model {_TRIAL} names axes params status deviance penalty"),
+    Kind("scan", Scan, f"values model {_EXPERIMENT} names axes params status deviance penalty"),
     Kind("l-curve", LCurve, "x y curvature strengths corner"),
     Kind("truth study", TruthStudy, "chi2 bias coverage failures"),
     Kind("toy study", Study, "truth values errors intervals converged strengths bins levels method unmeasured"),

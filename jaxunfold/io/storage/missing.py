@@ -8,17 +8,12 @@ from typing import Any, NamedTuple, NoReturn
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ArrayLike
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Pytree
+from jaxunfold.detector import Binning
 from jaxunfold.methods.unfold.linear import Design
-from jaxunfold.model.model import Model
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.fit import Fit
-from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
+from jaxunfold.model import Model
+from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Ends, Estimate, Fit, sigmas
 
 # The levels that are commonly quoted. A limit at any other needs a new fit.
 LEVELS = (ONE_SIGMA, 0.68, 0.9, 0.95, 0.9545, 0.99)

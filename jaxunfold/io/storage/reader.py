@@ -8,13 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxunfold._core.arrays import Array
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, InputError
 from jaxunfold.io.storage import builders
 from jaxunfold.io.storage.documents import Node
 from jaxunfold.io.storage.kinds import BY_NAME, Kind, field_names
 from jaxunfold.io.storage.missing import Missing
-from jaxunfold.model.model import Model
+from jaxunfold.model import Model
 
 
 class Reader:

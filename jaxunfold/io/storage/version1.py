@@ -10,25 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, replace
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import add_diagonal, diagonal, symmetric_power, weigh
-from jaxunfold.detector.counts import Counts
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, Float, InputError, add_diagonal, compiled, diagonal, replace, symmetric_power, weigh
+from jaxunfold.detector import Counts
 from jaxunfold.io.storage.documents import Node, mapping
 from jaxunfold.io.storage.missing import IncompleteModel
-from jaxunfold.model.likelihoods.base import Observed
-from jaxunfold.model.likelihoods.gaussian import GaussianMisfit
-from jaxunfold.model.likelihoods.poisson import PoissonMisfit, deviance_moments
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
+from jaxunfold.model import Experiment, GaussianMisfit, Model, Observed, PoissonMisfit, deviance_moments
+from jaxunfold.results import Derivation, Labels, Propagation, Record, mapped_record, propagated, to_values
 from jaxunfold.results.laplace import laplace
-from jaxunfold.results.linearisation import propagated
-from jaxunfold.results.operations import Derivation, mapped_record
-from jaxunfold.results.propagation import Propagation, to_values
-from jaxunfold.results.record import Labels, Record
 
 # The classes that need only a kind's name. Their fields are its entries, except for those that are renamed with
 # "field=entry", or dropped with "field=".
@@ -177,7 +166,7 @@ class _Migration:
         node = _node(
             "fit",
             **entries,
-            **_trial(old.trial),
+            **_experiment(old.trial),
             converged=old.status == 0,
             at_zero=at_zero,
             refolding=_refolding(old.trial.measured["counts"], old, old.model),
@@ -193,7 +182,7 @@ class _Migration:
             return node
         share = np.divide(old.effective_counts, old.expected, out=np.ones(len(old.expected)), where=old.expected > 0)
         smearing, offset, scatter, shifts, sources = _linearise(
-            fit.model.bare, fit.trial, old.params, covariance, share
+            fit.model.bare, fit.experiment, old.params, covariance, share
         )
         own = diagonal(old.covariance)
         scatter = add_diagonal(scatter, np.where(at_zero | np.isinf(own), own, 0.0))
@@ -315,7 +304,7 @@ def _basis(old: Fields | None) -> dict[str, Node]:
     return {} if old is None else {"breaks": old.breaks, "degree": old.degree, "log_x": old.log_x}
 
 
-def _trial(old: Fields) -> dict[str, Node]:
+def _experiment(old: Fields) -> dict[str, Node]:
     return {"counts": old.measured, "off_counts": old.off_counts, "settings": old.fields}
 
 
@@ -326,7 +315,9 @@ def _tree(old: Fields) -> Node:
 
 
 def _scan(old: Fields) -> Node:
-    return _node("scan", **{name: value for name, value in vars(old).items() if name != "trial"}, **_trial(old.trial))
+    return _node(
+        "scan", **{name: value for name, value in vars(old).items() if name != "trial"}, **_experiment(old.trial)
+    )
 
 
 def _model(old: Fields) -> Node:
@@ -393,12 +384,12 @@ def _linearisation(
 
 
 @compiled
-def _linearise(model: Model, trial: Trial, x: Array, covariance: Array, share: Array) -> tuple[Node, ...]:
+def _linearise(model: Model, experiment: Experiment, x: Array, covariance: Array, share: Array) -> tuple[Node, ...]:
     """The derivatives of a fit, which its file does not hold, with the weights and the covariance that it had.
 
-    It was fitted with all of a Gaussian covariance and with a `share` of each Poisson term, and has no turns.
+    It was fitted with all of a Gaussian covariance and a `share` of each Poisson term, and no same-sign shifts.
     """
-    problem = trial.problem(model)
+    problem = experiment.problem(model)
     misfit = problem.misfit
     if isinstance(misfit, PoissonMisfit):
         misfit = replace(misfit, share=share, weighted=False)
@@ -410,7 +401,7 @@ def _linearise(model: Model, trial: Trial, x: Array, covariance: Array, share: A
         misfit = replace(whole, counts=misfit.counts)
     problem = replace(problem, misfit=misfit, information=None)
     propagation = Propagation(problem, x, laplace(problem, x))
-    found = propagation.scatter()._replace(turns=None)
+    found = propagation.scatter()._replace(same_sign_shifts=None)
     size = model.spectrum.size
     shifts: Array = np.zeros((len(x), 0))
     if len(x) > size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jaxunfold.io.storage.documents import Node
-from jaxunfold.results.linearisation import STATISTICAL, Linearisation
+from jaxunfold.results import STATISTICAL, Linearisation
 
 
 def migrated(old: Node) -> Node:
@@ -33,9 +33,13 @@ def _with_all_sources(old: Node, covariance: np.ndarray) -> Node:
     """Version 2 did not store the statistical source, which is what its others leave of the covariance."""
     sources = old["sources"]
     parts = dict(zip(sources["keys"], sources["values"], strict=True))
-    others = Linearisation(parts, old["shifts"], turns=old["turns"])
+    others = Linearisation(parts, old["shifts"], same_sign_shifts=old["turns"])
     keys, values = [STATISTICAL, *sources["keys"]], [covariance - others.covariance(), *sources["values"]]
-    return _without(old, "shifts") | {"slopes": old["shifts"], "sources": sources | {"keys": keys, "values": values}}
+    return _without(old, "shifts", "turns") | {
+        "same_sign_shifts": old["turns"],
+        "slopes": old["shifts"],
+        "sources": sources | {"keys": keys, "values": values},
+    }
 
 
 def _model(old: Node) -> Node:

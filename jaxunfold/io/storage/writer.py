@@ -7,15 +7,13 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
-from jaxunfold._core.arrays import Array, is_traced
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, InputError, Pytree, is_traced
 from jaxunfold.io.storage.documents import PLAIN_TYPES, Node
 from jaxunfold.io.storage.kinds import BY_CLASS, Kind, field_names, is_ours
 from jaxunfold.io.storage.missing import Answers, Missing
 from jaxunfold.io.storage.reader import Reader
-from jaxunfold.model.model import Model
-from jaxunfold.results.fit import Fit
+from jaxunfold.model import Model
+from jaxunfold.results import Fit
 
 
 def checked_document(obj: object, check_bytes: Callable[[int], None]) -> Node:

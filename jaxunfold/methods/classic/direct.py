@@ -5,18 +5,20 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ratio, replace, xp
-from jaxunfold._core.linalg import diagonal_of, sandwich
-from jaxunfold.errors import InputError
-from jaxunfold.model.likelihoods.base import Deviance
-from jaxunfold.model.model import Model
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.goodness import Goodness
-from jaxunfold.results.intervals import EmptyBinIntervals
-from jaxunfold.results.linearisation import SIMULATION, STATISTICAL, Linearisation
-from jaxunfold.results.record import Labels, Record, Refolding
+from jaxunfold._core import Array, Bool, Float, InputError, diagonal_of, ratio, replace, sandwich, xp
+from jaxunfold.model import Deviance, Model
+from jaxunfold.results import (
+    SIMULATION,
+    STATISTICAL,
+    EmptyBinIntervals,
+    Estimate,
+    Goodness,
+    Labels,
+    Linearisation,
+    Record,
+    Refolding,
+)
 
 # A dense matrix of so many entries takes 200 MB.
 MOST_ENTRIES = 25_000_000

@@ -9,20 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, is_traced, name_bins
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import outer, sandwich
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.measured import CountsLike, as_values
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import TINY, Array, Float, InputError, compiled, dense, is_traced, name_bins, outer, sandwich
+from jaxunfold.detector import CountsLike, Response, as_values
 from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
-from jaxunfold.model.backgrounds import BackgroundLike
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.estimate import Estimate
+from jaxunfold.model import BackgroundLike, Experiment, Model
+from jaxunfold.results import Estimate
 
 # Long before this the method has become the unregularised fit.
 MOST_ITERATIONS = 10_000
@@ -50,7 +42,7 @@ def iterative_bayes(
     """
     model = Model(response, background=background)
     start = checked_prior(model, iterations, prior)
-    found = _compiled(iterations)((model.bare, start), Trial.single(model, counts))
+    found = _compiled(iterations)((model.bare, start), Experiment.single(model, counts))
     return labelled(found, model, f"iterative Bayes, {iterations} iteration{'s' * (iterations != 1)}")
 
 
@@ -80,22 +72,22 @@ def floats_per_run(response: Response, iterations: int) -> int:
 
 
 @functools.cache
-def bayes_trial(iterations: int) -> Callable[[tuple[Model, Array], Trial], Estimate]:
-    """The method as a function of (model, prior) and a trial, for use inside compiled code."""
+def bayes_experiment(iterations: int) -> Callable[[tuple[Model, Array], Experiment], Estimate]:
+    """The method as a function of (model, prior) and an experiment, for use inside compiled code."""
 
-    def run(shared: tuple[Model, Array], trial: Trial) -> Estimate:
-        model = trial.applied(shared[0])
-        counts = trial.measured
+    def run(shared: tuple[Model, Array], experiment: Experiment) -> Estimate:
+        model = experiment.applied(shared[0])
+        counts = experiment.measured
         found = _differentiate(model, counts.counts, shared[1], iterations)
-        deviance = trial.misfit(model)[0].deviance(model.smear(found.values, model.sources.centres))
+        deviance = experiment.misfit(model)[0].deviance(model.smear(found.values, model.sources.centres))
         return direct_estimate(model, counts.counts, counts.variances(), found, deviance)
 
     return run
 
 
 @functools.cache
-def _compiled(iterations: int) -> Callable[[tuple[Model, Array], Trial], Estimate]:
-    return compiled(bayes_trial(iterations))
+def _compiled(iterations: int) -> Callable[[tuple[Model, Array], Experiment], Estimate]:
+    return compiled(bayes_experiment(iterations))
 
 
 def _differentiate(model: Model, counts: Array, prior: Array, iterations: int) -> Derivatives:

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, xp
-from jaxunfold._core.linalg import weigh
-from jaxunfold.detector.measured import CountsLike, as_values
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Float, InputError, as_floats, is_traced, weigh, xp
+from jaxunfold.detector import CountsLike, Response, as_values
 from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
-from jaxunfold.model.backgrounds import BackgroundLike
-from jaxunfold.model.likelihoods.gaussian import Gaussian, GaussianMisfit
-from jaxunfold.model.model import Model
-from jaxunfold.results.estimate import Estimate
+from jaxunfold.model import BackgroundLike, Gaussian, GaussianMisfit, Model
+from jaxunfold.results import Estimate
 
 # Added to the diagonal of the second difference, which is singular without it.
 NUDGE = 1e-6

@@ -11,11 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import symmetric_power
-from jaxunfold._core.objective import Walls
-from jaxunfold._core.progress import Progress
+from jaxunfold._core import Array, Inequalities, Progress, compiled, symmetric_power
 from jaxunfold.methods.sample.hierarchical import Density
 from jaxunfold.solver.batching import map_batched
 
@@ -65,7 +61,7 @@ class Chains:
         self.random = np.random.default_rng(seed)
         self.centre = np.asarray(density.start)
         self.scale = np.linalg.cholesky(density.covariance).T
-        self.step_size = min(len(self.centre) ** -0.25 * (1.4 if density.has_walls else 2.8), LONGEST_STEP)
+        self.step_size = min(len(self.centre) ** -0.25 * (1.4 if density.has_inequalities else 2.8), LONGEST_STEP)
         self.position = self._scattered(count)
 
     def _scattered(self, count: int) -> np.ndarray:
@@ -151,7 +147,7 @@ def _chunk(method: str) -> Callable:
                 key, state, height, jnp.minimum(step_size, duration / steps), metric, steps
             )
             ends = [info.proposal]
-        # To run into a spline's wall is an ordinary rejection.
+        # To run into a spline's inequality is an ordinary rejection.
         at_wall = jnp.stack([end.logdensity == -jnp.inf for end in ends]).any()
         return state, info.acceptance_rate, (info.is_divergent, at_wall)
 
@@ -160,11 +156,11 @@ def _chunk(method: str) -> Callable:
         position, seed = row
         begin, tune, tuned = dual_averaging_adaptation(target, gamma=0.2)
         keys = jax.random.split(jax.random.key(seed), CHUNK)
-        walls = density.flat_walls
+        inequalities = density.linear_inequalities
         # Two gradients a step, but steps twice as long: that halves the cost of building the tree.
         integrator = blackjax.mcmc.integrators.mclachlan
-        if walls is not None:
-            integrator = _bouncing_leapfrog(Walls(walls.matrix @ scale.T, walls.clearance(centre)))
+        if inequalities is not None:
+            integrator = _bouncing_leapfrog(Inequalities(inequalities.matrix @ scale.T, inequalities.clearance(centre)))
 
         def height(p: Array) -> Array:
             return density(centre + p @ scale)
@@ -173,7 +169,7 @@ def _chunk(method: str) -> Callable:
             state, tuning, records = carry
             size = jnp.minimum(jnp.where(target > 0, jnp.exp(tuning.log_step_size), step_size), LONGEST_STEP)
             state, acceptance, (diverged, at_wall) = transition(keys[k], state, height, size, integrator)
-            record = (state.position, state.logdensity_grad, diverged & ~(at_wall & density.has_walls))
+            record = (state.position, state.logdensity_grad, diverged & ~(at_wall & density.has_inequalities))
             records = jax.tree.map(lambda column, entry: column.at[k].set(entry), records, record)
             return state, tune(tuning, acceptance), records
 
@@ -190,14 +186,14 @@ def _chunk(method: str) -> Callable:
     return chunk
 
 
-def _bouncing_leapfrog(walls: Walls) -> Callable:
-    """An integrator for blackjax, with a unit mass, that bounces off walls. Reflections keep energy and volume."""
+def _bouncing_leapfrog(inequalities: Inequalities) -> Callable:
+    """An integrator for blackjax, with a unit mass, that reflects at inequalities, which keeps energy and volume."""
 
     def glide(state: tuple) -> tuple:
         position, momentum, time, bounces = state
-        approach = -(walls.matrix @ momentum) * jnp.sign(time)
-        until = jnp.where(approach > 0, jnp.maximum(walls.clearance(position), 0.0) / approach, jnp.inf)
-        normal = walls.matrix[until.argmin()]
+        approach = -(inequalities.matrix @ momentum) * jnp.sign(time)
+        until = jnp.where(approach > 0, jnp.maximum(inequalities.clearance(position), 0.0) / approach, jnp.inf)
+        normal = inequalities.matrix[until.argmin()]
         hits = until.min() < jnp.abs(time)
         flown = jnp.where(hits, jnp.sign(time) * until.min(), time)
         reflected = momentum - 2 * (normal @ momentum) / (normal @ normal) * normal

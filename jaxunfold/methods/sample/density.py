@@ -9,21 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid, softplus
 from jax.scipy.special import ndtr, ndtri
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import add_diagonal, diagonal, diagonal_of, inverse_and_logdet
-from jaxunfold._core.objective import Walls, formed
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Float,
+    Inequalities,
+    InputError,
+    Pytree,
+    add_diagonal,
+    as_floats,
+    compiled,
+    dense,
+    diagonal,
+    diagonal_of,
+    formed,
+    inverse_and_logdet,
+    is_traced,
+    name_bins,
+    warn,
+)
+from jaxunfold.detector import CountsLike
 from jaxunfold.methods.minimum import optimum
-from jaxunfold.model.model import Model
-from jaxunfold.model.problem import Problem
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.fit import Fit
+from jaxunfold.model import Experiment, Model, Problem
+from jaxunfold.results import Fit
 from jaxunfold.results.laplace import Laplace, held_by_penalty, laplace
 from jaxunfold.solver.newton import ADVICE, Status
 
@@ -108,7 +117,7 @@ class LogDensity(Pytree):
             # A lower efficiency leaves more room for f, which would otherwise pull every nuisance that way.
             efficiency = jax.grad(lambda f: model.smear(f, xi).sum())(values)
             rest += self.volume_powers @ jnp.log(jnp.where(efficiency > 0, efficiency, 1.0))
-        inside = True if self.flat_walls is None else self.flat_walls.clearance(x).min() > 0
+        inside = True if self.linear_inequalities is None else self.linear_inequalities.clearance(x).min() > 0
         return jnp.where(inside, rest, -jnp.inf), jnp.where(inside, terms.penalty, 0.0)
 
     def __call__(self, y: Float[Array, " coordinate"]) -> Float[Array, ""]:
@@ -129,14 +138,14 @@ class LogDensity(Pytree):
         return self.problem.model.nuisances(self.params(y))
 
     @property
-    def has_walls(self) -> bool:
+    def has_inequalities(self) -> bool:
         """Whether the density is zero in places, where a spline would be negative."""
-        return self.flat_walls is not None
+        return self.linear_inequalities is not None
 
     @property
-    def flat_walls(self) -> Walls | None:
-        """Those walls, which are planes in y."""
-        return self.problem.domain.walls
+    def linear_inequalities(self) -> Inequalities | None:
+        """Those inequalities, which are planes in y."""
+        return self.problem.domain.inequalities
 
 
 class _Ranges(NamedTuple):
@@ -179,10 +188,10 @@ def log_density(model: Model, counts: CountsLike, *, upper: ArrayLike | None = N
 
     Nuisances that are not profiled stay at their centres.
     """
-    return density_and_mode(model, Trial.single(model, counts), upper)[0]
+    return density_and_mode(model, Experiment.single(model, counts), upper)[0]
 
 
-def density_and_mode(model: Model, trial: Trial, upper: ArrayLike | None) -> tuple[LogDensity, Fit]:
+def density_and_mode(model: Model, experiment: Experiment, upper: ArrayLike | None) -> tuple[LogDensity, Fit]:
     spectrum = model.spectrum
     if model.hessian_free:
         raise InputError("this model is too large to sample: use fit, or fewer bins")
@@ -194,8 +203,8 @@ def density_and_mode(model: Model, trial: Trial, upper: ArrayLike | None) -> tup
         raise InputError(
             f"true {name_bins(model.efficiency == 0)} unmeasured, so a posterior needs upper= or a regularizer"
         )
-    density, found = _build(model.bare, trial, ceiling)
-    mode = found.labelled(model, trial)
+    density, found = _build(model.bare, experiment, ceiling)
+    mode = found.labelled(model, experiment)
     if is_traced(density):
         return density, mode
     if not np.isfinite(density.covariance).all():
@@ -209,8 +218,8 @@ def density_and_mode(model: Model, trial: Trial, upper: ArrayLike | None) -> tup
 
 
 @compiled
-def _build(model: Model, trial: Trial, upper: Array | None) -> tuple[LogDensity, Fit]:
-    problem = trial.problem(model)
+def _build(model: Model, experiment: Experiment, upper: Array | None) -> tuple[LogDensity, Fit]:
+    problem = experiment.problem(model)
     spectrum = model.spectrum
     # The coordinates are a matter of convenience, and take no part in derivatives.
     frozen = jax.lax.stop_gradient(problem)
@@ -251,19 +260,19 @@ def _bin_map(problem: Problem, x: Array, normal: Laplace, upper: Array | None) -
     information = diagonal_of(weights) @ dense(model.response.matrix) ** 2
     variance = 1 / information + (0.0 if model.likelihood.signed else 1 / efficiency**2)
     # The error of each bin from the data, were all others known.
-    alone = jnp.sqrt(jnp.minimum(variance, 1e12 * variance.min()))
+    conditional_errors = jnp.sqrt(jnp.minimum(variance, 1e12 * variance.min()))
     sigma = jnp.sqrt(diagonal(normal.covariance))[: spectrum.size]
     values = model.values(x)
     stretch = spectrum.stretch(x[: spectrum.size], regularizer)
-    error = jnp.where(sigma > 0, sigma * stretch, alone)
+    error = jnp.where(sigma > 0, sigma * stretch, conditional_errors)
     if upper is not None:
         error = jnp.where(efficiency > 0, jnp.minimum(error, upper), upper)
     if regularizer.offset is None:
         return BinMap(error / 2, None, jnp.zeros(()), upper), jnp.maximum(values, 0.3 * error)
-    values = jnp.maximum(values, 0.3 * jnp.where(sigma < 2, error, alone))
+    values = jnp.maximum(values, 0.3 * jnp.where(sigma < 2, error, conditional_errors))
     stretch = values + regularizer.offset
-    smoothing = regularizer.diagonal_at(jnp.log1p(values / regularizer.offset)) * alone**2 / stretch
-    knee = jnp.minimum(jnp.maximum(error, alone) / 2 + smoothing, 1e4 * (stretch + alone))
+    smoothing = regularizer.diagonal_at(jnp.log1p(values / regularizer.offset)) * conditional_errors**2 / stretch
+    knee = jnp.minimum(jnp.maximum(error, conditional_errors) / 2 + smoothing, 1e4 * (stretch + conditional_errors))
     shift = _unsoftplus(regularizer.offset / knee)
     softness = jnp.minimum(error / 2 * (1 / stretch + 1 / knee), 1.0)
     return BinMap(softness, knee, shift, upper), values

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr, ndtri
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.pytree import Pytree
+from jaxunfold._core import Array, Pytree, compiled
 from jaxunfold.methods.sample.density import LogDensity
 
 
@@ -29,8 +27,8 @@ class Hierarchical(Pytree):
     stiffness: Array
     push: Array
 
-    # With the strength as a parameter any walls are curved, and a chain turns back from them.
-    flat_walls: ClassVar[None] = None
+    # With the strength as a parameter any inequalities are curved, and a chain turns back from them.
+    linear_inequalities: ClassVar[None] = None
 
     @staticmethod
     @compiled
@@ -46,8 +44,8 @@ class Hierarchical(Pytree):
         return Hierarchical(density, jnp.log(strengths), axes, jnp.clip(stiffness, 0.0, 1.0), push @ axes)
 
     @property
-    def has_walls(self) -> bool:
-        return self.density.has_walls
+    def has_inequalities(self) -> bool:
+        return self.density.has_inequalities
 
     @property
     def start(self) -> Array:

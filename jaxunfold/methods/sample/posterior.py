@@ -7,14 +7,10 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.compiling import compiled
-from jaxunfold.errors import InputError
-from jaxunfold.model.model import Model
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.intervals import ONE_SIGMA
+from jaxunfold._core import Array, Bool, Float, InputError, compiled
+from jaxunfold.model import Model
+from jaxunfold.results import ONE_SIGMA, Estimate
 
 # The usual bars (Vehtari et al., arXiv:1903.08008, ask more of long runs): past them no quantile is good to 0.1 sigma.
 MOST_R_HAT = 1.05

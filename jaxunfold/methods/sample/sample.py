@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxunfold._core.arrays import TINY, Array, ArrayLike, as_floats, is_traced, replace, to_host
-from jaxunfold._core.progress import Progress
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import TINY, Array, ArrayLike, InputError, Progress, as_floats, is_traced, replace, to_host, warn
+from jaxunfold.detector import CountsLike
 from jaxunfold.methods.sample.chains import CHUNK, Chains, Stretch
 from jaxunfold.methods.sample.density import density_and_mode
 from jaxunfold.methods.sample.hierarchical import Hierarchical
 from jaxunfold.methods.sample.posterior import Posterior, diagnose
-from jaxunfold.methods.scan.scan import MOST_STORED_NUMBERS, scan_trial
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.fit import Fit
-from jaxunfold.results.intervals import DrawIntervals
-from jaxunfold.results.linearisation import STATISTICAL, with_nuisances_apart
+from jaxunfold.methods.scan.scan import MOST_STORED_NUMBERS, scan_experiment
+from jaxunfold.model import Experiment, Model
+from jaxunfold.results import STATISTICAL, DrawIntervals, Fit, with_nuisances_apart
 
 # Draws with a divergence are discarded, and taken again with a shorter step.
 RETRIES = 3
@@ -52,8 +47,8 @@ def sample(
         warmup: the least number of warm-up steps. Warm-up goes on until the metric fits.
         progress: show a bar on long runs.
     """
-    trial = Trial.single(model, counts)
-    if is_traced(model, trial):
+    experiment = Experiment.single(model, counts)
+    if is_traced(model, experiment):
         raise InputError("sample cannot run under jit, vmap or grad: use log_density with a sampler there")
     for name, value, least in (("seed", seed, 0), ("chains", chains, 1), ("draws", draws, 4), ("warmup", warmup, 0)):
         if not isinstance(value, int | np.integer) or value < least:
@@ -65,9 +60,9 @@ def sample(
     names = model.nuisance_names
     strengths = None
     if strength is not None:
-        model, strengths = _at_likeliest_strength(model, trial, strength)
+        model, strengths = _at_likeliest_strength(model, experiment, strength)
         names += (model.penalizer.strength or "",)
-    plain, mode = density_and_mode(model, trial, upper)
+    plain, mode = density_and_mode(model, experiment, upper)
     density = plain if strengths is None else to_host(Hierarchical.of(plain, strengths))
 
     with Progress("sample" if progress else None, draws) as bar:
@@ -146,7 +141,7 @@ def _posterior(
     )
 
 
-def _at_likeliest_strength(model: Model, trial: Trial, strength: ArrayLike) -> tuple[Model, Array]:
+def _at_likeliest_strength(model: Model, experiment: Experiment, strength: ArrayLike) -> tuple[Model, Array]:
     name = model.penalizer.strength
     if name is None:
         raise InputError("strength= needs a regularizer with a strength, such as LogTikhonov or MaxEnt")
@@ -154,6 +149,6 @@ def _at_likeliest_strength(model: Model, trial: Trial, strength: ArrayLike) -> t
     if low >= high:
         raise InputError(f"strength must be (low, high), but is ({low:g}, {high:g})")
     grid = np.geomspace(low, high, 32)
-    scores = scan_trial(model, trial, {name: grid}, False, None).criterion("marginal_likelihood")
+    scores = scan_experiment(model, experiment, {name: grid}, False, None).criterion("marginal_likelihood")
     weights = np.nan_to_num(np.exp(np.nanmin(np.append(scores, np.inf)) - scores)) + TINY
     return model.with_numbers({name: np.exp(np.average(np.log(grid), weights=weights))}), ends

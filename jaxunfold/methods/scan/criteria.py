@@ -5,13 +5,11 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import TINY, Array, xp
-from jaxunfold._core.linalg import diagonal, diagonal_of, inverse_and_logdet, weigh
-from jaxunfold.model.problem import Problem
+from jaxunfold._core import TINY, Array, Bool, Float, diagonal, diagonal_of, inverse_and_logdet, weigh, xp
+from jaxunfold.model import Problem
+from jaxunfold.results import Propagation
 from jaxunfold.results.laplace import laplace
-from jaxunfold.results.propagation import Propagation
 from jaxunfold.solver.implicit import exact_hessian
 from jaxunfold.solver.steps import solve_free
 

@@ -9,10 +9,9 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from jaxunfold._core.arrays import Array, is_traced, xp
+from jaxunfold._core import Array, is_traced, xp
 from jaxunfold.methods.minimum import follow
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
+from jaxunfold.model import Experiment, Model
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.implicit import implicit
 from jaxunfold.solver.newton import ROUGH_GOAL
@@ -26,7 +25,7 @@ LONGEST_PATH = 64
 
 
 def fit_grid(
-    model: Model, trial: Trial, grid: dict[str, Array], progress: bool, checkpoint: str | os.PathLike | None
+    model: Model, experiment: Experiment, grid: dict[str, Array], progress: bool, checkpoint: str | os.PathLike | None
 ) -> Points:
     """The fields of a `Scan` that come from its fits, each as [toy (if any), *grid, ...]."""
     regularizer = model.penalizer
@@ -35,7 +34,7 @@ def fit_grid(
     assert along is not None
     others = [name for name in grid if name != along]
     order = xp.argsort(-regularizer.power * grid[along])
-    lead = trial.measured.counts.shape[:-1]
+    lead = experiment.measured.counts.shape[:-1]
     shape = (*lead, *(len(grid[name]) for name in others))
     paths = math.prod(shape)
     steps = len(order)
@@ -49,7 +48,7 @@ def fit_grid(
     rows = (place[0] if lead else None, fixed, {along: grid[along][order][step]})
     found = map_batched(
         _fit_path,
-        (model.bare, trial),
+        (model.bare, experiment),
         rows,
         lanes=lanes,
         progress="scan" if progress else None,
@@ -75,10 +74,10 @@ def _path_length(paths: int, steps: int, lanes: int) -> int:
     return -(-steps // -(-steps // longest))
 
 
-def _fit_path(shared: tuple[Model, Trial], row: tuple[Array | None, dict[str, Array], dict[str, Array]]) -> Points:
-    model, trial = shared
+def _fit_path(shared: tuple[Model, Experiment], row: tuple[Array | None, dict[str, Array], dict[str, Array]]) -> Points:
+    model, experiment = shared
     toy, fixed, path = row
-    problem = trial.pick(toy).problem(model).with_numbers(fixed)
+    problem = experiment.pick(toy).problem(model).with_numbers(fixed)
     minima = follow(problem, path, ROUGH_GOAL)
 
     def point(numbers: dict[str, Array], x: Array, status: Array) -> Points:

@@ -11,20 +11,26 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, memoized, xp
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.display import Displayed
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.measured import CountsLike, as_values
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import (
+    Array,
+    Bool,
+    Displayed,
+    Float,
+    InputError,
+    Int,
+    Pytree,
+    compiled,
+    is_traced,
+    memoized,
+    warn,
+    xp,
+)
+from jaxunfold.detector import CountsLike, as_values
 from jaxunfold.methods.scan import criteria
 from jaxunfold.methods.scan.grid import fit_grid
-from jaxunfold.model.model import Model
-from jaxunfold.model.problem import Problem
-from jaxunfold.model.trial import Trial, weighted
-from jaxunfold.results.fit import Fit
+from jaxunfold.model import Experiment, Model, Problem, weighted
+from jaxunfold.results import Fit
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.implicit import minimum
 from jaxunfold.solver.newton import Status
@@ -62,7 +68,7 @@ class Scan(Displayed, Pytree):
     """Fits on a grid. `values`, `objective`, `deviance`, `penalty` and `converged` have an axis per field."""
 
     model: Model
-    trial: Trial
+    experiment: Experiment
     names: tuple[str, ...] = eqx.field(static=True)
     axes: tuple[Array, ...]
     params: Float[Array, "... parameter"]
@@ -105,7 +111,7 @@ class Scan(Displayed, Pytree):
         place = np.unravel_index(np.arange(self.status.size), self.status.shape)
         rows = (place[0] if lead else None, self._fields(place[len(lead) :]), self.params.reshape(self.status.size, -1))
         lanes = lanes_for(self.model.floats_per_fit)
-        shared = (Partial(function), self.model.bare, self.trial)
+        shared = (Partial(function), self.model.bare, self.experiment)
         found = map_batched(_at_point, shared, rows, lanes=lanes, rounds=8, progress=function.__name__)
         return found.reshape(*self.status.shape, *found.shape[1:])
 
@@ -168,7 +174,7 @@ class Scan(Displayed, Pytree):
         `truth` defaults to the simulated spectrum, scaled to the data. With `toys=0` the scan's own
         fits are compared. This chi2 rewards large errors: read it together with the others.
         """
-        if self.trial.is_stacked or is_traced(self):
+        if self.experiment.is_stacked or is_traced(self):
             raise InputError('the criterion "chi2" needs one concrete scan')
         truth = self._truth(truth)
         if toys != int(toys) or toys < 0:
@@ -187,21 +193,21 @@ class Scan(Displayed, Pytree):
         if response.simulated is None:
             raise InputError('the criterion "chi2" needs truth=..., or a response with a simulated spectrum')
         background = self.model.fold(0 * response.simulated).sum()
-        signal = max(self.trial.measured.counts.sum() - background, 0)
+        signal = max(self.experiment.measured.counts.sum() - background, 0)
         return response.simulated * signal / (self.model.fold(response.simulated).sum() - background)
 
     def _toy_scans(self, truth: Array, toys: int, seed: int) -> Iterator[Scan]:
         model = self.model
         random = np.random.default_rng(seed)
-        weights = self.trial.event_weights(model)
+        weights = self.experiment.event_weights(model)
         counts = weighted(model.likelihood.draw(random, model.fold(truth) / weights, toys), weights)
         off = None if model.off is None else random.poisson(model.off.counts, counts.shape)
-        trials = Trial.stacked(model, counts, off)
+        experiments = Experiment.stacked(model, counts, off)
         at_once = max(NUMBERS_AT_ONCE // self.values.size, 1)
         for start in range(0, toys, at_once):
-            some = trials.pick(slice(start, start + at_once))
+            some = experiments.pick(slice(start, start + at_once))
             points = fit_grid(model, some, self.grid, True, None)
-            yield Scan(model=model, trial=some, names=self.names, axes=self.axes, **points)
+            yield Scan(model=model, experiment=some, names=self.names, axes=self.axes, **points)
 
     def l_curve(self) -> LCurve:
         """The L-curve of a scan over the strength alone."""
@@ -245,11 +251,11 @@ class Scan(Displayed, Pytree):
             fields = {self.names[0]: xp.where(xp.isnan(corner), fields[self.names[0]], corner)}
         params = self.params.reshape(*lead, math.prod(self.shape), -1)
         start = xp.take_along_axis(params, index[..., None, None], axis=-2)[..., 0, :]
-        row = (self.trial._replace(fields=fields), start, xp.isfinite(flat.min(axis=-1)))
+        row = (self.experiment._replace(fields=fields), start, xp.isfinite(flat.min(axis=-1)))
         if lead:
             lanes = lanes_for(self.model.floats_per_fit)
             return map_batched(_refit, self.model.bare, row, lanes=lanes).labelled(self.model, row[0])
-        return _refit(self.model.bare, row).labelled(self.model.with_numbers(fields), self.trial).checked()
+        return _refit(self.model.bare, row).labelled(self.model.with_numbers(fields), self.experiment).checked()
 
     def _check_choice(self, name: str, scores: Array, place: tuple[Array, ...], cornerless: bool) -> None:
         if not np.isfinite(scores).any():
@@ -284,16 +290,16 @@ class Scan(Displayed, Pytree):
         save(self, path)
 
 
-def _at_point(shared: tuple[Callable, Model, Trial], row: tuple[Array | None, dict[str, Array], Array]) -> Array:
-    function, model, trial = shared
+def _at_point(shared: tuple[Callable, Model, Experiment], row: tuple[Array | None, dict[str, Array], Array]) -> Array:
+    function, model, experiment = shared
     toy, numbers, x = row
-    return function(trial.pick(toy).problem(model).with_numbers(numbers), x)
+    return function(experiment.pick(toy).problem(model).with_numbers(numbers), x)
 
 
 @compiled
-def _refit(model: Model, row: tuple[Trial, Array, Array]) -> Fit:
-    trial, start, found = row
-    problem = trial.problem(model)
+def _refit(model: Model, row: tuple[Experiment, Array, Array]) -> Fit:
+    experiment, start, found = row
+    problem = experiment.problem(model)
     x, status, _ = minimum(problem, start, warm=True)
     return Fit.at(problem, x, jnp.where(found, status, Status.NOT_FINITE))
 

@@ -7,13 +7,11 @@ import os
 
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, is_traced
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import Array, ArrayLike, InputError, is_traced, warn
+from jaxunfold.detector import CountsLike
 from jaxunfold.methods.scan.grid import fit_grid
 from jaxunfold.methods.scan.result import Scan
-from jaxunfold.model.model import Model
-from jaxunfold.model.trial import Trial
+from jaxunfold.model import Experiment, Model
 from jaxunfold.solver.newton import ADVICE, Status
 
 # They take 8 GB.
@@ -39,7 +37,7 @@ def scan(
         checkpoint: a folder for finished parts; the same call resumes from it after an interruption.
         **fields: the values of each field to scan.
     """
-    result = scan_trial(model, Trial.single(model, counts), fields, progress, checkpoint)
+    result = scan_experiment(model, Experiment.single(model, counts), fields, progress, checkpoint)
     if not is_traced(result) and not result.converged.all():
         failed = result.status[~result.converged]
         warn(
@@ -51,12 +49,12 @@ def scan(
 
 def scan_each(model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = None, **fields: ArrayLike) -> Scan:
     """`scan` for each row of `counts[toy, reco]`. The results and `best()` get a leading axis; nothing warns."""
-    return scan_trial(model, Trial.stacked(model, counts, off_counts), fields, True, None)
+    return scan_experiment(model, Experiment.stacked(model, counts, off_counts), fields, True, None)
 
 
-def scan_trial(
+def scan_experiment(
     model: Model,
-    trial: Trial,
+    experiment: Experiment,
     fields: dict[str, ArrayLike],
     progress: bool,
     checkpoint: str | os.PathLike | None,
@@ -65,14 +63,14 @@ def scan_trial(
     grid = {name: given for name, given in values.items() if given.ndim}
     if not grid:
         raise InputError(f"give the values to scan for one or more of {', '.join(model.penalizer.numbers())}")
-    fits = math.prod((*trial.measured.counts.shape[:-1], *map(len, grid.values())))
+    fits = math.prod((*experiment.measured.counts.shape[:-1], *map(len, grid.values())))
     if fits * (model.response.shape[1] + model.size) > MOST_STORED_NUMBERS:
         raise InputError(
             f"{fits:,} fits would store more than the limit of {MOST_STORED_NUMBERS:,} numbers: scan in parts"
         )
     model = model.with_numbers({name: given for name, given in values.items() if not given.ndim})
-    points = fit_grid(model, trial, grid, progress, checkpoint)
-    return Scan(model=model, trial=trial, names=tuple(grid), axes=tuple(grid.values()), **points)
+    points = fit_grid(model, experiment, grid, progress, checkpoint)
+    return Scan(model=model, experiment=experiment, names=tuple(grid), axes=tuple(grid.values()), **points)
 
 
 def _checked_fields(model: Model, fields: dict[str, ArrayLike]) -> dict[str, Array]:

@@ -6,24 +6,27 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, replace
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import diagonal_of
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Binning, Boxes, finite_edges
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import (
+    TINY,
+    Array,
+    Float,
+    InputError,
+    compiled,
+    dense,
+    diagonal_of,
+    is_traced,
+    ratio,
+    replace,
+    warn,
+)
+from jaxunfold.detector import Binning, Boxes, finite_edges
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.design import cell_matrix
 from jaxunfold.methods.unfold.linear import LinearModel, Unfolding
 from jaxunfold.methods.unfold.strict import StrictBounds
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.goodness import POOR_FIT
-from jaxunfold.results.intervals import ONE_SIGMA, Ends, Intervals
-from jaxunfold.results.record import Labels, Record
-from jaxunfold.results.steps import Step
+from jaxunfold.model import Experiment
+from jaxunfold.results import ONE_SIGMA, POOR_FIT, Ends, Estimate, Intervals, Labels, Record, Step
 
 # `significance` is read off the bounds at these numbers of standard deviations.
 SIGNIFICANCES = np.linspace(0.02, 8.0, 58)
@@ -71,12 +74,12 @@ def strict_bounds(start: Unfolding, cells: Cells, inner: Binning) -> Estimate:
     model = start.model
     shares = np.maximum(cells.report, 0.0)
     contents = start.values @ ratio(shares, shares.sum(axis=1, keepdims=True))
-    without_signal = _inputs(model.bare, cells, start.trial, 0 * contents).shifts
+    without_signal = _inputs(model.bare, cells, start.experiment, 0 * contents).shifts
     runs, widths = _falling(inner, len(contents)) if start.assume == "falling" else ([], None)
     report = np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, len(contents) - inner.size)))
     signed = model.likelihood.signed
     for _ in range(MOST_ROUNDS):
-        inputs = _inputs(model.bare, cells, start.trial, contents)
+        inputs = _inputs(model.bare, cells, start.experiment, contents)
         bounds = StrictBounds(
             np.maximum(inputs.matrix, 0.0),
             start.counts,
@@ -139,10 +142,10 @@ class _Inputs(NamedTuple):
 
 
 @compiled
-def _inputs(model: LinearModel, cells: Cells, trial: Trial, contents: Float[Array, " cell"]) -> _Inputs:
+def _inputs(model: LinearModel, cells: Cells, experiment: Experiment, contents: Float[Array, " cell"]) -> _Inputs:
     """Linear about these `contents`, and about the centres of the nuisances' priors."""
     sources = model.sources
-    misfit, _ = trial.misfit(model)
+    misfit, _ = experiment.misfit(model)
     values = cells.to_true @ contents
     spectrum = (values, sources.centres, cells.detail @ contents)
     expected = model.smear(*spectrum)

@@ -8,17 +8,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
-from jaxunfold._core.linalg import ROUNDING
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import dense
-from jaxunfold.detector.binning import Binning, Grid, subdivide
-from jaxunfold.detector.binning.edges import scaled
-from jaxunfold.detector.outside import FAKES
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import ROUNDING, TINY, Array, Bool, Float, InputError, Int, Pytree, dense, is_traced, ratio, xp
+from jaxunfold.detector import FAKES, Binning, Grid, Response, scaled, subdivide
 from jaxunfold.methods.unfold.geometry import Geometry, Parts, Trends, axis_count
 
 # What the slope inside a cell does falls with the square of its width: to 1/16 on one axis, and to 1/4 on several.
@@ -52,7 +44,7 @@ class Cells(Pytree):
         to_true, report: they sum cells into the response's true bins, and into the reported bins.
         positions, species: from -1 to 1 along each axis of a cell's species, and a row of ones for each species.
         sides: for each side of the true range, the relative uncertainty of its cells.
-        looseness: the relative variance that each cell has on its own.
+        own_variance: the relative variance that each cell has on its own.
         steps, borders: for each place where the spectrum may have a step, the cells beyond it and those at it.
         moments: what a slope of one across each of the response's finest bins does to its column.
         slopes: the slope of each of the pilot's trends across those bins.
@@ -69,7 +61,7 @@ class Cells(Pytree):
     species: Float[Array, "species cell"]
     trends: Trends
     sides: Float[Array, "side cell"]
-    looseness: Float[Array, " cell"]
+    own_variance: Float[Array, " cell"]
     steps: Float[Array, "cell step"]
     borders: Float[Array, "cell step"]
     moments: Float[Array, "reco source axis"]
@@ -145,7 +137,7 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     # The cells that share one reco bin are then free, together, by that share of their content.
     unseen = max(1 - 2 * reco / reported.size, 0.0) ** 2 * inner.parts.bins.size / reco
     noise = 0 * reference if source.generated_variance is None else xp.minimum(source.generated_variance, 1.0)
-    looseness = xp.concatenate([noise[inner.parts.parents] + unseen, outer.sides.sum(axis=0) ** 2])
+    own_variance = xp.concatenate([noise[inner.parts.parents] + unseen, outer.sides.sum(axis=0) ** 2])
     # Real counts need all of the correction, and those folded with the matrix itself none. Without `simulated` the
     # matrix may hold up to one and a half times the slope already. Parts of bins hold all of the correction.
     mean, spread = (0.3, 0.9) if source.simulated is None else (0.6, 0.7)
@@ -159,7 +151,7 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         species=species,
         trends=trends,
         sides=xp.pad(outer.sides, ((0, 0), (len(inner.reference), 0))),
-        looseness=looseness + (alike @ xp.abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
+        own_variance=own_variance + (alike @ xp.abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
         steps=steps,
         borders=borders,
         moments=inner.moments,

@@ -7,16 +7,28 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import TINY, Array, ratio
-from jaxunfold._core.linalg import add_diagonal, diagonal, diagonal_of, greatest, inverse_and_logdet, weigh
-from jaxunfold._core.objective import Domain, Expansion, Objective
+from jaxunfold._core import (
+    TINY,
+    Array,
+    Bool,
+    Domain,
+    Expansion,
+    Float,
+    Int,
+    Objective,
+    add_diagonal,
+    diagonal,
+    diagonal_of,
+    greatest,
+    inverse_and_logdet,
+    ratio,
+    weigh,
+)
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, normal_counts
-from jaxunfold.methods.unfold.prior import Prior, Sight
-from jaxunfold.model.likelihoods.base import Misfit
-from jaxunfold.model.model import Model
+from jaxunfold.methods.unfold.prior import Prior, Sensitivity
+from jaxunfold.model import Misfit, Model
 from jaxunfold.solver.implicit import minimum
 
 # More events weigh no more against the pilot's prior: with few reco bins the fit would creep along a curved valley.
@@ -105,7 +117,7 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
     least_variance = misfit.dispersion**2 * _one_count(model, cells)
     excess, weights = normal_counts(misfit, pilot_counts, least_variance)
     residual = excess - (matrix @ pilot + background + cells.inside_share[0] * weighted_inside)
-    prior = Affine(pilot, plan.prior.modes(cells, pilot, Sight.of(matrix, residual, _variance_bound(weights))))
+    prior = Affine(pilot, plan.prior.modes(cells, pilot, Sensitivity.of(matrix, residual, _variance_bound(weights))))
 
     in_counts = prior.through(cells.detail)
     shares = jnp.maximum(cells.report, 0.0) * (pilot + TINY * cells.reference / cells.reference.max())

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, xp
-from jaxunfold.detector.binning import Binning, Boxes, Grid, Slices, finite_edges, is_logarithmic
-from jaxunfold.detector.binning.edges import scaled
+from jaxunfold._core import Array, Bool, Float, Int, is_traced, xp
+from jaxunfold.detector import Binning, Boxes, Grid, Slices, finite_edges, is_logarithmic, scaled
 
 # Fewer bins along an axis say too little about what happens inside them.
 FEWEST_BINS = 4

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Float
+
+from jaxunfold._core import Bool, Float
 
 # Maps points [problem, size] to the gradient, the Hessian and the barrier's weights [problem, constraint].
 Derivatives: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]

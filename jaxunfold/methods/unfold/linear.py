@@ -7,34 +7,46 @@ from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import TINY, Array, is_traced, memoized, name_bins, replace
-from jaxunfold._core.linalg import add_diagonal, diagonal, diagonal_of, inverse_and_logdet, outer, weigh
-from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import warn
+from jaxunfold._core import (
+    TINY,
+    Array,
+    Bool,
+    Float,
+    add_diagonal,
+    diagonal,
+    diagonal_of,
+    inverse_and_logdet,
+    is_traced,
+    memoized,
+    name_bins,
+    outer,
+    replace,
+    warn,
+    weigh,
+)
+from jaxunfold.detector import Binning, Response
 from jaxunfold.methods.unfold.nonnegative import nonnegative
-from jaxunfold.model.backgrounds import BackgroundLike
-from jaxunfold.model.likelihoods.base import Deviance, Likelihood, Misfit
-from jaxunfold.model.model import BINS, Model
-from jaxunfold.model.systematics.systematic import Systematic
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.fit import Fitted
-from jaxunfold.results.goodness import Goodness
-from jaxunfold.results.intervals import ONE_SIGMA, CountIntervals, Ends
-from jaxunfold.results.laplace import SINGULAR_INFLATION
-from jaxunfold.results.linearisation import (
+from jaxunfold.model import BINS, BackgroundLike, Deviance, Experiment, Likelihood, Misfit, Model, Systematic
+from jaxunfold.results import (
     BIN_WIDTH,
+    ONE_SIGMA,
     REGULARISATION,
+    SINGULAR_INFLATION,
     STATISTICAL,
+    CountIntervals,
+    Ends,
+    Fitted,
+    Goodness,
+    Labels,
     Linearisation,
+    Record,
+    Refolding,
     deviance_relief,
     noise_of,
-    one_sided_shifts,
     propagated,
+    same_sign_shifts_of,
 )
-from jaxunfold.results.record import Labels, Record, Refolding
 from jaxunfold.solver.newton import Status
 
 
@@ -128,7 +140,7 @@ class Unfolding(Fitted):
 
     model: LinearModel = eqx.field(kw_only=True, default=None)
 
-    def labelled(self, model: Model, trial: Trial) -> Self:
+    def labelled(self, model: Model, experiment: Experiment) -> Self:
         assert isinstance(model, LinearModel)
         unmeasured = model.design.unmeasured
         record = self.record._replace(
@@ -138,7 +150,7 @@ class Unfolding(Fitted):
             reco_bins=model.response.reco_bins,
         )
         labels = Labels(assume=model.assume, nuisances=model.sources.labels)
-        return replace(self, bins=model.bins, labels=labels, record=record, model=model, trial=trial)
+        return replace(self, bins=model.bins, labels=labels, record=record, model=model, experiment=experiment)
 
     def checked(self) -> Self:
         if not is_traced(self.status, self.record.unmeasured, self.refolding.goodness):
@@ -238,9 +250,9 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
         changes = model.nuisance_jacobian(*fit.spectrum)
         unfitted.append(design.held_root.T @ changes)
         errors = errors._replace(slopes=-changes @ gain.T, nuisance_covariance=design.held_root @ design.held_root.T)
-    if sources.can_turn:
+    if sources.has_even_part:
         up, down = (model.nuisance_steps(side * nuisance_errors, *fit.spectrum) - fit.expected for side in (1, -1))
-        errors = errors._replace(turns=one_sided_shifts(values, gain, up, down))
+        errors = errors._replace(same_sign_shifts=same_sign_shifts_of(values, gain, up, down))
 
     intervals = CountIntervals(values, gain, misfit.dispersion * design.folding.T, design.one_count)
     # No bin is known to better than one event.

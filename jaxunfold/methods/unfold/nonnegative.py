@@ -6,15 +6,23 @@ from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, ratio, replace
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part
-from jaxunfold._core.objective import Domain, Expansion, Objective, Operator
-from jaxunfold.results.fit import Fitted
-from jaxunfold.results.goodness import Goodness
-from jaxunfold.results.intervals import LIMIT_LEVEL, sigmas
+from jaxunfold._core import (
+    Array,
+    Bool,
+    Domain,
+    Expansion,
+    Float,
+    Objective,
+    Operator,
+    add_diagonal,
+    compiled,
+    diagonal,
+    finite_part,
+    ratio,
+    replace,
+)
+from jaxunfold.results import LIMIT_LEVEL, Fitted, Goodness, sigmas
 from jaxunfold.solver.implicit import minimum
 
 Result = TypeVar("Result", bound=Fitted)

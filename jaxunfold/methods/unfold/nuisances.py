@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import add_diagonal, cholesky, for_flat_priors, inverse_and_logdet, weigh
+from jaxunfold._core import Array, add_diagonal, cholesky, for_flat_priors, inverse_and_logdet, weigh
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
 from jaxunfold.methods.unfold.linear import LeastSquares
 from jaxunfold.methods.unfold.prior import mode_covariance
-from jaxunfold.model.likelihoods.base import Misfit
+from jaxunfold.model import Misfit
 
 # Each round squares the error of the nuisances; what is left after the last is added to their covariance.
 ROUNDS = 4

@@ -7,42 +7,52 @@ from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array
-from jaxunfold._core.linalg import ROUNDING, add_diagonal, cholesky, diagonal, greatest, inverse_and_logdet
-from jaxunfold._core.pytree import Pytree
+from jaxunfold._core import (
+    ROUNDING,
+    TINY,
+    Array,
+    Float,
+    Pytree,
+    add_diagonal,
+    cholesky,
+    diagonal,
+    greatest,
+    inverse_and_logdet,
+)
 from jaxunfold.methods.unfold.cells import Cells
 
 # The square of a significance counts only above this, two standard deviations, so that noise widens nothing.
 NOISE = 4.0
 
 
-class Sight(NamedTuple):
+class Sensitivity(NamedTuple):
     """The cells as the counts see them.
 
     Attributes:
-        alone: each cell's error, were all others known.
-        columns: the response in units of the counts' errors and of `alone`, so that each column has length 1.
+        conditional_errors: each cell's error, were all others known.
+        columns: the response in units of the counts' and the cells' errors, so that each column has length 1.
         overlap: the cosine of the angle between two columns.
         neighbours: its row sums, which count the cells that the detector confuses.
         residual: the counts less the pilot's, in units of their errors.
     """
 
-    alone: Float[Array, " cell"]
+    conditional_errors: Float[Array, " cell"]
     columns: Float[Array, "reco cell"]
     overlap: Float[Array, "cell cell"]
     neighbours: Float[Array, " cell"]
     residual: Float[Array, " reco"]
 
     @classmethod
-    def of(cls, matrix: Float[Array, "reco cell"], residual: Float[Array, " reco"], variance: Array) -> Sight:
+    def of(cls, matrix: Float[Array, "reco cell"], residual: Float[Array, " reco"], variance: Array) -> Sensitivity:
         whitened = jnp.maximum(matrix, 0.0) * lax.rsqrt(variance)[:, None]
         information = (whitened**2).sum(axis=0)
-        alone = jnp.where(information > 0, lax.rsqrt(jnp.where(information > 0, information, 1.0)), 0.0)
-        columns = whitened * alone
+        conditional_errors = jnp.where(information > 0, lax.rsqrt(jnp.where(information > 0, information, 1.0)), 0.0)
+        columns = whitened * conditional_errors
         overlap = columns.T @ columns
-        return cls(alone, columns, overlap, jnp.maximum(overlap.sum(axis=1), 1.0), residual * lax.rsqrt(variance))
+        return cls(
+            conditional_errors, columns, overlap, jnp.maximum(overlap.sum(axis=1), 1.0), residual * lax.rsqrt(variance)
+        )
 
     @property
     def significance(self) -> Float[Array, " cell"]:
@@ -51,12 +61,14 @@ class Sight(NamedTuple):
 
     @property
     def per_error(self) -> Float[Array, " cell"]:
-        """1 / `alone`, and zero for a cell that is not seen."""
-        return jnp.where(self.alone > 0, 1 / jnp.where(self.alone > 0, self.alone, 1.0), 0.0)
+        """1 / `conditional_errors`, and zero for a cell that is not seen."""
+        return jnp.where(
+            self.conditional_errors > 0, 1 / jnp.where(self.conditional_errors > 0, self.conditional_errors, 1.0), 0.0
+        )
 
     def resolved(self, factors: Float[Array, " cell"]) -> Float[Array, "cell cell"]:
         """The covariance that frees what is as wide as the resolution, by `factors` times what can be measured."""
-        scale = factors * self.alone / self.neighbours
+        scale = factors * self.conditional_errors / self.neighbours
         return scale[:, None] * self.overlap * scale
 
 
@@ -79,14 +91,14 @@ class Prior(Pytree):
 
     @abc.abstractmethod
     def freedom(
-        self, cells: Cells, pilot: Float[Array, " cell"], sight: Sight
+        self, cells: Cells, pilot: Float[Array, " cell"], sensitivity: Sensitivity
     ) -> tuple[Float[Array, "cell cell"], Float[Array, "cell wave"]]:
         """A covariance in events, and modes of relative change beyond the pilot's own."""
 
-    def modes(self, cells: Cells, pilot: Float[Array, " cell"], sight: Sight) -> Float[Array, "cell mode"]:
+    def modes(self, cells: Cells, pilot: Float[Array, " cell"], sensitivity: Sensitivity) -> Float[Array, "cell mode"]:
         """Their amplitudes are standard normal. The relative ones are too much larger to share the others' digits."""
-        covariance, waves = self.freedom(cells, pilot, sight)
-        single = cells.looseness * pilot**2 + 1e-10 * diagonal(covariance) + (1e-10 * pilot) ** 2 + 1e-200
+        covariance, waves = self.freedom(cells, pilot, sensitivity)
+        single = cells.own_variance * pilot**2 + 1e-10 * diagonal(covariance) + (1e-10 * pilot) ** 2 + TINY**2
         relative = relative_modes(cells, waves)
         return jnp.concatenate([cholesky(add_diagonal(covariance, single)), pilot[:, None] * relative], axis=1)
 
@@ -123,63 +135,63 @@ class Resolved(Prior):
     white: float = 0.05
 
     def freedom(
-        self, cells: Cells, pilot: Float[Array, " cell"], sight: Sight
+        self, cells: Cells, pilot: Float[Array, " cell"], sensitivity: Sensitivity
     ) -> tuple[Float[Array, "cell cell"], Float[Array, "cell wave"]]:
-        per_error = sight.per_error
+        per_error = sensitivity.per_error
         strength = pilot * per_error
-        nearby, reach = _nearby(sight)
-        anywhere = jnp.maximum(greatest(sight.significance**2) - NOISE, 0.0)
+        nearby, reach = _nearby(sensitivity)
+        anywhere = jnp.maximum(greatest(sensitivity.significance**2) - NOISE, 0.0)
         factors = jnp.sqrt(self.floor**2 + self.growth**2 * nearby + self.far_growth**2 * anywhere)
-        shown = _Leftover.of(sight, strength[:, None] * cells.trends.pilot).information + 0.01
-        covariance = sight.resolved(factors * jnp.clip(shown.mean() / shown, 1.0, self.hidden))
+        shown = _Leftover.of(sensitivity, strength[:, None] * cells.trends.pilot).information + 0.01
+        covariance = sensitivity.resolved(factors * jnp.clip(shown.mean() / shown, 1.0, self.hidden))
         waves = self.waves * cells.trends.waves
 
         modest = self.share**2 * covariance * per_error * per_error[:, None]
         root = cholesky(add_diagonal(modest, 1e-10 * diagonal(modest) + 1e-12))
         relative = relative_modes(cells, waves)
-        leftover = _Leftover.of(sight, jnp.concatenate([root, strength[:, None] * relative], axis=1))
-        single = self.white**2 * diagonal(covariance) + self._lines(sight, leftover, nearby)
+        leftover = _Leftover.of(sensitivity, jnp.concatenate([root, strength[:, None] * relative], axis=1))
+        single = self.white**2 * diagonal(covariance) + self._lines(sensitivity, leftover, nearby)
         if cells.steps.shape[1]:
-            covariance += self._edges(cells, pilot, sight, leftover, nearby, reach)
+            covariance += self._edges(cells, pilot, sensitivity, leftover, nearby, reach)
         return add_diagonal(covariance, single), waves
 
-    def _lines(self, sight: Sight, leftover: _Leftover, nearby: Array) -> Float[Array, " cell"]:
+    def _lines(self, sensitivity: Sensitivity, leftover: _Leftover, nearby: Array) -> Float[Array, " cell"]:
         """The variance for a line in each cell."""
         nearby = jnp.maximum(nearby - self.least_line, 0.0)
         sizes = _squared_size(leftover.score, leftover.information, self.line_noise)
         sizes = jnp.minimum(sizes, self.largest**2 * nearby)
-        sizes += self.undersampled**2 * nearby * (sight.columns**4).sum(axis=0) ** 4
-        return self.sharp**2 * sizes * sight.alone**2 / sight.neighbours
+        sizes += self.undersampled**2 * nearby * (sensitivity.columns**4).sum(axis=0) ** 4
+        return self.sharp**2 * sizes * sensitivity.conditional_errors**2 / sensitivity.neighbours
 
     def _edges(
-        self, cells: Cells, pilot: Array, sight: Sight, leftover: _Leftover, nearby: Array, reach: Array
+        self, cells: Cells, pilot: Array, sensitivity: Sensitivity, leftover: _Leftover, nearby: Array, reach: Array
     ) -> Float[Array, "cell cell"]:
         """The covariance for a step, relative to the pilot, at each border."""
         nearby = jnp.maximum(nearby - self.least_edge, 0.0)
-        strength = pilot * sight.per_error
-        expected = sight.overlap @ strength
+        strength = pilot * sensitivity.per_error
+        expected = sensitivity.overlap @ strength
         sizes = _squared_size(*leftover.along(strength[:, None] * cells.steps), self.edge_noise)
         sizes = jnp.minimum(sizes, self.largest**2 * nearby / (expected + 1e-9) ** 2 @ cells.borders)
-        lost = jnp.clip(-sight.significance * expected / (expected**2 + 1), 0.0, 1.0)
+        lost = jnp.clip(-sensitivity.significance * expected / (expected**2 + 1), 0.0, 1.0)
         sizes += self.endpoint**2 * greatest(reach * lost[:, None] ** 8) @ cells.borders
         steps = self.sharp * pilot[:, None] * cells.steps
-        return steps * (sizes / (sight.neighbours @ cells.borders)) @ steps.T
+        return steps * (sizes / (sensitivity.neighbours @ cells.borders)) @ steps.T
 
 
-def _nearby(sight: Sight) -> tuple[Float[Array, " cell"], Float[Array, "cell cell"]]:
+def _nearby(sensitivity: Sensitivity) -> tuple[Float[Array, " cell"], Float[Array, "cell cell"]]:
     """The largest square of a significance near each cell, less its local mean; and how near cells are, from 0 to 1."""
-    mean = sight.overlap / sight.neighbours[:, None]
-    smoothed = mean @ sight.overlap
-    narrow = sight.overlap - smoothed
-    pattern = sight.significance - mean @ sight.significance
+    mean = sensitivity.overlap / sensitivity.neighbours[:, None]
+    smoothed = mean @ sensitivity.overlap
+    narrow = sensitivity.overlap - smoothed
+    pattern = sensitivity.significance - mean @ sensitivity.significance
     # A detector that confuses no cells leaves no pattern, and its rounding must not pass for one.
     noise = diagonal(narrow) - (narrow * mean).sum(axis=1) + 1e-5
-    reach = jnp.minimum(smoothed / (diagonal(smoothed) + 1e-300), 1.0)
+    reach = jnp.minimum(smoothed / (diagonal(smoothed) + TINY), 1.0)
     return greatest(reach * jnp.maximum(pattern**2 / noise - NOISE / 2, 0.0)[:, None]), reach
 
 
 class _Leftover(NamedTuple):
-    """What the counts still say of each cell, in units of `Sight.alone`, once some standard normal modes are fitted.
+    """What the counts still say of each cell, in its conditional errors, once some standard normal modes are fitted.
 
     Attributes:
         shared: the significances that each mode gives.
@@ -192,10 +204,15 @@ class _Leftover(NamedTuple):
     score: Float[Array, " cell"]
 
     @classmethod
-    def of(cls, sight: Sight, modes: Float[Array, "cell mode"]) -> _Leftover:
-        shared = sight.overlap @ modes
+    def of(cls, sensitivity: Sensitivity, modes: Float[Array, "cell mode"]) -> _Leftover:
+        shared = sensitivity.overlap @ modes
         absorbed = shared @ mode_covariance(modes.T @ shared)[0]
-        return cls(sight.overlap, shared, absorbed, sight.significance - absorbed @ (sight.significance @ modes))
+        return cls(
+            sensitivity.overlap,
+            shared,
+            absorbed,
+            sensitivity.significance - absorbed @ (sensitivity.significance @ modes),
+        )
 
     @property
     def information(self) -> Float[Array, " cell"]:
@@ -205,7 +222,7 @@ class _Leftover(NamedTuple):
     def along(self, shapes: Float[Array, "cell shape"]) -> tuple[Float[Array, " shape"], Float[Array, " shape"]]:
         """`score` and `information` for these shapes in place of single cells."""
         left = self.overlap - self.absorbed @ self.shared.T
-        least = 1e-9 * (shapes**2).sum(axis=0) + 1e-100
+        least = 1e-9 * (shapes**2).sum(axis=0) + TINY
         return self.score @ shapes, jnp.maximum((shapes * (left @ shapes)).sum(axis=0), least)
 
 

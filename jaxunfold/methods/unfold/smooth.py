@@ -7,12 +7,11 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array
+from jaxunfold._core import TINY, Array, Float
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.geometry import degrees_between
-from jaxunfold.methods.unfold.prior import Prior, Sight, mode_covariance
+from jaxunfold.methods.unfold.prior import Prior, Sensitivity, mode_covariance
 
 # The points at which the hyperprior is integrated. Lengths are in halves of the range, amplitudes relative.
 LENGTHS = np.array([1.0, 0.5, 0.25, 0.12])
@@ -46,15 +45,15 @@ class Smooth(Prior):
     peak_shape: float = 0.2
 
     def freedom(
-        self, cells: Cells, pilot: Float[Array, " cell"], sight: Sight
+        self, cells: Cells, pilot: Float[Array, " cell"], sensitivity: Sensitivity
     ) -> tuple[Float[Array, "cell cell"], Float[Array, "cell wave"]]:
         waves, spectra = _waves(cells)
         peaks = _peaks(cells)
         free = jnp.concatenate([cells.trends.pilot, cells.sides.T], axis=1)
-        in_counts = sight.columns * (pilot * sight.per_error)
+        in_counts = sensitivity.columns * (pilot * sensitivity.per_error)
         folded = in_counts @ jnp.concatenate([free, waves], axis=1)
         # The last column is the residual, which needs the same products as the peaks.
-        probes = jnp.concatenate([in_counts @ peaks, sight.residual[:, None]], axis=1)
+        probes = jnp.concatenate([in_counts @ peaks, sensitivity.residual[:, None]], axis=1)
         information = folded.T @ folded
         cross = folded.T @ probes
 
@@ -65,7 +64,7 @@ class Smooth(Prior):
             shared = cross * spread[:, None]
             absorbed = inverse @ shared
             energies = jnp.maximum((probes**2).sum(axis=0) - (shared * absorbed).sum(axis=0), 0.0)
-            pulls = (sight.residual @ probes - shared[:, -1] @ absorbed)[:-1]
+            pulls = (sensitivity.residual @ probes - shared[:, -1] @ absorbed)[:-1]
             gains = pulls**2 / (1 + energies[:-1]) - jnp.log1p(energies[:-1])
             return (jnp.append(0.0, gains) - energies[-1] - logdet) / 2
 
@@ -79,7 +78,7 @@ class Smooth(Prior):
         chances = weights[:, 1:].sum(axis=0)
         chances += self.peak_shape * chances @ (shapes.T @ shapes) ** 2
         spreads = jnp.sqrt(jnp.append(weights.sum(axis=1) @ variances, chances) + TINY)
-        return jnp.zeros_like(sight.overlap), jnp.concatenate([waves, peaks], axis=1) * spreads
+        return jnp.zeros_like(sensitivity.overlap), jnp.concatenate([waves, peaks], axis=1) * spreads
 
 
 def _waves(cells: Cells) -> tuple[Float[Array, "cell wave"], Float[np.ndarray, "length wave"]]:

@@ -11,16 +11,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 from scipy import linalg, special
 
-from jaxunfold._core.arrays import ArrayLike, as_floats, memoized, ratio
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import ArrayLike, Bool, Float, InputError, Int, Pytree, as_floats, memoized, ratio, warn
 from jaxunfold.methods.unfold.interior_point import minimize
-from jaxunfold.model.likelihoods.base import Deviance
-from jaxunfold.results.goodness import Goodness
-from jaxunfold.results.intervals import ONE_SIGMA, sigmas
+from jaxunfold.model import Deviance
+from jaxunfold.results import ONE_SIGMA, Goodness, sigmas
 
 # Weights chosen for the best fit follow its noise, and undercover. These two move the pilot away from it, about as
 # little as gives nominal coverage on the "extreme" spectra of benchmarks/strict.py with seed 0.

@@ -8,25 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core.arrays import Array, is_traced, memoized, name_bins, replace
-from jaxunfold._core.compiling import compiled
-from jaxunfold.detector.binning import Binning, BinsLike, as_binning
-from jaxunfold.detector.measured import CountsLike
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError, warn
+from jaxunfold._core import Array, InputError, compiled, is_traced, memoized, name_bins, replace, warn
+from jaxunfold.detector import Binning, BinsLike, CountsLike, Response, as_binning
 from jaxunfold.methods.unfold.cells import Cells, cells_of
 from jaxunfold.methods.unfold.design import Plan, designed
 from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit
 from jaxunfold.methods.unfold.nuisances import with_fitted_nuisances
 from jaxunfold.methods.unfold.prior import Resolved
 from jaxunfold.methods.unfold.smooth import Smooth
-from jaxunfold.model.backgrounds import BackgroundLike
-from jaxunfold.model.likelihoods.base import Likelihood
-from jaxunfold.model.model import POISSON
-from jaxunfold.model.systematics.systematic import Systematic
-from jaxunfold.model.trial import Trial
-from jaxunfold.results.estimate import Estimate
-from jaxunfold.results.record import ASSUMPTIONS
+from jaxunfold.model import POISSON, BackgroundLike, Experiment, Likelihood, Systematic
+from jaxunfold.results import ASSUMPTIONS, Estimate
 from jaxunfold.solver.threads import blas_threads_for, one_blas_thread
 
 RESOLVED = Resolved()
@@ -86,11 +77,11 @@ class Unfolder:
 
     def linear(self, counts: CountsLike, off_counts: Array | None = None) -> Unfolding:
         """The linear fit, from which strict bounds start too. Nothing warns."""
-        trial = Trial.single(self.model, counts)
+        experiment = Experiment.single(self.model, counts)
         model = self.model.with_off_counts(off_counts)
         with blas_threads_for(len(self.plan.cells.reference)):
-            design, found = _unfolded(self.plan, trial._replace(off_counts=off_counts))
-            return found.constrained().labelled(replace(model, design=design), trial)
+            design, found = _unfolded(self.plan, experiment._replace(off_counts=off_counts))
+            return found.constrained().labelled(replace(model, design=design), experiment)
 
     def __call__(self, counts: CountsLike, off_counts: Array | None = None) -> Estimate:
         result = self.linear(counts, off_counts)
@@ -111,10 +102,10 @@ class Unfolder:
         return self.model.floats_per_fit + (6 * cells + 3 * reco) * (cells + self.model.sources.size)
 
 
-def unfolded(plan: Plan, trial: Trial) -> tuple[Design, Unconstrained]:
+def unfolded(plan: Plan, experiment: Experiment) -> tuple[Design, Unconstrained]:
     """The design for these counts, and its linear fit."""
-    misfit, _ = trial.misfit(plan.model)
-    plan = plan._replace(model=trial.applied(plan.model))
+    misfit, _ = experiment.misfit(plan.model)
+    plan = plan._replace(model=experiment.applied(plan.model))
     sources = plan.model.sources
     root = np.diag(np.where(sources.profiled, 0.0, sources.spread))
     if any(sources.profiled):
@@ -127,9 +118,9 @@ def unfolded(plan: Plan, trial: Trial) -> tuple[Design, Unconstrained]:
 _unfolded = compiled(unfolded)
 
 
-def unfold_trial(plan: Plan, trial: Trial) -> Estimate:
+def unfold_experiment(plan: Plan, experiment: Experiment) -> Estimate:
     """The numbers of one whole unfolding, for use inside compiled code."""
-    return unfolded(plan, trial)[1].constrained()
+    return unfolded(plan, experiment)[1].constrained()
 
 
 def _named_like(bins: Binning, own: Binning) -> Binning:

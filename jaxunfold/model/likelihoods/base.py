@@ -8,12 +8,9 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, Scalar
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.counts import Counts
-from jaxunfold.errors import InputError
+from jaxunfold._core import TINY, Array, Float, InputError, Pytree, Scalar
+from jaxunfold.detector import Counts
 from jaxunfold.model.backgrounds import OffRegion
 
 

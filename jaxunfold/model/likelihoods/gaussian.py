@@ -6,12 +6,19 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins
-from jaxunfold._core.compiling import jit_for_users
-from jaxunfold._core.linalg import inverse_and_logdet, weigh
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Float,
+    InputError,
+    as_floats,
+    inverse_and_logdet,
+    is_traced,
+    jit_for_users,
+    name_bins,
+    weigh,
+)
 from jaxunfold.model.likelihoods.base import Likelihood, Misfit, Observed
 
 # A covariance counts as multiplicative if so much of the variance of a factor on all counts comes from one relative

@@ -9,11 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, replace
-from jaxunfold._core.compiling import jit_for_users
-from jaxunfold.errors import InputError
+from jaxunfold._core import TINY, Array, ArrayLike, Bool, Float, InputError, Scalar, jit_for_users, replace
 from jaxunfold.model.backgrounds import OffRegion
 from jaxunfold.model.likelihoods.base import Deviance, Likelihood, Misfit, Observed
 from jaxunfold.model.pooling import Windows

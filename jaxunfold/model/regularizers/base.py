@@ -12,14 +12,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, as_floats, xp
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning, Numbered
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import TINY, Array, ArrayLike, Float, InputError, Int, Pytree, Scalar, as_floats, compiled, xp
+from jaxunfold.detector import Binning, Numbered, Response
 
 # Stands in for an offset of zero, so that a bin at zero keeps a finite logarithm.
 LEAST_OFFSET = 1e-30

@@ -6,13 +6,9 @@ import math
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, xp
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import Sparse, dense
-from jaxunfold.detector.binning import Binning, finite_edges, is_logarithmic
-from jaxunfold.detector.binning.edges import scaled
+from jaxunfold._core import Array, Float, Pytree, Sparse, dense, xp
+from jaxunfold.detector import Binning, finite_edges, is_logarithmic, scaled
 
 # Up to here a dense product is quicker than a sparse one.
 LARGEST_DENSE = 256

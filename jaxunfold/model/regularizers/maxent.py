@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, replace, xp
-from jaxunfold._core.compiling import jit_for_users
+from jaxunfold._core import Array, ArrayLike, as_floats, jit_for_users, replace, xp
 from jaxunfold.model.regularizers.base import LEAST_OFFSET, PenalisedBins, Regularizer
 from jaxunfold.model.regularizers.differences import relative_widths
 

@@ -6,9 +6,8 @@ from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar
+from jaxunfold._core import Array, Float, Scalar
 from jaxunfold.model.regularizers.base import Regularizer
 
 

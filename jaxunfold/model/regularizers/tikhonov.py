@@ -9,11 +9,18 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, replace, xp
-from jaxunfold._core.compiling import jit_for_users
-from jaxunfold._core.linalg import outer
-from jaxunfold._core.sparse import dense, sparse_diagonal
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    InputError,
+    as_floats,
+    dense,
+    jit_for_users,
+    outer,
+    replace,
+    sparse_diagonal,
+    xp,
+)
 from jaxunfold.model.regularizers.base import LEAST_OFFSET, PenalisedBins, Regularizer
 from jaxunfold.model.regularizers.differences import Differences, relative_widths, unseen_directions
 

@@ -8,13 +8,9 @@ from typing import ClassVar, Self
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxunfold._core.arrays import Array, Scalar
-from jaxunfold._core.objective import Walls
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, Bool, Float, Inequalities, InputError, Int, Pytree, Scalar
+from jaxunfold.detector import Binning
 from jaxunfold.model.regularizers.base import Regularizer
 
 # A factor of twenty: further than that, an exponential is nothing like its parabola.
@@ -63,7 +59,7 @@ class Spectrum(Pytree):
         """d values / dx."""
         return jax.jacfwd(self.values)(x, regularizer)
 
-    def to_reported(
+    def to_values(
         self, x: Float[Array, " own"], regularizer: Regularizer, rows: Float[Array, "own k"]
     ) -> Float[Array, "bin k"]:
         """(d values / dx) @ rows."""
@@ -145,7 +141,7 @@ class Spectrum(Pytree):
         return np.inf
 
     @property
-    def walls(self) -> Walls | None:
+    def inequalities(self) -> Inequalities | None:
         return None
 
     def density(self, x: Float[Array, " own"], points: Float[Array, " point"]) -> Float[Array, "... point"]:

@@ -4,12 +4,8 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, ratio, xp
-from jaxunfold._core.compiling import compiled
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning, Grid
-from jaxunfold.detector.binning.edges import scaled
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, InputError, Pytree, as_floats, compiled, is_traced, name_bins, ratio, xp
+from jaxunfold.detector import Binning, Grid, scaled
 
 MOST_BREAKS = 500
 

@@ -9,12 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxunfold._core.arrays import Array, replace
-from jaxunfold._core.linalg import add_diagonal
-from jaxunfold.detector.binning import Binning
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, Bool, Float, InputError, add_diagonal, replace
+from jaxunfold.detector import Binning
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.spectra.base import Spectrum
 
@@ -71,7 +68,7 @@ class Bins(Spectrum):
     def stretch(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, " own"]:
         return jnp.ones_like(x) if regularizer.offset is None else regularizer.spectrum_at(x) + regularizer.offset
 
-    def to_reported(
+    def to_values(
         self, x: Float[Array, " own"], regularizer: Regularizer, rows: Float[Array, "own k"]
     ) -> Float[Array, "bin k"]:
         return self.stretch(x, regularizer)[:, None] * rows

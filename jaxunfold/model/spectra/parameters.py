@@ -8,12 +8,8 @@ from typing import TypeAlias
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, xp
-from jaxunfold._core.indexes import text_labels
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Int, Pytree, as_floats, is_traced, text_labels, xp
 
 InitialLike: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 BoundsLike: TypeAlias = Mapping[str, Sequence[float | None]]

@@ -9,14 +9,24 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, name_bins, replace, to_host, xp
-from jaxunfold._core.compiling import refuse_fork
-from jaxunfold._core.objective import Walls
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.binning import Binning
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Float,
+    Inequalities,
+    InputError,
+    Int,
+    Pytree,
+    as_floats,
+    is_traced,
+    name_bins,
+    refuse_fork,
+    replace,
+    to_host,
+    xp,
+)
+from jaxunfold.detector import Binning
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.regularizers.differences import relative_widths
 from jaxunfold.model.shapes import Shape
@@ -54,7 +64,7 @@ class ShapedSplines(SmoothSpectrum):
     at_nodes: Float[Array, "node spline"] = UNBOUND
     in_cells: Float[Array, "cell spline"] = UNBOUND
     widths: Float[Array, " cell"] = UNBOUND
-    control: Float[Array, "wall spline"] = UNBOUND
+    control: Float[Array, "inequality spline"] = UNBOUND
     mean: Float[Array, " spline"] | None = None
     norm: tuple[int, float] | None = eqx.field(static=True, default=None)
     span: tuple[int, int] = eqx.field(static=True, default=(0, 0))
@@ -159,11 +169,11 @@ class ShapedSplines(SmoothSpectrum):
         return np.append(self.shape_bounds[1, self.parameters.free], np.full(self.size - self._fitted, np.inf))
 
     @property
-    def walls(self) -> Walls | None:
+    def inequalities(self) -> Inequalities | None:
         if self.control is None:
             return None
         matrix = xp.pad(self.control, ((0, 0), (self._fitted, 0)))
-        return Walls(matrix, np.ones(len(matrix)))
+        return Inequalities(matrix, np.ones(len(matrix)))
 
     def penalised_cells(self, bins: Binning) -> tuple[Binning, Int[np.ndarray, " cell"]]:
         return cells_of(bins, self.span)

@@ -10,13 +10,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar, is_traced, replace, xp
-from jaxunfold._core.objective import Walls
-from jaxunfold.detector.binning import Binning, Stacked, is_logarithmic
-from jaxunfold.detector.binning.edges import scaled
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, Float, Inequalities, InputError, Scalar, is_traced, replace, xp
+from jaxunfold.detector import Binning, Stacked, is_logarithmic, scaled
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.spectra.base import Spectrum
 
@@ -174,9 +170,11 @@ class Species(SmoothSpectrum):
         return jnp.concatenate([part.start(estimate[span], efficiency[span], regularizer) for part, span in own])
 
     @property
-    def walls(self) -> Walls | None:
-        own = [(part.walls, span) for part, span in self._placed if part.walls is not None]
+    def inequalities(self) -> Inequalities | None:
+        own = [(part.inequalities, span) for part, span in self._placed if part.inequalities is not None]
         if not own:
             return None
-        rows = [xp.pad(walls.matrix, ((0, 0), (span.start, self.size - span.stop))) for walls, span in own]
-        return Walls(xp.concatenate(rows), xp.concatenate([walls.offset for walls, _ in own]))
+        rows = [
+            xp.pad(inequalities.matrix, ((0, 0), (span.start, self.size - span.stop))) for inequalities, span in own
+        ]
+        return Inequalities(xp.concatenate(rows), xp.concatenate([inequalities.offset for inequalities, _ in own]))

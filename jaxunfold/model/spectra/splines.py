@@ -7,11 +7,9 @@ from typing import Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, replace
-from jaxunfold._core.objective import Walls
-from jaxunfold.detector.binning import Binning
+from jaxunfold._core import Array, ArrayLike, Float, Inequalities, Scalar, replace
+from jaxunfold.detector import Binning
 from jaxunfold.model.regularizers.base import Regularizer
 from jaxunfold.model.spectra.base import LONGEST_LOG_STEP
 from jaxunfold.model.spectra.basis import Basis, cells_of, edges_of
@@ -76,8 +74,8 @@ class Splines(SmoothSpectrum):
         return self.basis.size
 
     @property
-    def walls(self) -> Walls | None:
-        return None if self.control is None else Walls(self.control, np.zeros(len(self.control)))
+    def inequalities(self) -> Inequalities | None:
+        return None if self.control is None else Inequalities(self.control, np.zeros(len(self.control)))
 
     def penalised_cells(self, bins: Binning) -> tuple[Binning, np.ndarray]:
         return cells_of(bins, self.span)

@@ -10,13 +10,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, Scalar, is_traced, name_bins, replace
-from jaxunfold._core.compiling import refuse_fork
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, Float, InputError, Pytree, Scalar, is_traced, name_bins, refuse_fork, replace
+from jaxunfold.detector import Response
 from jaxunfold.model.backgrounds import Backgrounds
 from jaxunfold.model.systematics.weights import keep_positive, polynomial_weights
 
@@ -78,7 +74,7 @@ class Effect(Pytree):
         return jax.jacfwd(lambda values: self.change(xi, values).signal)(jnp.zeros(size))
 
     @property
-    def can_turn(self) -> bool:
+    def has_even_part(self) -> bool:
         """Whether a parameter may move the counts the same way on both sides of its value."""
         return True
 
@@ -104,7 +100,7 @@ class Polynomial(Weights):
         return Polynomial(context.per_reco_bin(self.coefficients), self.nominal, context.per_reco_bin(self.offset))
 
     @property
-    def can_turn(self) -> bool:
+    def has_even_part(self) -> bool:
         return self.coefficients.shape[-2] > 1
 
 
@@ -150,7 +146,7 @@ class BackgroundRate(Effect):
         return replace(self, uncertainty=rows[:, None] * context.per_reco_bin(self.uncertainty), of=None)
 
     @property
-    def can_turn(self) -> bool:
+    def has_even_part(self) -> bool:
         return False
 
 
@@ -172,5 +168,5 @@ class FeedIn(Effect):
         return Change(signal=jnp.expm1(self.uncertainty * xi[0]) * (self.anchor @ values) * self.column)
 
     @property
-    def can_turn(self) -> bool:
+    def has_even_part(self) -> bool:
         return False

@@ -9,12 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, xp
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, Float, InputError, Int, Pytree, is_traced, xp
+from jaxunfold.detector import Response
 from jaxunfold.model.backgrounds import Backgrounds
 from jaxunfold.model.systematics.effects import Change, Context, Effect
 from jaxunfold.model.systematics.priors import Prior
@@ -135,8 +132,8 @@ class Nuisances(Pytree):
         return np.where(self.profiled, ~self.is_measurement / self.spread**2, 0.0)
 
     @property
-    def can_turn(self) -> bool:
-        return any(stack.effect.can_turn for stack in self.stacks)
+    def has_even_part(self) -> bool:
+        return any(stack.effect.has_even_part for stack in self.stacks)
 
     def standard(self, free: Float[Array, "... free"]) -> Float[Array, "... nuisance"]:
         """All z, from those that are profiled."""

@@ -10,11 +10,8 @@ import math
 from typing import ClassVar
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced
-from jaxunfold._core.pytree import Pytree
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Pytree, as_floats, is_traced
 
 
 class Prior(Pytree):

@@ -8,18 +8,25 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, as_floats, is_traced, ratio, unlabelled, xp
-from jaxunfold._core.compiling import refuse_fork
-from jaxunfold._core.indexes import aligned, in_name_order, is_pandas
-from jaxunfold._core.pytree import Pytree
-from jaxunfold._core.sparse import add_at
-from jaxunfold.detector.binning import BinsLike, as_binning
-from jaxunfold.detector.columns import Events, as_column
-from jaxunfold.detector.measured import CountsLike, as_flat_counts
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Float,
+    InputError,
+    Pytree,
+    add_at,
+    aligned,
+    as_floats,
+    in_name_order,
+    is_pandas,
+    is_traced,
+    ratio,
+    refuse_fork,
+    unlabelled,
+    xp,
+)
+from jaxunfold.detector import BinsLike, CountsLike, Events, Response, as_binning, as_column, as_flat_counts
 from jaxunfold.model.backgrounds import UNNAMED
 from jaxunfold.model.systematics import variations
 from jaxunfold.model.systematics.effects import BackgroundFactor, BackgroundRate, Effect, Polynomial, WeightFunction

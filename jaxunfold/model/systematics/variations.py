@@ -8,15 +8,9 @@ from typing import TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, is_traced, replace, xp
-from jaxunfold._core.sparse import Matrix, Sparse, dense
-from jaxunfold.detector.binning import Binning, Stacked
-from jaxunfold.detector.matrices import MAX_DENSE_CELLS, as_matrix, entries
-from jaxunfold.detector.measured import CountsLike, as_measured
-from jaxunfold.detector.response import Response
-from jaxunfold.errors import InputError
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Matrix, Scalar, Sparse, dense, is_traced, replace, xp
+from jaxunfold.detector import MAX_DENSE_CELLS, Binning, CountsLike, Response, Stacked, as_matrix, as_measured, entries
 from jaxunfold.model.backgrounds import UNNAMED, is_by_dataset
 from jaxunfold.model.systematics.effects import Change, Context, Effect
 
@@ -46,7 +40,7 @@ class _Shift(Effect):
         return shift + jnp.where(jnp.abs(x) <= 1, x**2, 2 * jnp.abs(x) - 1) * applied(self.even)
 
     @property
-    def can_turn(self) -> bool:
+    def has_even_part(self) -> bool:
         return self.even is not None
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxunfold._core.arrays import Array, ArrayLike, Scalar, ratio, xp
-from jaxunfold._core.compiling import jit_for_users
+from jaxunfold._core import Array, ArrayLike, Float, Scalar, jit_for_users, ratio, xp
 from jaxunfold.model.systematics.priors import Normal, Uniform
 
 # No simulation set changes a bin twentyfold, so real weights are never altered.

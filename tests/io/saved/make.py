@@ -281,7 +281,7 @@ def refitted(obj: object) -> np.ndarray:
     """The values of a new fit of a model, or of a result's model to its own counts."""
     if isinstance(obj, ju.Model):
         return ju.fit(obj, counts()).values
-    return ju.fit(obj.model, obj.trial.measured if isinstance(obj, ju.Fit) else obj.counts).values
+    return ju.fit(obj.model, obj.experiment.measured if isinstance(obj, ju.Fit) else obj.counts).values
 
 
 REFITTED = ("varied_model", "species_model", "splines_model", "signed_model", "fit", "fit_shaped", "unfold")

@@ -8,13 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import TINY, Array, ArrayLike, Scalar, as_floats, is_traced, ratio, require_x64
-from jaxunfold._core.indexes import aligned, is_pandas
-from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.measured import CountsLike, as_rows
-from jaxunfold.errors import InputError
+from jaxunfold._core import (
+    TINY,
+    Array,
+    ArrayLike,
+    Float,
+    InputError,
+    Int,
+    Scalar,
+    aligned,
+    as_floats,
+    is_pandas,
+    is_traced,
+    ratio,
+    require_x64,
+)
+from jaxunfold.detector import Counts, CountsLike, as_rows
 from jaxunfold.model.backgrounds import unweighted_off_counts
 from jaxunfold.model.likelihoods.base import Misfit, Observed
 from jaxunfold.model.model import Model
@@ -26,7 +36,7 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 FIRST_STEPS = 4
 
 
-class Trial(NamedTuple):
+class Experiment(NamedTuple):
     """Counts, with any off counts and numbers of the regularizer that replace the model's. Toys stack these."""
 
     measured: Counts
@@ -34,11 +44,11 @@ class Trial(NamedTuple):
     fields: dict[str, Array]
 
     @classmethod
-    def single(cls, model: Model, counts: CountsLike) -> Trial:
+    def single(cls, model: Model, counts: CountsLike) -> Experiment:
         return cls(_checked(model).checked_counts(counts), None, {})
 
     @classmethod
-    def stacked(cls, model: Model, counts: ArrayLike, off_counts: ArrayLike | None = None) -> Trial:
+    def stacked(cls, model: Model, counts: ArrayLike, off_counts: ArrayLike | None = None) -> Experiment:
         bins = _checked(model).response.reco_bins
         if is_pandas(counts) and is_pandas(off_counts):
             counts, off_counts = aligned(counts=counts, off_counts=off_counts)
@@ -56,8 +66,8 @@ class Trial(NamedTuple):
     def is_stacked(self) -> bool:
         return self.measured.counts.ndim > 1
 
-    def pick(self, toy: Int[Array, ...] | slice | None) -> Trial:
-        """Some toys of a stack; with None, this trial itself."""
+    def pick(self, toy: Int[Array, ...] | slice | None) -> Experiment:
+        """Some toys of a stack; with None, this experiment itself."""
         if toy is None:
             return self
         return jax.tree.map(lambda leaf: (jnp.asarray(leaf) if is_traced(toy) else leaf)[toy], self)
@@ -84,7 +94,7 @@ class Trial(NamedTuple):
 
 
 def weighted(events: Float[Array, "toy reco"], weights: Scalar) -> Counts | Float[Array, "toy reco"]:
-    """Toys of numbers of events, as counts with the `event_weights` of a trial."""
+    """Toys of numbers of events, as counts with the `event_weights` of an experiment."""
     return Counts(events) * weights if np.ndim(weights) else events
 
 
