@@ -3,7 +3,7 @@
 import jax
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 jax.config.update("jax_enable_x64", True)
 

@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
+from jaxunfold._core import replace
 from jaxunfold._core.arrays import replace
 from jaxunfold.detector.binning import Binning
 from jaxunfold.io import storage
 from jaxunfold.io.storage import kinds
 from jaxunfold.model.systematics.priors import Prior
+from jaxunfold.results import Fitted
 from jaxunfold.results.intervals import Intervals
 from tests.io.saved import make
 from tests.io.saved.make import RECO_EDGES, TRUE_EDGES, counts, model, response
@@ -34,7 +36,19 @@ def round_trip(obj, folder, **options):
     return ju.load(folder / "saved", **options)
 
 
+def with_records(tree):
+    """A fit computes its record on first use, and a file holds it."""
+
+    def filled(leaf):
+        if isinstance(leaf, Fitted) and leaf.covariance is not None and leaf.values.ndim == 1:
+            return replace(leaf, record=leaf.record._replace(linearisation=leaf.linearisation))
+        return leaf
+
+    return jax.tree.map(filled, tree, is_leaf=lambda leaf: isinstance(leaf, Fitted))
+
+
 def assert_same(found, expected):
+    found, expected = with_records((found, expected))
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     np.testing.assert_equal(*(list(map(np.asarray, jax.tree.leaves(tree))) for tree in (found, expected)))
 
@@ -242,7 +256,7 @@ def rewritten(path, version=storage.VERSION, change=lambda description: descript
         (lambda path: path.write_bytes(path.read_bytes().replace(b"NUMPY", b"NUMPI")), "damaged"),
         (lambda path: np.savez(path, values=[1]), "did not save this file"),
         (lambda path: path.unlink(), "no such file"),
-        (lambda path: rewritten(path, version=3), "newer jaxunfold.*version 3"),
+        (lambda path: rewritten(path, version=3), "newer jaxunfold.*version 4"),
         (lambda path: rewritten(path, 1, lambda d: b'{"function": "save"}'), "has no 'save'"),
         (lambda path: rewritten(path, 1, lambda d: b'{"class": "Path", "fields": {}}'), "has no 'Path'"),
         (lambda path: rewritten(path, change=lambda d: b'{"kind": "os.system"}'), "has no 'os.system'"),

@@ -48,6 +48,8 @@ def _model(old: Node) -> Node:
     if spectrum["kind"] != "linear modes":
         return _without(old, "held", "held_root")
     design = _without(spectrum, "bins", "assume") | _without(likelihood, "likelihood")
+    modes = 0 * design["in_counts"]["modes"]
+    design["bin_width_shift"] = {"kind": "affine map", "mean": design["bin_width_shift"], "modes": modes}
     return _without(old, "held", "held_root", "regularizer", "spectrum", "hessian_free") | {
         "kind": "linear model",
         "likelihood": likelihood["likelihood"],

@@ -156,7 +156,7 @@ def _inputs(model: LinearModel, cells: Cells, experiment: Experiment, contents: 
         # A channel without off counts may still have a background, as its neighbours show.
         pooled = diagonal_of(misfit.covariance(0 * expected)) / (1 + model.off.alpha)
         extra += model.off.alpha * jnp.maximum(model.off.mean, pooled)
-    shifts = [model.design.bin_width_shift[None], misfit.unfitted(expected)]
+    shifts = [model.design.bin_width_shift.mean[None], misfit.unfitted(expected)]
     shifts.append(model.nuisance_jacobian(*spectrum) * sources.spread[:, None] if sources.size else None)
     return _Inputs(
         matrix=cell_matrix(model, cells, sources.centres),

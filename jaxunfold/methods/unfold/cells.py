@@ -46,6 +46,7 @@ class Cells(Pytree):
         sides: for each side of the true range, the relative uncertainty of its cells.
         own_variance: the relative variance that each cell has on its own.
         steps, borders: for each place where the spectrum may have a step, the cells beyond it and those at it.
+        interpolated: the part of `matrix` that is interpolated inside the response's finest bins, and so not known.
         moments: what a slope of one across each of the response's finest bins does to its column.
         slopes: the slope of each of the pilot's trends across those bins.
         parents: that bin of each cell inside the true range.
@@ -64,6 +65,7 @@ class Cells(Pytree):
     own_variance: Float[Array, " cell"]
     steps: Float[Array, "cell step"]
     borders: Float[Array, "cell step"]
+    interpolated: Float[Array, "reco cell"]
     moments: Float[Array, "reco source axis"]
     slopes: Float[Array, "mode source axis"]
     parents: Int[Array, " inner"]
@@ -154,6 +156,7 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         own_variance=own_variance + (alike @ xp.abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
         steps=steps,
         borders=borders,
+        interpolated=padded(inner.matrix - dense(source.matrix)[:, inner.parts.parents]),
         moments=inner.moments,
         slopes=coarse.derivatives(
             ratio(inner.parts.summed(trends.pilot.T[:, : fine.species.size]), np.bincount(inner.parts.parents))

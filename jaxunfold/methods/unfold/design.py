@@ -124,12 +124,14 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
     folding = ratio(matrix @ shares.T, shares.sum(axis=1))
     efficiency = folding.sum(axis=0)
     per_count = ratio((misfit.dispersion * folding.T).sum(axis=1), efficiency) * plan.prior.allows_lone_counts
+    # What the fit adds to the pilot also has slopes inside the bins, and all that the cells make of these is in doubt.
+    interpolated = cells.interpolated @ prior.modes
     design = Design(
         in_true_bins=prior.through(cells.to_true),
         in_counts=in_counts._replace(mean=in_counts.mean + cells.inside_share[0] * inside),
         in_bins=prior.through(cells.report),
         folding=folding,
-        bin_width_shift=cells.inside_share[1] * weighted_inside,
+        bin_width_shift=Affine(cells.inside_share[1] * weighted_inside, (interpolated.T * model.signal_weights(xi)).T),
         unmeasured=cells.unmeasured,
         one_count=ratio(per_count, efficiency),
         pilot=pilot_counts,

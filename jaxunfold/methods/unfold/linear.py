@@ -82,7 +82,7 @@ class Design(NamedTuple):
     in_counts: Affine
     in_bins: Affine
     folding: Float[Array, "reco bin"]
-    bin_width_shift: Float[Array, " reco"]
+    bin_width_shift: Affine
     unmeasured: Bool[Array, " bin"]
     one_count: Float[Array, " bin"]
     pilot: Float[Array, " reco"]
@@ -236,12 +236,12 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
     gain = weigh(fit.weights, fit.jacobian @ cross.T).T
     # The variances are those at the fitted spectrum, so the pilot need only be roughly right.
     noise = noise_of(model, misfit, fit.spectrum[0], jnp.maximum(fit.expected, 0.0))
-    width_shift = gain @ design.bin_width_shift
+    width_shift = design.bin_width_shift(fit.x)
     errors = Linearisation(
         propagated(model, fit.spectrum[0], gain, noise)
-        | {REGULARISATION: cross @ cross.T, BIN_WIDTH: outer(width_shift, width_shift)}
+        | {REGULARISATION: cross @ cross.T, BIN_WIDTH: outer(gain @ width_shift, gain @ width_shift)}
     )
-    unfitted = [design.bin_width_shift[None]]
+    unfitted = [width_shift[None]]
     if (normalisation := misfit.unfitted(fit.expected)) is not None:
         unfitted.append(normalisation)
         errors = errors.adding(STATISTICAL, gain @ normalisation.T @ (normalisation @ gain.T))

@@ -82,4 +82,7 @@ def test_an_alternative_response_carries_over_to_the_fine_bins(events):
     response = ju.Response.from_events(*simulation, EDGES, RECO_EDGES)
     lossy = ju.Systematic.from_responses("losses", 0.95 * response.matrix)
     result = ju.unfold(response, response.count(reco), systematics=lossy)
+    # A matrix holds the simulated shape inside its bins, which is far from this truth's. So it takes 5% of the total,
+    # but moves a little of that between neighbours.
+    np.testing.assert_allclose(result.shifts["losses"].sum() / result.values.sum(), 0.05, rtol=0.01)
     np.testing.assert_allclose(np.diag(result.breakdown()["losses"]) ** 0.5 / result.values, 0.05, rtol=0.07)

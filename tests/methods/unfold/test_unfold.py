@@ -20,7 +20,9 @@ def test_two_bins_are_not_smoothed():
     result = ju.unfold(ju.Response(MATRIX), [150, 150])
     np.testing.assert_allclose(result.values, [100, 200], rtol=1e-3)
     np.testing.assert_allclose(result.errors, [15.55, 18.48], rtol=3e-3)
+    # Any proper prior pulls a little. What matters is that doubling a bin leaves a bias far below the errors.
     np.testing.assert_allclose(result.smearing, np.eye(2), atol=2e-3)
+    assert (abs(result.smearing - np.eye(2)) * result.values < 0.01 * result.errors[:, None]).all()
 
 
 @pytest.mark.parametrize("level", [0.6827, 0.95])
@@ -56,7 +58,7 @@ def test_a_bin_that_the_counts_push_to_zero_has_a_tight_limit():
     assert 1 < result.interval(0.95)[1][1] < 15
 
 
-@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3, 1e4, 1e6])
 @pytest.mark.parametrize("response", [RESPONSE, ju.Response(PROMPT.matrix)], ids=["simulated", "bare"])
 def test_counts_folded_with_the_matrix_close(response, scale):
     truth = scale * PROMPT.truth
@@ -95,7 +97,10 @@ def test_a_background_above_the_counts_gives_limits():
     result = ju.unfold(RESPONSE, np.full(45, 8), background=np.full(45, 10))
     low, high = result.interval(0.95)
     assert (low == 0).all()
+    # Each limit holds for its bin alone, and is at least 3 events, so their sum has no meaning. The total has its own.
     assert (high * RESPONSE.efficiency > 3).all() and (high * RESPONSE.efficiency < 20).all()
+    total = result.rebin(PROMPT.true_edges[[0, -1]])
+    assert 1.96 * 450**0.5 < total.interval(0.95)[1] * total.record.efficiency < 4 * 450**0.5
 
 
 def test_zero_columns_and_zeros_in_the_simulation():
@@ -193,7 +198,22 @@ def test_the_result_s_model_gives_it_again(tmp_path, assume):
     fit = ju.fit(loaded.model, PROMPT.toys[0])
     assert fit.converged
     np.testing.assert_allclose([fit.values, *fit.interval()], [result.values, *result.interval()], rtol=1e-6)
-    np.testing.assert_allclose(fit.profile_interval(0.9), result.interval(0.9), rtol=1e-6)
+
+
+def test_the_profile_interval_is_that_of_the_poisson_likelihood():
+    counts = [900, 400]
+    exact = ju.fit(ju.Model(ju.Response(MATRIX)), counts)
+    found = ju.unfold(ju.Response(MATRIX), counts).profile_interval(0.95)
+    assert (abs(np.subtract(found, exact.profile_interval(0.95))) < 0.05 * exact.errors).all()
+
+
+def test_the_result_s_model_is_linear_in_the_counts():
+    result = ju.unfold(RESPONSE, PROMPT.toys[0])
+    moved = result.values + (PROMPT.toys[:4] - PROMPT.toys[0]) @ result.linearisation.gain.T
+    np.testing.assert_allclose(ju.fit_each(result.model, PROMPT.toys[:4]).values, moved, rtol=1e-6)
+    assert ju.toys(result.model, PROMPT.truth, 50).coverage.mean() > 0.6
+    with pytest.raises(ju.InputError, match="only fit, fit_each and toys"):
+        ju.sample(result.model, PROMPT.toys[0])
 
 
 def test_a_flat_rate_that_the_counts_cannot_measure_stays_at_its_centre():
@@ -247,16 +267,19 @@ def test_species_are_not_smoothed_into_each_other():
     assert result.effective_dof < 8
 
 
-def test_the_crab_nebula_gives_its_published_flux(public_data):
+# The first three channels lie at the threshold, and hold 1 event where the published curve gives 20. The default allows
+# for a feature that such a deficit may stand for, and so is wider than a smooth spectrum: coverage comes first.
+@pytest.mark.parametrize(("assume", "first", "width"), [("smooth", 0, 0.6), ("resolved", 0, 0.8), ("resolved", 3, 0.7)])
+def test_the_crab_nebula_gives_its_published_flux(public_data, assume, first, width):
     data = np.load(public_data / "crab" / "fact.npz")
     edges = data["true_edges"]
-    # The response does not describe the first three channels, which lie at the threshold.
-    result = ju.unfold(ju.Response(data["response"][3:], edges), data["on"][3:], (data["alpha"] * data["off"])[3:])
+    on, background = data["on"][first:], (data["alpha"] * data["off"])[first:]
+    result = ju.unfold(ju.Response(data["response"][first:], edges), on, background, assume=assume)
     centres = np.sqrt(edges[1:] * edges[:-1])
     for low, high in ((1, 2), (2, 4), (4, 10)):
         band = (low < centres) & (centres < high)
         error, published = np.sqrt(band @ result.covariance @ band), data["published"] @ band
-        assert abs(result.values @ band - published) < 2 * error < 0.7 * published
+        assert abs(result.values @ band - published) < 2 * error < width * published
 
 
 def test_eight_neutron_readings_unfold_into_many_more_bins(public_data):

@@ -1,0 +1,56 @@
+"""Each source of the one record, against its closed form."""
+
+import numpy as np
+import pytest
+
+import jaxunfold as ju
+from tests.problems import COUNTS, EDGES, MATRIX, TRUTH
+
+VARIANCES = MATRIX @ TRUTH + 1
+RESPONSE = ju.Response(
+    MATRIX, EDGES, simulated=TRUTH, variance=(0.02 * MATRIX) ** 2, generated_variance=np.full(6, 1e-4)
+)
+SYSTEMATICS = [
+    ju.Systematic.rate("tilt", np.linspace(-0.1, 0.1, 12)),
+    ju.Systematic.rate("held", 0.03, prior=ju.Uniform(-1, 1), profiled=False),
+    ju.Systematic.from_responses("both ways", 0.95 * MATRIX, 0.97 * MATRIX),
+]
+MODEL = ju.Model(RESPONSE, ju.LogTikhonov(1e-3, 1.0), systematics=SYSTEMATICS)
+
+
+def test_a_linear_fit_has_the_textbook_scatter_and_bias():
+    model = ju.Model(ju.Response(MATRIX), ju.Tikhonov(1e6, order=1), likelihood=ju.Gaussian(VARIANCES))
+    record = ju.fit(model, COUNTS).linearisation
+    differences = np.diff(np.eye(6), axis=0)
+    penalty = differences.T @ differences / 1e6
+    inverse = np.linalg.inv(MATRIX.T / VARIANCES @ MATRIX + penalty)
+    gain = inverse @ MATRIX.T / VARIANCES
+    np.testing.assert_allclose(record.gain, gain, atol=1e-10)
+    np.testing.assert_allclose(record.sources["statistical"], gain * VARIANCES @ gain.T, atol=1e-8)
+    np.testing.assert_allclose(record.sources["regularisation"], inverse @ penalty @ inverse, atol=1e-8)
+
+
+def test_the_statistical_source_of_unfold_is_the_scatter_under_its_prior():
+    result = ju.unfold(ju.Response(MATRIX, EDGES, simulated=TRUTH), 30 * COUNTS)
+    toys = ju.fit_each(result.model, np.random.default_rng(0).poisson(result.expected, (4000, 12)))
+    np.testing.assert_allclose(np.diag(result.linearisation.sources["statistical"]), toys.values.var(axis=0), rtol=0.08)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda: ju.unfold(RESPONSE, COUNTS, systematics=SYSTEMATICS),
+        lambda: ju.fit(MODEL, COUNTS),
+        lambda: ju.fit(MODEL, COUNTS, covariance="propagated"),
+        lambda: ju.iterative_bayes(RESPONSE, COUNTS),
+        lambda: ju.wiener_svd(RESPONSE, COUNTS, VARIANCES),
+    ],
+    ids=["unfold", "fit", "propagated", "bayes", "wiener"],
+)
+def test_the_sources_are_variances_that_add_up_through_any_operation(method):
+    result = method()
+    for each in (result, result.rebin(EDGES[::2]).density().normalise()):
+        parts = each.breakdown()
+        np.testing.assert_allclose(sum(parts.values()), each.covariance, atol=1e-9 * each.covariance.max())
+        assert all(np.diag(part).min() >= -1e-9 * each.covariance.max() for part in parts.values())
+    np.testing.assert_allclose(result.scale(3.0).linearisation.gain, 3 * result.linearisation.gain)
