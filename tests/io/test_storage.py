@@ -15,7 +15,6 @@ import pytest
 
 import jaxunfold as ju
 from jaxunfold._core import replace
-from jaxunfold._core.arrays import replace
 from jaxunfold.detector.binning import Binning
 from jaxunfold.io import storage
 from jaxunfold.io.storage import kinds
@@ -256,7 +255,7 @@ def rewritten(path, version=storage.VERSION, change=lambda description: descript
         (lambda path: path.write_bytes(path.read_bytes().replace(b"NUMPY", b"NUMPI")), "damaged"),
         (lambda path: np.savez(path, values=[1]), "did not save this file"),
         (lambda path: path.unlink(), "no such file"),
-        (lambda path: rewritten(path, version=3), "newer jaxunfold.*version 4"),
+        (lambda path: rewritten(path, version=4), "newer jaxunfold.*version 4"),
         (lambda path: rewritten(path, 1, lambda d: b'{"function": "save"}'), "has no 'save'"),
         (lambda path: rewritten(path, 1, lambda d: b'{"class": "Path", "fields": {}}'), "has no 'Path'"),
         (lambda path: rewritten(path, change=lambda d: b'{"kind": "os.system"}'), "has no 'os.system'"),
