@@ -37,6 +37,8 @@ _CONCRETE = {np.ndarray, np.float64, np.bool_, float, int, bool}
 
 def is_traced(*trees: object) -> bool:
     """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
+    if _CONCRETE.issuperset(map(type, trees)):
+        return False
     kinds = set(map(type, jax.tree.leaves(trees))) - _CONCRETE
     return bool(kinds) and any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
@@ -51,7 +53,7 @@ class _Dispatch:
         concrete, traced = (getattr(module, name) for module in self._modules)
 
         def function(*arguments: object, **keywords: object) -> object:
-            return (traced if is_traced(arguments, keywords) else concrete)(*arguments, **keywords)
+            return (traced if is_traced(*arguments, *keywords.values()) else concrete)(*arguments, **keywords)
 
         vars(self)[name] = _Dispatch(concrete, traced) if isinstance(concrete, ModuleType) else function
         return vars(self)[name]
