@@ -171,8 +171,15 @@ def to_host(tree: Value) -> Value:
 
 
 def memoized(method: Callable[[Module], Value]) -> Any:
-    """A property of a frozen module that is computed once, unless it is traced. Python has no type for one."""
+    """A property of a frozen module that is computed once, unless it is traced. Python has no type for one.
+
+    Its `fset` gives it a value that is known already.
+    """
     known: dict[int, Value] = {}
+
+    def setter(self: Module, value: Value) -> None:
+        known[id(self)] = value
+        weakref.finalize(self, known.pop, id(self), None)
 
     @functools.wraps(method)
     def getter(self: Module) -> Value:
@@ -180,8 +187,7 @@ def memoized(method: Callable[[Module], Value]) -> Any:
             return known[id(self)]
         value = method(self)
         if not is_traced(value, self):
-            known[id(self)] = value
-            weakref.finalize(self, known.pop, id(self), None)
+            setter(self, value)
         return value
 
-    return property(getter)
+    return property(getter, setter)

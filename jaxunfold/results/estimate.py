@@ -43,7 +43,7 @@ from jaxunfold.results.intervals import (
     normal_significance,
     sigmas,
 )
-from jaxunfold.results.linearisation import AREA, REGULARISATION, Linearisation
+from jaxunfold.results.linearisation import AREA, Linearisation
 from jaxunfold.results.operations import Derivation
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
 from jaxunfold.results.steps import Step
@@ -262,7 +262,7 @@ class Estimate(Displayed, Pytree):
     @property
     def linearisation(self) -> Linearisation:
         """The record from which the smearing, the scatter and the breakdown follow."""
-        return self.record.linearisation or Linearisation({"total": self.full_covariance})
+        return self.record.linearisation or Linearisation({"total": self.full_covariance}, scatter=self.covariance)
 
     @property
     def smearing(self) -> Float[Array, "bin bin"] | None:
@@ -282,7 +282,7 @@ class Estimate(Displayed, Pytree):
     def propagated(self) -> Float[Array, "bin bin"]:
         """The scatter of the values over experiments, without their bias; `covariance` if there is no other."""
         scatter = self.linearisation.scatter
-        return self.linearisation.covariance(REGULARISATION) if scatter is None else scatter
+        return self.full_covariance if scatter is None else scatter
 
     def comparison_covariance(self) -> Float[Array, "bin bin"]:
         """The covariance of the values less a smeared theory."""

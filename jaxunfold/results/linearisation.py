@@ -43,7 +43,7 @@ class Linearisation(NamedTuple):
         same_sign_shifts: what a nuisance adds to its linear shift by moving the values the same way on both sides.
         gain: d values / d counts.
         smearing: d values / d truth. A truth unfolds, on average, to `smearing @ truth + offset`.
-        scatter: the covariance about that mean, unless it is that of all sources but the regularisation.
+        scatter: the covariance about that mean, or None if that is the whole covariance.
     """
 
     sources: Covariances
@@ -74,9 +74,9 @@ class Linearisation(NamedTuple):
     def adding(self, name: str, covariance: Float[Array, "... bin bin"]) -> Linearisation:
         return self._replace(sources=self.sources | {name: self.sources.get(name, 0.0) + covariance})
 
-    def covariance(self, without: str = "") -> Float[Array, "... bin bin"]:
+    def covariance(self) -> Float[Array, "... bin bin"]:
         """The sum of the sources, slopes' nuisance_covariance slopes, and the squares of the same-sign shifts."""
-        parts = [part for name, part in self.sources.items() if name != without]
+        parts = list(self.sources.values())
         if (slopes := self.slopes) is not None:
             parts.append(
                 slopes.mT @ (slopes if self.nuisance_covariance is None else self.nuisance_covariance @ slopes)

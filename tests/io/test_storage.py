@@ -19,7 +19,6 @@ from jaxunfold.detector.binning import Binning
 from jaxunfold.io import storage
 from jaxunfold.io.storage import kinds
 from jaxunfold.model.systematics.priors import Prior
-from jaxunfold.results import Fitted
 from jaxunfold.results.intervals import Intervals
 from tests.io.saved import make
 from tests.io.saved.make import RECO_EDGES, TRUE_EDGES, counts, model, response
@@ -35,19 +34,7 @@ def round_trip(obj, folder, **options):
     return ju.load(folder / "saved", **options)
 
 
-def with_records(tree):
-    """A fit computes its record on first use, and a file holds it."""
-
-    def filled(leaf):
-        if isinstance(leaf, Fitted) and leaf.covariance is not None and leaf.values.ndim == 1:
-            return replace(leaf, record=leaf.record._replace(linearisation=leaf.linearisation))
-        return leaf
-
-    return jax.tree.map(filled, tree, is_leaf=lambda leaf: isinstance(leaf, Fitted))
-
-
 def assert_same(found, expected):
-    found, expected = with_records((found, expected))
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     np.testing.assert_equal(*(list(map(np.asarray, jax.tree.leaves(tree))) for tree in (found, expected)))
 

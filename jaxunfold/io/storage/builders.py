@@ -12,7 +12,7 @@ from jaxunfold.detector import GeneratedPowerLaw, Response
 from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, IncompleteModel, Missing, RecordedFit
 from jaxunfold.methods.unfold.linear import LinearModel
 from jaxunfold.model import Model, Nuisance, ShapedSplines, ShapeLike
-from jaxunfold.results import Fit
+from jaxunfold.results import Fit, Record
 
 
 def sparse(
@@ -72,7 +72,10 @@ def incomplete_model(needed_name: str, arguments: Mapping[str, object]) -> Incom
     return assembled(kind, **fields, sources=sources, backgrounds=Missing(needed_name, {}), dataset_sizes=())
 
 
-def fit(model: Model, answers: Answers | None = None, **fields: Any) -> Fit:
-    if isinstance(model, IncompleteModel):
-        return RecordedFit(model=model, answers=answers or Answers(), **fields)
-    return Fit(model=model, **fields)
+def fit(model: Model, record: Record, answers: Answers | None = None, **fields: Any) -> Fit:
+    """A fit holds no linearisation, but computes it on first use. The saved one spares it that."""
+    fields |= {"model": model, "record": record._replace(linearisation=None)}
+    built = RecordedFit(answers=answers or Answers(), **fields) if isinstance(model, IncompleteModel) else Fit(**fields)
+    if record.linearisation is not None:
+        Fit.linearisation.fset(built, record.linearisation)
+    return built

@@ -47,7 +47,7 @@ from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.results import intervals
 from jaxunfold.results.comparison import Comparison
 from jaxunfold.results.estimate import Derived, Estimate
-from jaxunfold.results.fit import Fit, Fitted
+from jaxunfold.results.fit import Fit
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.linearisation import Linearisation
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
@@ -124,11 +124,6 @@ def field_names(cls: object) -> list[str] | None:
 
 def is_ours(cls: type) -> bool:
     return cls.__module__.partition(".")[0] == "jaxunfold"
-
-
-def _linearisation(fit: Fitted) -> Linearisation | None:
-    """It is computed on request, which a file's reader may lack the code for."""
-    return fit.record.linearisation if fit.covariance is None or fit.values.ndim > 1 else fit.linearisation
 
 
 _BASIS = "breaks=basis.breaks degree=basis.degree log_x=basis.log_x"
@@ -257,9 +252,12 @@ _TABLE = [
         f"{_FITTED} params parameter_covariance answers",
         builders.fit,
         # Only the writer sees whether a model holds a user's code, and so needs answers.
-        read={"linearisation": _linearisation, "answers": lambda fit: None},
+        read={
+            "linearisation": lambda fit: None if fit.covariance is None or fit.params.ndim > 1 else fit.linearisation,
+            "answers": lambda fit: None,
+        },
     ),
-    Kind("unfolding", Unfolding, _FITTED, read={"linearisation": _linearisation}),
+    Kind("unfolding", Unfolding, _FITTED),
     Kind(
         "posterior",
         Posterior,
