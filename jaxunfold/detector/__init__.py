@@ -22,7 +22,7 @@ from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.events import ResponseBuilder
 from jaxunfold.detector.generated import GeneratedPowerLaw
 from jaxunfold.detector.histograms import is_histogram
-from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one, as_matrix, entries
+from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one, as_matrix, combined, entries
 from jaxunfold.detector.measured import CountsLike, as_flat_counts, as_measured, as_rows, as_values
 from jaxunfold.detector.outside import FAKES
 from jaxunfold.detector.response import Response

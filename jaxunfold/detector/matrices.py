@@ -14,6 +14,7 @@ from jaxunfold._core import (
     InputError,
     Int,
     Matrix,
+    Scalar,
     Sparse,
     as_floats,
     dense,
@@ -133,3 +134,18 @@ def blocks(pattern: Sparse, parts: Sequence[Sparse], heights: Sequence[int], wid
 
 def kronecker(a: Sparse, b: Sparse) -> Sparse:
     return blocks(a, [b] * len(a.data), [b.shape[0]] * a.shape[0], [b.shape[1]] * a.shape[1])
+
+
+def combined(*terms: tuple[Scalar, Matrix]) -> Matrix:
+    """The sum of these factors times these matrices. It is sparse only if it is too large to be dense."""
+    shape = terms[0][1].shape
+    if np.prod(shape) <= MAX_DENSE_CELLS:
+        scaled = [factor * dense(matrix) for factor, matrix in terms]
+        return sum(scaled[1:], scaled[0])
+    cells = [entries(matrix) for _, matrix in terms]
+    return Sparse(
+        xp.concatenate([factor * each.data for (factor, _), each in zip(terms, cells, strict=True)]),
+        xp.concatenate([each.rows for each in cells]),
+        xp.concatenate([each.columns for each in cells]),
+        (shape[0], shape[1]),
+    )

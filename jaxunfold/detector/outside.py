@@ -9,7 +9,23 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, Bool, Float, Int, Pytree, as_floats, dense, is_traced, ratio, replace, xp
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Bool,
+    Float,
+    Int,
+    Matrix,
+    Pytree,
+    Sparse,
+    along_last_axis,
+    as_floats,
+    dense,
+    is_traced,
+    ratio,
+    replace,
+    xp,
+)
 from jaxunfold.detector.binning import Binning, Boxes
 from jaxunfold.detector.binning.edges import scaled, unscaled
 from jaxunfold.detector.columns import Columns
@@ -47,6 +63,7 @@ class Outside(Pytree):
 
     Row k adds `exp(uncertainty[k] * xi_k) * columns[k] * (anchors[k] @ f)` to the expected counts, with xi_k standard
     normal. A side is anchored to its outermost true bins, and fakes to all. `variance` is that of `columns`.
+    Fakes follow the signal of their own reco bin instead, wherever the simulation has any: see `fake_ratios`.
     """
 
     columns: Float[Array, "row reco"]
@@ -58,6 +75,29 @@ class Outside(Pytree):
 
     def __post_init__(self) -> None:
         self.uncertainty = self.uncertainty * np.ones(len(self.names))
+
+    @property
+    def is_fake(self) -> Bool[np.ndarray, " row"]:
+        return np.array([name.endswith(FAKES) for name in self.names], bool)
+
+    def fake_ratios(self, matrix: Matrix, simulated: Float[Array, " true"]) -> Float[Array, "row reco"]:
+        """Each row's fakes over the simulated signal of their species in each reco bin, feed-in included."""
+        counts = self.columns * (self.anchors @ simulated)[:, None]
+        signal = along_last_axis(matrix, self.anchors * simulated) + self.sides_of_rows @ counts
+        return ratio(counts, signal) * self.is_fake[:, None]
+
+    @property
+    def sides_of_rows(self) -> Float[Array, "row row"]:
+        """For each row, 1 at the sides that share true bins with it."""
+        return 1.0 * ((self.anchors @ self.anchors.T > 0) & ~self.is_fake)
+
+    def with_fakes(self, matrix: Matrix, ratios: Float[Array, "row reco"]) -> tuple[Matrix, Outside]:
+        """The matrix and the sides times 1 + these `fake_ratios`. The rows of fakes keep only the others."""
+        columns = xp.where(ratios > 0, 0.0, self.columns * (1 + self.sides_of_rows.T @ ratios))
+        if isinstance(matrix, Sparse):
+            shares = xp.take(ratios, matrix.rows, axis=1) * xp.take(self.anchors, matrix.columns, axis=1)
+            return replace(matrix, data=matrix.data * (1 + shares.sum(axis=0))), replace(self, columns=columns)
+        return matrix * (1 + ratios.T @ self.anchors), replace(self, columns=columns)
 
     def on_scale_of(self, simulated: Float[Array, " true"]) -> Outside:
         """With shells that add up to what their rows give for this spectrum."""

@@ -15,6 +15,7 @@ from jaxunfold._core import (
     Sparse,
     as_floats,
     is_traced,
+    memoized,
     name_bins,
     ratio,
     replace,
@@ -128,7 +129,7 @@ class Response(Displayed, ResponseParts):
                 (which may have finer bins) or a `GeneratedPowerLaw`.
             outside_uncertainty: events from outside the true bins are a background that follows the outermost
                 bins, to within this in its logarithm.
-            fakes_uncertainty: the same for fakes, which follow the sum of all bins.
+            fakes_uncertainty: the same for fakes, which follow the signal in each reco bin.
         """
         collector = EventCollector(true_bins, reco_bins)
         collector.add(true, reco, weights, detected, reco_weights=reco_weights)
@@ -261,6 +262,19 @@ class Response(Displayed, ResponseParts):
     def efficiency(self) -> Float[Array, " true"]:
         """The probability, per true bin, of being measured in any reco bin."""
         return self.matrix.sum(axis=0)
+
+    @property
+    def folding(self) -> Response:
+        """The response as models fold with it: its matrix also gives the fakes that follow each reco bin's signal."""
+        has_fakes = self.outside is not None and self.simulated is not None and self.outside.is_fake.any()
+        return self._with_fakes if has_fakes else self
+
+    @memoized
+    def _with_fakes(self) -> Response:
+        outside = self.outside
+        assert outside is not None and self.simulated is not None
+        matrix, outside = outside.with_fakes(self.matrix, outside.fake_ratios(self.matrix, self.simulated))
+        return replace(self, matrix=matrix, outside=outside, fine=self.fine and self.fine.folding)
 
     def count(self, x: Events, weights: Events | None = None) -> Counts:
         """Measured events, sorted into the reco bins."""

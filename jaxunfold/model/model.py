@@ -29,7 +29,7 @@ from jaxunfold._core import (
     replace,
     text_labels,
 )
-from jaxunfold.detector import FAKES, Binning, Counts, CountsLike, Numbered, Response, as_measured, as_values
+from jaxunfold.detector import Binning, Counts, CountsLike, Numbered, Response, as_measured, as_values
 from jaxunfold.model.backgrounds import UNNAMED, Background, BackgroundLike, Backgrounds, OffRegion, as_backgrounds
 from jaxunfold.model.likelihoods.base import Likelihood
 from jaxunfold.model.likelihoods.poisson import Poisson
@@ -37,9 +37,10 @@ from jaxunfold.model.regularizers.base import PenalisedBins, Regularizer, Unregu
 from jaxunfold.model.spectra.base import Spectrum
 from jaxunfold.model.spectra.bins import Bins
 from jaxunfold.model.spectra.smooth import SmoothSpectrum, Species
-from jaxunfold.model.systematics.effects import Change, FeedIn
+from jaxunfold.model.systematics.built_in import built_in_systematics
+from jaxunfold.model.systematics.effects import Change
 from jaxunfold.model.systematics.nuisances import Nuisances, add_changes
-from jaxunfold.model.systematics.priors import STANDARD, Prior
+from jaxunfold.model.systematics.priors import Prior
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.model.systematics.weights import keep_positive
 
@@ -135,7 +136,8 @@ class Model(Displayed, Pytree):
         parts = as_backgrounds(background, response.reco_bins, likelihood.signed)
         self.background = parts[UNNAMED] if list(parts) == [UNNAMED] else parts or None
         self.backgrounds = Backgrounds.of(parts) if parts else None
-        self.sources = Nuisances.of([*self.systematics, *_feed_in(response, feed_in)], response, self.backgrounds)
+        built_in = built_in_systematics(response, feed_in)
+        self.sources = Nuisances.of([*self.systematics, *built_in], response, self.backgrounds)
 
     def with_regularizer(self, **fields: object) -> Model:
         """This model with other values for arguments of its regularizer, such as `tau` or `reference`."""
@@ -163,11 +165,11 @@ class Model(Displayed, Pytree):
     @memoized
     def bare(self) -> Model:
         """Without the binnings, names and inputs that compiled code does not need, and would be compiled for."""
-        outside = self.response.outside
-        outside = None if outside is None else replace(outside, shells=None, names=())
+        response = self.response.folding
+        outside = None if response.outside is None else replace(response.outside, shells=None, names=())
         return replace(
             self,
-            response=replace(self.response, true_bins=None, reco_bins=None, fine=None, exposures=None, outside=outside),
+            response=replace(response, true_bins=None, reco_bins=None, fine=None, exposures=None, outside=outside),
             background=None,
             systematics=(),
             backgrounds=None if self.backgrounds is None else replace(self.backgrounds, names=()),
@@ -290,8 +292,9 @@ class Model(Displayed, Pytree):
         self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
     ) -> Change:
         """All that `combine` makes the expected counts of: the nominal signal, and the nuisances' changes."""
-        signal = self.response.matrix @ values
-        if (outside := self.response.outside) is not None:
+        response = self.response.folding
+        signal = response.matrix @ values
+        if (outside := response.outside) is not None:
             signal += (outside.anchors @ values) @ outside.columns
         return add_changes([Change(signal=signal), Change(signal=detail), self.sources.change(xi, values)])
 
@@ -332,9 +335,10 @@ class Model(Displayed, Pytree):
         return 1.0 if log_weights is None else jnp.exp(log_weights)
 
     def matrix_at(self, xi: Float[Array, " nuisance"] | None) -> Float[Array, "reco true"]:
-        """A(xi), dense, with the feed-in, and before the weights. None stands for no nuisances at all."""
-        matrix = dense(self.response.matrix)
-        if (outside := self.response.outside) is not None:
+        """A(xi), dense, with the feed-in and the fakes, and before the weights. None stands for no nuisances at all."""
+        response = self.response.folding
+        matrix = dense(response.matrix)
+        if (outside := response.outside) is not None:
             matrix = matrix + outside.columns.T @ outside.anchors
         change = None if xi is None else self.sources.matrix_change(xi, self.response.shape[1])
         return matrix if change is None else matrix + change
@@ -358,7 +362,7 @@ class Model(Displayed, Pytree):
 
     def shared_events_covariance(self, values: Float[Array, " true"], gain: Float[Array, "bin reco"]) -> Scalar:
         """What `gain @ counts` has beyond `prediction_variance`, as a column's cells share their generated events."""
-        response = self.response
+        response = self.response.folding
         if response.variance is None or response.generated_variance is None:
             return 0.0
         folded = gain @ dense(response.matrix)
@@ -402,18 +406,6 @@ def _bound(regularizer: Regularizer, spectrum: Spectrum, response: Response) -> 
     if not len(cells.index):
         raise InputError("a shape without breaks leaves nothing to regularise: drop the regularizer")
     return regularizer.bind(cells)
-
-
-def _feed_in(response: Response, sides: bool) -> list[Systematic]:
-    """A nuisance for each side from which events migrate in, and for fakes that have an uncertainty."""
-    if (outside := response.outside) is None:
-        return []
-    rows = zip(outside.names, outside.columns, outside.anchors, outside.uncertainty, strict=True)
-    return [
-        Systematic(name, STANDARD, FeedIn(column, anchor, width))
-        for name, column, anchor, width in rows
-        if ((is_traced(width) or width > 0) if name.endswith(FAKES) else sides)
-    ]
 
 
 def _require(name: str, value: object, kind: type | UnionType, wanted: str) -> None:

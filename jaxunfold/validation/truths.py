@@ -52,6 +52,7 @@ def folded_finely(model: Model, spectrum: Float[Array, " fine"]) -> tuple[Float[
 
 def signal(response: Response, values: Float[Array, " true"]) -> Float[Array, " reco"]:
     """The counts that `values` give without background, those from outside the true range included."""
+    response = response.folding
     outside = response.outside
     return response.matrix @ values + (0 if outside is None else outside.anchors @ values @ outside.columns)
 

@@ -181,6 +181,32 @@ def test_fakes_scale_with_the_signal():
     np.testing.assert_allclose(3 * ju.Model(rebinned).fold(rebinned.simulated), counts)
 
 
+@pytest.mark.parametrize("method", ["unfold", "fit", "bayes"])
+def test_fakes_follow_the_signal_of_their_reco_bin(method):
+    random = np.random.default_rng(0)
+    true = random.uniform(0, 5, 400_000)
+    reco = random.normal(true, 0.2)
+    fake = random.random(len(true)) < 0.2
+    edges = np.linspace(0, 5, 6)
+    response = ju.Response.from_events(np.where(fake, np.nan, true), reco, edges, np.linspace(0, 5, 16))
+    nature = 1.15 - 0.107 * true
+    counts = np.histogram(reco, response.reco_bins.edges, weights=nature)[0]
+    methods = {"unfold": ju.unfold, "bayes": ju.iterative_bayes, "fit": lambda own, n: ju.fit(ju.Model(own), n)}
+    truth = np.histogram(true[~fake], edges, weights=nature[~fake])[0]
+    # Only unfold follows the slope inside the outermost bins, which sets their efficiency.
+    inner = slice(None) if method == "unfold" else slice(1, -1)
+    np.testing.assert_allclose(methods[method](response, counts).values[inner], truth[inner], rtol=0.005)
+
+
+def test_the_fakes_uncertainty_scales_the_fakes_alone():
+    true, reco, weights, detected = simulate(9000)
+    true = np.where(np.arange(9000) % 5 == 0, np.nan, true.clip(TRUE_EDGES[0], TRUE_EDGES[-1]))
+    response = build(true, reco, weights, detected, fakes_uncertainty=0.2)
+    fakes = np.histogram(reco[detected & np.isnan(true)], RECO_EDGES, weights=weights[detected & np.isnan(true)])[0]
+    up, nominal = (ju.Model(response).fold(response.simulated, {"fakes": xi}) for xi in (1, 0))
+    np.testing.assert_allclose(up - nominal, np.expm1(0.2) * fakes, atol=1e-9)
+
+
 def test_an_efficiency_a_little_above_one_is_accepted_from_events():
     true = np.linspace(0, 1, 10_200)
     for response in (

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxunfold._core import ROUNDING, TINY, Array, Bool, Float, InputError, Int, Pytree, dense, is_traced, ratio, xp
-from jaxunfold.detector import FAKES, Binning, Grid, Response, scaled, subdivide
+from jaxunfold.detector import Binning, Grid, Response, scaled, subdivide
 from jaxunfold.methods.unfold.geometry import Geometry, Parts, Trends, axis_count
 
 # What the slope inside a cell does falls with the square of its width: to 1/16 on one axis, and to 1/4 on several.
@@ -97,7 +97,7 @@ class _Outer(NamedTuple):
 def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     """The cells for a result on `bins`, or on the response's own; and the binning of those inside the true range."""
     reported = bins or response.true_bins
-    source = _merged(response, bins) if response.fine is None else response.fine
+    source = (_merged(response, bins) if response.fine is None else response.fine).folding
     reco, size = source.shape
     if size > MOST_CELLS or reco * size > MOST_ENTRIES:
         raise InputError(
@@ -119,7 +119,7 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     to_true = padded(dense(response.true_bins.overlap(inner.parts.bins)))
     report = to_true if bins is None else padded(_report(bins, inner.parts.bins, fine))
     weights = xp.concatenate([inner.reference, outer.reference])
-    signal, fakes = _folding(response)
+    signal, fakes = _folding(response.folding)
     columns = (matrix * weights) @ xp.maximum(report, 0.0).T
     alike = _alike(columns)
 
@@ -236,17 +236,12 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) ->
     return _Inner(whole, matrix, reference, moments)
 
 
-def _sides(response: Response) -> Bool[np.ndarray, " row"]:
-    assert response.outside is not None
-    return np.array([not name.endswith(FAKES) for name in response.outside.names])
-
-
 def _folding(response: Response) -> tuple[Float[Array, "reco true"], Float[Array, "reco true"]]:
-    """The matrix with the events from outside the true range, and the matrix of the fakes."""
+    """The matrix with the events from outside the true range, and that of the fakes which follow the total."""
     matrix = dense(response.matrix)
     if (outside := response.outside) is None:
         return matrix, 0 * matrix
-    sides = _sides(response)
+    sides = ~outside.is_fake
     return matrix + outside.columns.T * sides @ outside.anchors, outside.columns.T * ~sides @ outside.anchors
 
 
@@ -260,7 +255,7 @@ def _outer(source: Response, geometry: Geometry, reference: Array) -> _Outer:
             none.reshape(reco, 0), none, none.reshape(0, 0), none.reshape(0, size), none.reshape(0, axes), none > 0
         )
     outside = source.outside.on_scale_of(reference)
-    sides = np.flatnonzero(_sides(source))
+    sides = np.flatnonzero(~outside.is_fake)
     counts = (outside.columns * (outside.anchors @ reference)[:, None])[sides]
     members = np.eye(len(sides))
     places = np.zeros((len(sides), axes))

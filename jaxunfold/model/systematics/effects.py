@@ -155,18 +155,3 @@ class BackgroundFactor(BackgroundRate):
 
     def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
         return Change(factors=super().change(xi, values).rates)
-
-
-class FeedIn(Effect):
-    """One row of a response's `Outside`, times exp(uncertainty xi)."""
-
-    column: Float[Array, " reco"]
-    anchor: Float[Array, " true"]
-    uncertainty: Float[Array, ""]
-
-    def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
-        return Change(signal=jnp.expm1(self.uncertainty * xi[0]) * (self.anchor @ values) * self.column)
-
-    @property
-    def has_even_part(self) -> bool:
-        return False

@@ -9,8 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, Float, InputError, Matrix, Scalar, Sparse, dense, is_traced, replace, xp
-from jaxunfold.detector import MAX_DENSE_CELLS, Binning, CountsLike, Response, Stacked, as_matrix, as_measured, entries
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Matrix, dense, is_traced, replace, xp
+from jaxunfold.detector import (
+    Binning,
+    CountsLike,
+    Response,
+    Stacked,
+    as_matrix,
+    as_measured,
+    combined,
+)
 from jaxunfold.model.backgrounds import UNNAMED, is_by_dataset
 from jaxunfold.model.systematics.effects import Change, Context, Effect
 
@@ -82,8 +90,8 @@ class VariedResponse(_Varied):
     def bind(self, context: Context) -> Effect:
         given = ((1.0, self.up), (-1.0, self.down))
         sides = [(sign, _difference(context, side)) for sign, side in given if side is not None]
-        odd = _combined(*((sign / len(sides), change) for sign, change in sides))
-        even = _combined(*((0.5, change) for _, change in sides)) if len(sides) == 2 else None
+        odd = combined(*((sign / len(sides), change) for sign, change in sides))
+        even = combined(*((0.5, change) for _, change in sides)) if len(sides) == 2 else None
         return ResponseShift(odd, even)
 
 
@@ -152,27 +160,12 @@ def as_variation(name: str, given: VariationLike) -> Variation:
     return replace(given, fine=None) if isinstance(given, Response) else as_matrix(name, given)
 
 
-def _combined(*terms: tuple[Scalar, Matrix]) -> Matrix:
-    """The sum of these factors times these matrices. It is sparse only if it is too large to be dense."""
-    shape = terms[0][1].shape
-    if np.prod(shape) <= MAX_DENSE_CELLS:
-        scaled = [factor * dense(matrix) for factor, matrix in terms]
-        return sum(scaled[1:], scaled[0])
-    cells = [entries(matrix) for _, matrix in terms]
-    return Sparse(
-        xp.concatenate([factor * each.data for (factor, _), each in zip(terms, cells, strict=True)]),
-        xp.concatenate([each.rows for each in cells]),
-        xp.concatenate([each.columns for each in cells]),
-        (shape[0], shape[1]),
-    )
-
-
 def _difference(context: Context, variation: Variation) -> Matrix:
     """The variation less the nominal response, with the feed-in if the variation knows its own."""
     nominal = context.response
     if not isinstance(variation, dict):
         _check_fits(context.label, variation, nominal, nominal.reco_bins)
-        return _combined((1.0, _with_feed_in(variation, variation)), (-1.0, _with_feed_in(nominal, variation)))
+        return combined((1.0, _with_feed_in(variation, variation)), (-1.0, _with_feed_in(nominal, variation)))
     bins = _datasets(context.label, variation, nominal.reco_bins)
     blocks = []
     for number, (name, span) in enumerate(bins.slices.items()):
@@ -193,7 +186,9 @@ def _with_feed_in(response: Response | Matrix, variation: Response | Matrix) -> 
     knows = isinstance(variation, Response) and (variation.outside is not None or variation.variance is not None)
     if response.outside is None or not knows:
         return response.matrix
-    return _combined((1.0, response.matrix), (1.0, response.outside.columns.T @ response.outside.anchors))
+    response = response.folding
+    assert response.outside is not None
+    return combined((1.0, response.matrix), (1.0, response.outside.columns.T @ response.outside.anchors))
 
 
 def _check_fits(label: str, given: Response | Matrix, nominal: Response, reco: Binning) -> None:
