@@ -276,6 +276,21 @@ class Response(Displayed, ResponseParts):
         matrix, outside = outside.with_fakes(self.matrix, outside.fake_ratios(self.matrix, self.simulated))
         return replace(self, matrix=matrix, outside=outside, fine=self.fine and self.fine.folding)
 
+    def signal(self, values: Float[Array, " true"]) -> Float[Array, " reco"]:
+        """The counts that a spectrum gives without background, feed-in and fakes included."""
+        folding = self.folding
+        counts = folding.matrix @ values
+        return (
+            counts if folding.outside is None else counts + folding.outside.anchors @ values @ folding.outside.columns
+        )
+
+    def signal_variance(self, values: Float[Array, " true"]) -> Float[Array, " reco"] | None:
+        """That of `signal` from the simulation's finite size, if it is known."""
+        variance = None if self.variance is None else self.variance @ values**2
+        if (outside := self.outside) is None:
+            return variance
+        return (outside.anchors @ values) ** 2 @ outside.variance + (0.0 if variance is None else variance)
+
     def count(self, x: Events, weights: Events | None = None) -> Counts:
         """Measured events, sorted into the reco bins."""
         return self.reco_bins.count(x, weights)

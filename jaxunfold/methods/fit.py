@@ -53,7 +53,8 @@ def fit_experiment(model: Model, experiment: Experiment) -> Fit:
     """One whole fit, for use inside compiled code."""
     if isinstance(model, LinearModel):
         # The result of that one model is an `Unfolding`, which has no parameters or shape.
-        return cast(Fit, linear_fit(experiment.applied(model), model.design, experiment.misfit(model)[0]).constrained())
+        model, misfit, _ = experiment.prepared(model)
+        return cast(Fit, linear_fit(model, model.design, misfit).constrained())
     return solved(experiment.problem(model))
 
 

@@ -81,7 +81,7 @@ class OffRegion(Pytree):
         )
         return jnp.where(self.alpha > 0, mean, 0.0)
 
-    def _from_neighbours(self, counts: Float[Array, " reco"], sizes: tuple[int, ...]) -> Pooled:
+    def _from_neighbours(self, counts: Float[Array, " reco"], sizes: tuple[int, ...], plenty: float = PLENTY) -> Pooled:
         """Of these estimates of the off counts. No channel looks beyond its data set, whose `sizes` are given."""
         used = 1.0 * (self.alpha > 0)
         ladder = Windows.ladder(sizes)
@@ -95,27 +95,29 @@ class OffRegion(Pytree):
         # Half a count keeps a region without any from claiming that there is no background.
         mean = (windows.sum(counts) - counts + 0.5) / jnp.maximum(neighbours, 1.0)
         is_line = counts > mean + 5 * jnp.sqrt(mean) + 5
-        sparse = (mean < PLENTY) & (neighbours * used > 0) & ~is_line
+        sparse = (mean < plenty) & (neighbours * used > 0) & ~is_line
         return Pooled(sparse, jnp.where(sparse, mean, counts))
 
     def smoothed_mean(self, sizes: tuple[int, ...]) -> Float[Array, " reco"]:
         """`mean`, with that of their neighbours in the sparse channels if these are grouped."""
         return self.alpha * self._from_neighbours(self.counts, sizes).counts if self.grouped else self.mean
 
-    def pooled(self, signal: Float[Array, " reco"], on: Float[Array, " reco"], sizes: tuple[int, ...]) -> Pooled:
+    def pooled(
+        self, signal: Float[Array, " reco"], on: Float[Array, " reco"], sizes: tuple[int, ...], plenty: float = PLENTY
+    ) -> Pooled:
         """The mean off counts, from each sparse channel's neighbours, given roughly all else that is expected.
 
         Weights from the off counts alone would correlate with the excess, and lose alpha events for each parameter
         that is fitted. With the background's share of the on counts added, that correlation is zero.
         """
-        pooled = self._from_neighbours(self.counts, sizes)
+        pooled = self._from_neighbours(self.counts, sizes, plenty)
         # A signal that followed the noise of the counts would bring the correlation back.
         seen = signal > 0
         trend = Windows.holding(on, TREND_EVENTS, sizes).line(jnp.log(jnp.where(seen, signal, 1.0)), seen * on)
         for _ in range(POOLING_ROUNDS):
             background = self.alpha * pooled.counts
             share = background / jnp.where(background > 0, background + seen * jnp.exp(trend), 1.0)
-            pooled = self._from_neighbours((self.counts + share * on) / (1 + self.alpha), sizes)
+            pooled = self._from_neighbours((self.counts + share * on) / (1 + self.alpha), sizes, plenty)
         return pooled
 
 
@@ -132,12 +134,12 @@ BackgroundLike: TypeAlias = CountsLike | OffRegion | Mapping[str, "BackgroundLik
 class Backgrounds(Pytree):
     """A model's backgrounds, a row for each name.
 
-    `known` is zero in the row of an `OffRegion`, which `measured` marks. `variance` is that of all `known` together.
+    `known` is zero in the row of an `OffRegion`, which `measured` marks. `squares` holds any variances.
     """
 
     names: tuple[str, ...] = eqx.field(static=True)
     known: Float[Array, "background reco"]
-    variance: Float[Array, " reco"] | None
+    squares: Float[Array, "background reco"] | None
     off: OffRegion | None
     measured: tuple[bool, ...] = eqx.field(static=True)
 
@@ -147,14 +149,24 @@ class Backgrounds(Pytree):
         if len(regions) > 1:
             raise InputError("only one background can be an OffRegion: give the others as expected counts")
         rows = [part.counts * isinstance(part, Counts) for part in parts.values()]
-        variances = [part.variance for part in parts.values() if isinstance(part, Counts) and part.variance is not None]
+        squares = [part.variance if isinstance(part, Counts) else None for part in parts.values()]
+        filled = [0 * row if own is None else own for row, own in zip(rows, squares, strict=True)]
         return cls(
             names=tuple(parts),
             known=xp.stack(rows),
-            variance=sum(variances[1:], variances[0]) if variances else None,
+            squares=xp.stack(filled) if any(own is not None for own in squares) else None,
             off=regions[0] if regions else None,
             measured=tuple(isinstance(part, OffRegion) for part in parts.values()),
         )
+
+    @property
+    def variances(self) -> Float[Array, "background reco"]:
+        return 0 * self.known if self.squares is None else self.squares
+
+    @property
+    def variance(self) -> Float[Array, " reco"] | None:
+        """That of all `known` together."""
+        return None if self.squares is None else self.squares.sum(axis=0)
 
     @property
     def means(self) -> Float[Array, "background reco"]:
@@ -188,7 +200,11 @@ def as_background(name: str, background: BackgroundLike, bins: Binning, signed: 
             raise InputError(f"{name} has {len(background.counts)} off counts, for {bins.size} reco bins")
         return background
     if not isinstance(background, Mapping):
-        return as_measured(name, background, bins, nonnegative=not signed)
+        sample = as_measured(name, background, bins)
+        # Events of negative weight can leave a bin of a sample below zero.
+        is_exact = True if sample.variance is None else sample.variance == 0
+        as_floats(name, sample.counts * is_exact, nonnegative=not signed)
+        return sample
     if not isinstance(bins, Stacked) or not is_by_dataset(background, bins):
         known = list(bins.names) if isinstance(bins, Stacked) else "none"
         raise InputError(f"{name} has the entries {list(background)}, but the response's data sets are: {known}")
@@ -197,7 +213,11 @@ def as_background(name: str, background: BackgroundLike, bins: Binning, signed: 
     regions = {key: part for key, part in parts.items() if isinstance(part, OffRegion)}
     if not regions:
         counts = {key: part for key, part in parts.items() if isinstance(part, Counts)}
-        return Counts.join([counts.get(key, Counts(np.zeros(own.size))) for key, own in bins.parts.items()])
+        pieces = [counts.get(key, Counts(np.zeros(own.size))) for key, own in bins.parts.items()]
+        if any(piece.variance is not None for piece in pieces):
+            # One without a variance is exact, which `join` would take for a number of events.
+            pieces = [Counts(piece.counts, 0 * piece.counts) if piece.variance is None else piece for piece in pieces]
+        return Counts.join(pieces)
     if len(regions) < len(parts) or len({region.grouped for region in regions.values()}) > 1:
         raise InputError(f"{name} must hold only OffRegions, all grouped alike, or none: name the others apart")
     whole = [regions.get(key, OffRegion(np.zeros(own.size), 0.0)) for key, own in bins.parts.items()]

@@ -19,15 +19,19 @@ from jaxunfold._core import (
     Scalar,
     aligned,
     as_floats,
+    assembled,
     is_pandas,
     is_traced,
     ratio,
+    replace,
     require_x64,
 )
 from jaxunfold.detector import Counts, CountsLike, as_rows
-from jaxunfold.model.backgrounds import unweighted_off_counts
-from jaxunfold.model.likelihoods.base import Misfit, Observed
+from jaxunfold.model.backgrounds import OffRegion, unweighted_off_counts
+from jaxunfold.model.likelihoods.base import Misfit, Observed, PooledBackground
+from jaxunfold.model.likelihoods.poisson import ENOUGH_EVENTS, mean_weights
 from jaxunfold.model.model import Model
+from jaxunfold.model.pooling import Windows
 from jaxunfold.model.problem import Problem
 
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -79,18 +83,26 @@ class Experiment(NamedTuple):
     def applied(self, model: AnyModel) -> AnyModel:
         return model.with_off_counts(self.off_counts).with_numbers(self.fields)
 
-    def misfit(self, model: Model) -> tuple[Misfit, Float[Array, " true"]]:
-        """The likelihood of these counts, and the first estimate of the spectrum that sets its variances."""
+    def prepared(self, model: AnyModel) -> tuple[AnyModel, Misfit, Float[Array, " true"]]:
+        """The `applied` model, the likelihood of these counts, and the first estimate that sets its variances."""
         model = self.applied(model)
-        estimate = _first_estimate(model, self.measured.counts)
+        counts = self.measured.counts
+        estimate = _first_estimate(model, counts)
         expected = model.smear(estimate, model.sources.centres)
+        pooled = None
+        if (backgrounds := model.backgrounds) is not None and backgrounds.squares is not None:
+            rows = jax.vmap(
+                lambda sums, squares: _pooled(sums, squares, counts, expected + model.off_mean, model.dataset_sizes)
+            )
+            variances, excess = rows(backgrounds.known, backgrounds.squares)
+            model = replace(model, backgrounds=replace(backgrounds, squares=variances))
+            pooled = PooledBackground(variances.sum(axis=0), excess.sum(axis=0))
         prediction = model.prediction_variance(estimate)
-        return model.likelihood.given(
-            Observed(self.measured, model.off, expected, prediction, model.dataset_sizes)
-        ), estimate
+        observed = Observed(self.measured, model.off, expected, prediction, model.dataset_sizes, pooled)
+        return model, model.likelihood.given(observed), estimate
 
     def problem(self, model: Model) -> Problem:
-        return Problem.of(self.applied(model), *self.misfit(model))
+        return Problem.of(*self.prepared(model))
 
 
 def weighted(events: Float[Array, "toy reco"], weights: Scalar) -> Counts | Float[Array, "toy reco"]:
@@ -123,3 +135,17 @@ def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array,
         return f * ratio(pull, efficiency)
 
     return lax.fori_loop(0, FIRST_STEPS, step, shape * signal / (efficiency @ shape))
+
+
+def _pooled(sums: Array, squares: Array, counts: Array, expected: Array, sizes: tuple[int, ...]) -> PooledBackground:
+    """A simulated background is an off region, whose alpha is the weight of its events.
+
+    So a bin that it left empty is not taken to be zero, nor its own sum of squares for its variance.
+    """
+    alpha = mean_weights(sums, squares, sizes)[1] * (Windows.whole(sizes).sum(squares) > 0)
+    region = assembled(OffRegion, counts=ratio(jnp.maximum(sums, 0.0), alpha), alpha=alpha, grouped=True)
+    mean = (
+        alpha * region.pooled(jnp.maximum(expected - sums, 0.0), jnp.maximum(counts, 0.0), sizes, ENOUGH_EVENTS).counts
+    )
+    # A nuisance may scale the background down, and the expected counts must stay positive then.
+    return PooledBackground(alpha * mean, jnp.maximum(mean - sums, -alpha * mean - jnp.abs(sums) / 2) * (alpha > 0))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from types import UnionType
 from typing import ClassVar, Self
@@ -95,7 +95,7 @@ class Model(Displayed, Pytree):
         hessian_free: bool | None = None,
     ):
         spectrum = Species(spectrum) if isinstance(spectrum, Mapping) else spectrum
-        self._set_folding(response, likelihood, background, systematics, feed_in=True)
+        self._set_folding(response, likelihood, background, systematics, None)
         _require("regularizer", regularizer, Regularizer | None, "a regularizer, such as LogTikhonov(tau, d)")
         _require("spectrum", spectrum, Spectrum, "a spectrum, such as Bins()")
         reco, true = response.shape
@@ -119,9 +119,12 @@ class Model(Displayed, Pytree):
         likelihood: Likelihood,
         background: BackgroundLike | None,
         systematics: Systematic | Sequence[Systematic],
-        feed_in: bool,
+        cells: Callable[[], Array] | None,
     ) -> None:
-        """All that leads from a spectrum to counts. With `feed_in`, events from beyond the true range get nuisances."""
+        """All that leads from a spectrum to counts. `cells` gives the counts of any finer cells that are fitted.
+
+        They hold the events from beyond the true range, which otherwise get nuisances.
+        """
         self.systematics = (systematics,) if isinstance(systematics, Systematic) else tuple(systematics)
         _require("response", response, Response, "a Response: wrap a matrix as Response(matrix)")
         _require("likelihood", likelihood, Likelihood, "Poisson() or Gaussian(covariance)")
@@ -136,8 +139,8 @@ class Model(Displayed, Pytree):
         parts = as_backgrounds(background, response.reco_bins, likelihood.signed)
         self.background = parts[UNNAMED] if list(parts) == [UNNAMED] else parts or None
         self.backgrounds = Backgrounds.of(parts) if parts else None
-        built_in = built_in_systematics(response, feed_in)
-        self.sources = Nuisances.of([*self.systematics, *built_in], response, self.backgrounds)
+        built_in = built_in_systematics(response, cells is None)
+        self.sources = Nuisances.of([*self.systematics, *built_in], response, self.backgrounds, cells)
 
     def with_regularizer(self, **fields: object) -> Model:
         """This model with other values for arguments of its regularizer, such as `tau` or `reference`."""
@@ -165,6 +168,7 @@ class Model(Displayed, Pytree):
     @memoized
     def bare(self) -> Model:
         """Without the binnings, names and inputs that compiled code does not need, and would be compiled for."""
+        sources = self.sources
         response = self.response.folding
         outside = None if response.outside is None else replace(response.outside, shells=None, names=())
         return replace(
@@ -173,8 +177,13 @@ class Model(Displayed, Pytree):
             background=None,
             systematics=(),
             backgrounds=None if self.backgrounds is None else replace(self.backgrounds, names=()),
-            sources=replace(self.sources, labels=(), priors=()),
+            sources=replace(sources, labels=(), priors=(), noise=sources.noise and sources.noise._replace(as_given=())),
         )
+
+    @property
+    def as_given(self) -> Self:
+        """With the systematics as they were given, noise and all, and taken to be exact."""
+        return self if self.sources.noise is None else replace(self, sources=self.sources.as_given)
 
     @memoized
     def _unfed(self) -> Array | None:
@@ -280,7 +289,7 @@ class Model(Displayed, Pytree):
             for name in nuisances.keys() - set(self.nuisance_names):
                 raise InputError(f"the model has no nuisance {name!r}, only {self.nuisance_names}")
             xi = [nuisances.get(*pair) for pair in zip(self.nuisance_names, self.sources.centres, strict=True)]
-        return fold_at(self.bare, spectrum, as_floats("nuisances", xi, (self.sources.size,)))
+        return fold_at(self.as_given.bare, spectrum, as_floats("nuisances", xi, (self.sources.size,)))
 
     def smear(
         self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
@@ -292,10 +301,7 @@ class Model(Displayed, Pytree):
         self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
     ) -> Change:
         """All that `combine` makes the expected counts of: the nominal signal, and the nuisances' changes."""
-        response = self.response.folding
-        signal = response.matrix @ values
-        if (outside := response.outside) is not None:
-            signal += (outside.anchors @ values) @ outside.columns
+        signal = self.response.signal(values)
         return add_changes([Change(signal=signal), Change(signal=detail), self.sources.change(xi, values)])
 
     def combine(self, parts: Change) -> Float[Array, " reco"]:
@@ -345,20 +351,28 @@ class Model(Displayed, Pytree):
 
     @property
     def has_prediction_variance(self) -> bool:
-        from_backgrounds = None if self.backgrounds is None else self.backgrounds.variance
-        return any(each is not None for each in (self.response.variance, self.response.outside, from_backgrounds))
+        from_backgrounds = None if self.backgrounds is None else self.backgrounds.squares
+        parts = (self.response.variance, self.response.outside, from_backgrounds, self.sources.noise)
+        return any(each is not None for each in parts)
 
     def prediction_variance(self, values: Float[Array, " true"]) -> Float[Array, " reco"] | None:
         """What the simulation's finite size adds to each reco bin's variance, where it is known."""
-        response = self.response
-        terms = []
-        if response.variance is not None:
-            terms.append(response.variance @ values**2)
-        if response.outside is not None:
-            terms.append((response.outside.anchors @ values) ** 2 @ response.outside.variance)
-        if self.backgrounds is not None and self.backgrounds.variance is not None:
-            terms.append(self.backgrounds.variance)
-        return sum(terms[1:], terms[0]) if terms else None
+        terms = [self.response.signal_variance(values), None if self.backgrounds is None else self.backgrounds.variance]
+        if (noise := self.sources.noise) is not None:
+            terms.append(noise.variances(self.response.signal(values)).sum(axis=0))
+        known = [term for term in terms if term is not None]
+        return sum(known[1:], known[0]) if known else None
+
+    def unresolved_shifts(
+        self, values: Float[Array, " true"], detail: Array | None = None
+    ) -> Float[Array, "nuisance reco"] | None:
+        """What does not pass the noise in each nuisance's shift of the counts. It is propagated, and not fitted."""
+        sources = self.sources
+        if sources.noise is None or not sources.noise.unresolved:
+            return None
+        rest = replace(self, sources=replace(sources, stacks=sources.noise.unresolved))
+        at = (values, sources.centres, detail)
+        return rest.nuisance_steps(np.minimum(sources.spread, 1), *at) - rest.smear(*at)
 
     def shared_events_covariance(self, values: Float[Array, " true"], gain: Float[Array, "bin reco"]) -> Scalar:
         """What `gain @ counts` has beyond `prediction_variance`, as a column's cells share their generated events."""

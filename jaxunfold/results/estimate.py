@@ -299,20 +299,26 @@ class Estimate(Displayed, Pytree):
 
     @property
     def shift_rows(self) -> Float[Array, "nuisance bin"]:
-        """Each nuisance's linear shift and its same-sign shift in quadrature, with the sign of the one that decides."""
+        """Each nuisance's linear shift and its further ones in quadrature, with the sign of the one that decides."""
         if not self.labels.nuisances or (shifts := self.linearisation.shifts) is None:
             return np.zeros((0, self.values.shape[-1]))
-        same_sign_shifts = self.linearisation.same_sign_shifts
-        return (
-            shifts
-            if same_sign_shifts is None
-            else xp.where(same_sign_shifts == 0, shifts, xp.sign(same_sign_shifts) * xp.hypot(shifts, same_sign_shifts))
-        )
+        for rows in self.linearisation.further_shifts:
+            decides = rows if rows is self.linearisation.same_sign_shifts else shifts + rows
+            shifts = xp.where(rows == 0, shifts, xp.sign(decides) * xp.hypot(shifts, rows))
+        return shifts
 
     @property
     def shifts(self) -> dict[str, Float[Array, " bin"]]:
         """How the values move if a nuisance is one standard deviation higher. The squares make up `breakdown`."""
         return {label.name: row for label, row in zip(self.labels.nuisances, self.shift_rows, strict=False)}
+
+    @property
+    def shift_noise(self) -> dict[str, Float[Array, " bin"]]:
+        """The error of each of `shifts` from the finite size of the samples behind it; zero for an exact variation."""
+        record = self.linearisation
+        if record.shift_noise is None or record.gain is None:
+            return {name: 0 * shift for name, shift in self.shifts.items()}
+        return dict(zip(self.shifts, xp.sqrt(record.shift_noise @ record.gain.T**2), strict=True))
 
     def impacts(self, bin: int | None = None) -> dict[str, float]:
         """Each nuisance's shift of a `bin`, in that bin's errors, largest first. By default: the bin it moves most."""

@@ -243,7 +243,7 @@ class Fit(Fitted):
     @memoized
     def _unfitted(self) -> _Shifts | None:
         model = self.model
-        if not (len(model.sources.fixed) or model.likelihood.signed):
+        if not (len(model.sources.fixed) or model.likelihood.signed or model.sources.noise):
             return None
         if self.params.ndim == 1:
             return _unfitted_shifts(model.bare, (self.experiment, self.params))

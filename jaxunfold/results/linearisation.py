@@ -41,6 +41,8 @@ class Linearisation(NamedTuple):
         slopes: d values / dz, for each nuisance z.
         nuisance_covariance: that of the z; None for the identity.
         same_sign_shifts: what a nuisance adds to its linear shift by moving the values the same way on both sides.
+        unresolved_shifts: what it adds by the part of its variation that does not pass the noise of its samples.
+        shift_noise: the variance that this noise gives to its shift of the counts.
         gain: d values / d counts.
         smearing: d values / d truth. A truth unfolds, on average, to `smearing @ truth + offset`.
         scatter: the covariance about that mean, or None if that is the whole covariance.
@@ -50,6 +52,8 @@ class Linearisation(NamedTuple):
     slopes: Float[Array, "... nuisance bin"] | None = None
     nuisance_covariance: Float[Array, "... nuisance nuisance"] | None = None
     same_sign_shifts: Float[Array, "... nuisance bin"] | None = None
+    unresolved_shifts: Float[Array, "... nuisance bin"] | None = None
+    shift_noise: Float[Array, "... nuisance reco"] | None = None
     gain: Float[Array, "... bin reco"] | None = None
     smearing: Float[Array, "... bin bin"] | None = None
     offset: Float[Array, "... bin"] | None = None
@@ -75,15 +79,27 @@ class Linearisation(NamedTuple):
         return self._replace(sources=self.sources | {name: self.sources.get(name, 0.0) + covariance})
 
     def covariance(self) -> Float[Array, "... bin bin"]:
-        """The sum of the sources, slopes' nuisance_covariance slopes, and the squares of the same-sign shifts."""
+        """The sum of the sources, slopes' nuisance_covariance slopes, and the squares of the further shifts."""
         parts = list(self.sources.values())
         if (slopes := self.slopes) is not None:
             parts.append(
                 slopes.mT @ (slopes if self.nuisance_covariance is None else self.nuisance_covariance @ slopes)
             )
-        if self.same_sign_shifts is not None:
-            parts.append(self.same_sign_shifts.mT @ self.same_sign_shifts)
+        parts += [rows.mT @ rows for rows in self.further_shifts]
         return sum(parts[1:], parts[0])
+
+    @property
+    def further_shifts(self) -> list[Float[Array, "... nuisance bin"]]:
+        """Those that add to `shifts` in quadrature."""
+        return [rows for rows in (self.same_sign_shifts, self.unresolved_shifts) if rows is not None]
+
+    def with_sample_noise(self, model: Model, values: Array, unresolved: Array | None, gain: Array) -> Linearisation:
+        """For a spectrum with these `values`, whose model gives these `unresolved_shifts` of the counts."""
+        noise = model.sources.noise
+        return self._replace(
+            unresolved_shifts=None if unresolved is None else -unresolved @ gain.T,
+            shift_noise=None if noise is None else noise.variances(model.response.signal(values)),
+        )
 
     @property
     def shifts(self) -> Float[Array, "... nuisance bin"] | None:
@@ -109,9 +125,7 @@ class Linearisation(NamedTuple):
             reserved = name in (STATISTICAL, SIMULATION, BIN_WIDTH, AREA)
             members.setdefault(f"{name} (nuisance)" if reserved else name, []).append(number)
         for name, numbers in members.items():
-            rows = xp.concatenate(
-                [each[..., numbers, :] for each in (shifts, self.same_sign_shifts) if each is not None], axis=-2
-            )
+            rows = xp.concatenate([each[..., numbers, :] for each in (shifts, *self.further_shifts)], axis=-2)
             parts[name] = rows.mT @ rows
         return parts
 

@@ -44,13 +44,17 @@ def to_values(problem: Problem, x: Array, rows: Float[Array, "parameter k"]) -> 
 
 
 def unfitted_counts(problem: Problem, x: Array, expected: Array) -> Float[Array, "source reco"] | None:
-    """What one standard deviation of each source that is not fitted does to the counts: nuisances first."""
+    """What one standard deviation of each source that is not fitted does to the counts.
+
+    The nuisances that are not profiled come first, and any `unresolved_shifts` last.
+    """
     sources = problem.model.sources
     blocks = [
         problem.nuisance_jacobian(x)[sources.fixed] * sources.spread[sources.fixed, None]
         if len(sources.fixed)
         else None,
         problem.misfit.unfitted(expected),
+        problem.model.unresolved_shifts(problem.model.values(x)),
     ]
     rows = [block for block in blocks if block is not None]
     return jnp.concatenate(rows) if rows else None
@@ -160,10 +164,13 @@ class Propagation:
         """With what no Hessian holds: same-sign shifts, and the unfitted sources through this gain or its own."""
         model = self.model
         sources = model.sources
+        gain = self.gain if gain is None else gain
+        unresolved = None
         if self.unfitted is not None:
-            shifts = -self.unfitted @ (self.gain if gain is None else gain).T
             place = np.eye(sources.size)[:, sources.fixed]
-            held, others = jnp.split(shifts, [len(sources.fixed)])
+            end = len(self.unfitted) - sources.size * bool(sources.noise and sources.noise.unresolved)
+            held, others = jnp.split(-self.unfitted[:end] @ gain.T, [len(sources.fixed)])
+            unresolved = self.unfitted[end:] if end < len(self.unfitted) else None
             found = found.adding(STATISTICAL, others.T @ others)
             if len(held):
                 found = found._replace(
@@ -171,6 +178,7 @@ class Propagation:
                     nuisance_covariance=place @ place.T
                     + (0.0 if found.nuisance_covariance is None else found.nuisance_covariance),
                 )
+        found = found.with_sample_noise(model, self.values, unresolved, gain)
         if not sources.has_even_part:
             return found
         errors = nuisance_errors(self.problem, self.normal)

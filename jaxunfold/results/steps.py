@@ -100,14 +100,16 @@ class Step(Pytree):
     def linearised(self, at: Float[Array, "... bin"], old: Linearisation) -> Linearisation:
         """The record of `self(at)`, from that of `at`. Inside a merged bin the truth is given the shape of `at`."""
         sources, scatter = jax.tree.map(lambda part: self.transform(at, part), (OrderedDict(old.sources), old.scatter))
-        slopes, same_sign_shifts = jax.tree.map(lambda rows: self.push(at, rows), (old.slopes, old.same_sign_shifts))
-        new = Linearisation(dict(sources), slopes, old.nuisance_covariance, same_sign_shifts, scatter=scatter)
+        shifts = {name: getattr(old, name) for name in ("slopes", "same_sign_shifts", "unresolved_shifts")}
+        new = old._replace(
+            sources=dict(sources), scatter=scatter, **jax.tree.map(lambda rows: self.push(at, rows), shifts)
+        )
+        new = new._replace(gain=None if old.gain is None else self.push(at, old.gain.mT).mT)
         if old.smearing is None or old.offset is None:
             return new
         smearing = self.push(at, old.smearing.mT).mT @ self.lift(at)
         bias = self.push(at, (times(old.smearing, at) + old.offset - at)[..., None, :])[..., 0, :]
-        gain = None if old.gain is None else self.push(at, old.gain.mT).mT
-        return new._replace(gain=gain, smearing=smearing, offset=self(at) + bias - times(smearing, self(at)))
+        return new._replace(smearing=smearing, offset=self(at) + bias - times(smearing, self(at)))
 
     def keeps_sign(self, negative: Array) -> Array:
         """Which new values cannot be negative, if only the old ones marked `negative` can."""

@@ -54,7 +54,7 @@ class PseudoData:
         if self.priors:
             pairs = zip(model.priors, self.priors, strict=True)
             points = np.stack([prior.draw(random, n) for prior, random in pairs], axis=1)
-            varied = np.asarray(_fold_each(model.bare, self.truth, points))
+            varied = np.asarray(_fold_each(model.as_given.bare, self.truth, points))
             nominal = model.fold(self.truth)
             means = np.where(nominal != 0, ratio(means, nominal) * varied, means + varied)
         if self.simulation and (rest := model.prediction_variance(self.truth)) is not None:

@@ -236,13 +236,13 @@ _TABLE = [
     Kind("uniform prior", Uniform, "low high"),
     Kind("no prior", Free, "nominal"),
     Kind("free factor", FreeFactor, caches="nominal"),
-    Kind("polynomial weights", effects.Polynomial, "coefficients nominal offset"),
+    Kind("polynomial weights", effects.Polynomial, "coefficients nominal offset noise"),
     Kind("weight function", effects.WeightFunction, "function arguments takes_number=scalar", caches="reco"),
     Kind("background rate", effects.BackgroundRate, "uncertainty nominal of"),
     Kind("background factor", effects.BackgroundFactor, "uncertainty nominal of"),
-    Kind("varied response", variations.VariedResponse, "up down"),
-    Kind("response shift", variations.ResponseShift, "odd even"),
-    Kind("varied backgrounds", variations.VariedBackgrounds, "up down"),
+    Kind("varied response", variations.VariedResponse, "up down scale centre"),
+    Kind("response shift", variations.ResponseShift, "odd even noise"),
+    Kind("varied backgrounds", variations.VariedBackgrounds, "up down scale centre"),
     Kind("background deviation", variations.BackgroundDeviation, "deviations"),
     # Results
     Kind("estimate", Estimate, _ESTIMATE),
@@ -272,7 +272,8 @@ _TABLE = [
     Kind(
         "linearisation",
         Linearisation,
-        "sources slopes nuisance_covariance same_sign_shifts gain smearing offset scatter",
+        """sources slopes nuisance_covariance same_sign_shifts unresolved_shifts shift_noise
+        gain smearing offset scatter""",
     ),
     Kind("answers", Answers, "levels ends nonnegative facts shape_params shape_covariance"),
     Kind("count intervals", intervals.CountIntervals, "centre gain growth one_count"),

@@ -182,7 +182,7 @@ class _Migration:
             return node
         share = np.divide(old.effective_counts, old.expected, out=np.ones(len(old.expected)), where=old.expected > 0)
         smearing, offset, scatter, shifts, sources = _linearise(
-            fit.model.bare, fit.experiment, old.params, covariance, share
+            fit.model.as_given.bare, fit.experiment, old.params, covariance, share
         )
         own = diagonal(old.covariance)
         scatter = add_diagonal(scatter, np.where(at_zero | np.isinf(own), own, 0.0))

@@ -76,10 +76,10 @@ def bayes_experiment(iterations: int) -> Callable[[tuple[Model, Array], Experime
     """The method as a function of (model, prior) and an experiment, for use inside compiled code."""
 
     def run(shared: tuple[Model, Array], experiment: Experiment) -> Estimate:
-        model = experiment.applied(shared[0])
+        model, misfit, _ = experiment.prepared(shared[0])
         counts = experiment.measured
         found = _differentiate(model, counts.counts, shared[1], iterations)
-        deviance = experiment.misfit(model)[0].deviance(model.smear(found.values, model.sources.centres))
+        deviance = misfit.deviance(model.smear(found.values, model.sources.centres))
         return direct_estimate(model, counts.counts, counts.variances(), found, deviance)
 
     return run

@@ -115,10 +115,12 @@ def _posterior(
     means = flat.mean(axis=0)
     covariance = np.atleast_2d(np.cov((flat / scales).T))
     fitted = mode.record.nuisances
+    # The noise of a shift is known to first order, as at the mode.
+    noise = {name: getattr(mode.linearisation, name) for name in ("gain", "shift_noise")} if sources.noise else {}
     record = mode.record._replace(
         at_zero=False,
         nuisances=fitted and fitted._replace(values=means[size:], errors=flat[:, size:].std(axis=0)),
-        linearisation=with_nuisances_apart({STATISTICAL: covariance}, size),
+        linearisation=with_nuisances_apart({STATISTICAL: covariance}, size)._replace(**noise),
         intervals=DrawIntervals(stretch.values),
     )
     return Posterior(

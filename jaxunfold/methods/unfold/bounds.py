@@ -145,7 +145,7 @@ class _Inputs(NamedTuple):
 def _inputs(model: LinearModel, cells: Cells, experiment: Experiment, contents: Float[Array, " cell"]) -> _Inputs:
     """Linear about these `contents`, and about the centres of the nuisances' priors."""
     sources = model.sources
-    misfit, _ = experiment.misfit(model)
+    model, misfit, _ = experiment.prepared(model)
     values = cells.to_true @ contents
     spectrum = (values, sources.centres, cells.detail @ contents)
     expected = model.smear(*spectrum)
@@ -156,7 +156,11 @@ def _inputs(model: LinearModel, cells: Cells, experiment: Experiment, contents: 
         # A channel without off counts may still have a background, as its neighbours show.
         pooled = diagonal_of(misfit.covariance(0 * expected)) / (1 + model.off.alpha)
         extra += model.off.alpha * jnp.maximum(model.off.mean, pooled)
-    shifts = [model.design.bin_width_shift.mean[None], misfit.unfitted(expected)]
+    shifts = [
+        model.design.bin_width_shift.mean[None],
+        misfit.unfitted(expected),
+        model.unresolved_shifts(values, spectrum[2]),
+    ]
     shifts.append(model.nuisance_jacobian(*spectrum) * sources.spread[:, None] if sources.size else None)
     return _Inputs(
         matrix=cell_matrix(model, cells, sources.centres),

@@ -26,6 +26,7 @@ from jaxunfold._core import (
     weigh,
 )
 from jaxunfold.detector import Binning, Response
+from jaxunfold.methods.unfold.cells import cells_of
 from jaxunfold.methods.unfold.nonnegative import nonnegative
 from jaxunfold.model import BINS, BackgroundLike, Deviance, Experiment, Likelihood, Misfit, Model, Systematic
 from jaxunfold.results import (
@@ -110,8 +111,13 @@ class LinearModel(Model):
         reported_bins: Binning | None = None,
         design: Design | None = None,
     ):
-        # The cells hold the events from outside the true range, which therefore need no nuisances.
-        self._set_folding(response, likelihood, background, systematics, feed_in=False)
+        def columns() -> Float[Array, "reco cell"]:
+            cells, _ = cells_of(
+                response, None if reported_bins is None or reported_bins.size == response.shape[1] else reported_bins
+            )
+            return cells.matrix * cells.reference
+
+        self._set_folding(response, likelihood, background, systematics, columns)
         self.regularizer = None
         self.spectrum = BINS
         self.hessian_free = False
@@ -250,6 +256,9 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
         changes = model.nuisance_jacobian(*fit.spectrum)
         unfitted.append(design.held_root.T @ changes)
         errors = errors._replace(slopes=-changes @ gain.T, nuisance_covariance=design.held_root @ design.held_root.T)
+    unresolved = model.unresolved_shifts(fit.spectrum[0], fit.spectrum[2])
+    unfitted += [] if unresolved is None else [unresolved]
+    errors = errors.with_sample_noise(model, fit.spectrum[0], unresolved, gain)
     if sources.has_even_part:
         up, down = (model.nuisance_steps(side * nuisance_errors, *fit.spectrum) - fit.expected for side in (1, -1))
         errors = errors._replace(same_sign_shifts=same_sign_shifts_of(values, gain, up, down))

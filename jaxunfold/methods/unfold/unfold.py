@@ -69,9 +69,10 @@ class Unfolder:
     ):
         if not isinstance(assume, str) or assume not in ASSUMPTIONS:
             raise InputError(f"assume must be one of {', '.join(map(repr, ASSUMPTIONS))}, not {assume!r}")
-        model = LinearModel(response, likelihood, background, systematics, assume)
-        chosen = None if bins is None else as_binning("bins", bins).in_units_of(response.true_bins)
-        self.model = model if chosen is None else replace(model, reported_bins=_named_like(chosen, response.true_bins))
+        chosen = None
+        if bins is not None and isinstance(response, Response):
+            chosen = _named_like(as_binning("bins", bins).in_units_of(response.true_bins), response.true_bins)
+        self.model = LinearModel(response, likelihood, background, systematics, assume, chosen)
         cells, self.inner_bins = _cells(response, chosen)
         self.plan = Plan(self.model.bare, cells, SMOOTH if assume == "smooth" else RESOLVED)
 
@@ -104,8 +105,8 @@ class Unfolder:
 
 def unfolded(plan: Plan, experiment: Experiment) -> tuple[Design, Unconstrained]:
     """The design for these counts, and its linear fit."""
-    misfit, _ = experiment.misfit(plan.model)
-    plan = plan._replace(model=experiment.applied(plan.model))
+    model, misfit, _ = experiment.prepared(plan.model)
+    plan = plan._replace(model=model)
     sources = plan.model.sources
     root = np.diag(np.where(sources.profiled, 0.0, sources.spread))
     if any(sources.profiled):

@@ -14,12 +14,21 @@ from jaxunfold.detector import Counts
 from jaxunfold.model.backgrounds import OffRegion
 
 
+class PooledBackground(NamedTuple):
+    """What a simulated background's neighbouring bins, and the counts, say of it: its `variance`, and its mean less
+    the sample's own sum, the `excess`. Neither follows that sum's fluctuations."""
+
+    variance: Float[Array, " reco"]
+    excess: Float[Array, " reco"]
+
+
 class Observed(NamedTuple):
     """What a likelihood is given before a fit.
 
     Attributes:
         expected: a first estimate of the expected counts, without the background that `off` measures.
         prediction_variance: its variance from the simulation's finite size, if that is known.
+        pooled: of the simulated backgrounds, if there are any; their variance is part of `prediction_variance`.
         sizes: the number of reco bins in each data set.
     """
 
@@ -28,6 +37,7 @@ class Observed(NamedTuple):
     expected: Float[Array, " reco"]
     prediction_variance: Float[Array, " reco"] | None
     sizes: tuple[int, ...]
+    pooled: PooledBackground | None = None
 
 
 class Deviance(NamedTuple):

@@ -59,7 +59,7 @@ class Poisson(Likelihood):
 
     def given(self, observed: Observed) -> Misfit:
         off = observed.off
-        weight, pooled_weight = _mean_weights(observed)
+        weight, pooled_weight = mean_weights(observed.counts.counts, observed.counts.variance, observed.sizes)
         subtracted = None
         variance = observed.expected
         if off is not None:
@@ -70,31 +70,32 @@ class Poisson(Likelihood):
             subtracted = Subtracted(sparse, alpha * off.counts, alpha * (1 + alpha) * mean, alpha)
             variance = jnp.where(sparse, observed.expected + subtracted.variance, variance)
             off = replace(off, counts=jnp.where(sparse, 0.0, off.counts), alpha=off.alpha - alpha)
-        widening: Scalar = 0.0
-        if observed.prediction_variance is not None:
-            widening = _ratio(observed.prediction_variance, variance, 0.0)
+        prediction = observed.prediction_variance
+        padding = Padding(0.0, 0.0)
+        if prediction is not None and (pooled := observed.pooled) is not None:
+            padding = Padding(pooled.variance / pooled_weight + pooled.excess, pooled.variance)
+            prediction = prediction - pooled.variance
+        widening = 0.0 if prediction is None else _ratio(prediction, variance + padding.counts, 0.0)
         weighted = observed.counts.variance is not None
         share = 1 / (pooled_weight + widening)
-        return PoissonMisfit(observed.counts.counts, weight, pooled_weight, share, off, subtracted, weighted)
+        return PoissonMisfit(observed.counts.counts, weight, pooled_weight, share, off, subtracted, padding, weighted)
 
 
-def _mean_weights(observed: Observed) -> tuple[Array, Array]:
+def mean_weights(sums: Array, squares: Array | None, sizes: tuple[int, ...]) -> tuple[Array, Array]:
     """Each bin's sum of squared weights over its sum of weights; and the same from enough neighbours.
 
     A bin's own ratio is high when its sum is, so as the weight in a fit it would pull the total down.
     """
-    sums = observed.counts.counts
-    squares = observed.counts.variance
     if squares is None:
         return jnp.ones(()), jnp.ones(())
     own = _ratio(squares, sums, 1.0)
     known = 1.0 * ((sums > 0) & (squares > 0))
     effective = known * sums / own
-    windows = Windows.holding(effective, ENOUGH_EVENTS, observed.sizes)
+    windows = Windows.holding(effective, ENOUGH_EVENTS, sizes)
     # A straight line in the logarithm follows weights that fall over decades.
     typical = jnp.exp(windows.line(jnp.log(own), known))
     # A typical bin lacks the rare heavy events that make most of the variance, but the whole data set has them.
-    whole = Windows.whole(observed.sizes)
+    whole = Windows.whole(sizes)
     events = known * (effective < ENOUGH_EVENTS) * sums / typical
     pooled = typical * _ratio(whole.sum(events * own / typical), whole.sum(events), 1.0)
     # Where the weights jump from bin to bin, a bin's own events show that it is lighter than its neighbours.
@@ -120,6 +121,13 @@ class Subtracted(NamedTuple):
     alpha: Float[Array, " reco"]
 
 
+class Padding(NamedTuple):
+    """`counts` to add to the data and their expectation, which gives a Poisson term a background's `variance`."""
+
+    counts: Scalar
+    variance: Scalar
+
+
 class PoissonMisfit(Misfit):
     """Poisson counts of events with a mean `weight`, or `pooled_weight` with the neighbours'.
 
@@ -131,24 +139,27 @@ class PoissonMisfit(Misfit):
     share: Array
     profiled: OffRegion | None
     subtracted: Subtracted | None
+    padding: Padding
     weighted: bool = eqx.field(static=True)
 
     def _profiled_off(self, expected: Array) -> Scalar:
-        return 0.0 if self.profiled is None else self.profiled.expected_off(expected, self.counts)
+        padding = self.padding.counts
+        return 0.0 if self.profiled is None else self.profiled.expected_off(expected + padding, self.counts + padding)
 
     def _mean_and_counts(self, expected: Array) -> tuple[Array, Array]:
         """The two arguments of each bin's Poisson term."""
         if self.profiled is not None:
             expected = expected + self.profiled.alpha * self._profiled_off(expected)
+        expected, counts = expected + self.padding.counts, self.counts + self.padding.counts
         if (subtracted := self.subtracted) is None:
-            return expected, self.counts
-        return expected + subtracted.variance, self.counts - subtracted.background + subtracted.variance
+            return expected, counts
+        return expected + subtracted.variance, counts - subtracted.background + subtracted.variance
 
     def _terms(self, expected: Array) -> Array:
         mean, counts = self._mean_and_counts(expected)
         terms = _half_deviance(mean, counts)
         if self.profiled is not None:
-            terms += _half_deviance(self.profiled.expected_off(expected, self.counts), self.profiled.counts)
+            terms += _half_deviance(jnp.asarray(self._profiled_off(expected)), self.profiled.counts)
         if self.subtracted is not None:
             # Several off counts can outweigh the added variance; the slope must still be 1 - counts / mean.
             growth = jnp.where(counts < 0, mean / jnp.where(counts < 0, self.subtracted.variance, 1.0), 1.0)
@@ -165,7 +176,7 @@ class PoissonMisfit(Misfit):
 
     def total(self, expected: Float[Array, " reco"]) -> Float[Array, " reco"]:
         mean, counts = self._mean_and_counts(expected)
-        return mean if self.subtracted is None else mean + (self.counts - counts)
+        return mean + (self.counts - counts)
 
     def _variance(self, expected: Array) -> Array:
         variance = self._mean_and_counts(expected)[0]
@@ -177,7 +188,7 @@ class PoissonMisfit(Misfit):
         return self.share / self._variance(expected)
 
     def covariance(self, expected: Float[Array, " reco"]) -> Array:
-        variance = self.weight * self._variance(expected)
+        variance = self.weight * jnp.abs(self._variance(expected) - self.padding.variance / self.pooled_weight)
         if not self.weighted:
             return variance
         # What a bin has too many or too few are events of the pooled weight, so a heavy one counts in full.

@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, Float, InputError, Pytree, Scalar, is_traced, name_bins, refuse_fork, replace
+from jaxunfold._core import (
+    Array,
+    Float,
+    InputError,
+    Int,
+    Pytree,
+    Scalar,
+    is_traced,
+    name_bins,
+    ratio,
+    refuse_fork,
+    replace,
+    xp,
+)
 from jaxunfold.detector import Response
 from jaxunfold.model.backgrounds import Backgrounds
 from jaxunfold.model.systematics.weights import keep_positive, polynomial_weights
@@ -31,12 +44,22 @@ class Change(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What an effect is fitted to. `label` names it in errors, and `centre` holds its nominal parameters."""
+    """What an effect is fitted to. `label` names it in errors, and `centre` and `sigma` describe its priors."""
 
     label: str
     centre: Float[Array, " own"]
+    sigma: Float[Array, " own"]
     response: Response
     backgrounds: Backgrounds | None
+
+    @property
+    def spectrum(self) -> Float[Array, " true"]:
+        """The one at which the noise of a sample is judged: the simulated spectrum, or a flat one."""
+        return np.ones(self.response.shape[1]) if self.response.simulated is None else self.response.simulated
+
+    @property
+    def signal(self) -> Float[Array, " reco"]:
+        return self.response.signal(self.spectrum)
 
     def per_reco_bin(self, values: Array) -> Float[Array, "... reco"]:
         """`values`, with an entry for each reco bin along the last axis."""
@@ -79,6 +102,51 @@ class Effect(Pytree):
         return True
 
 
+class Bound(NamedTuple):
+    """An effect as a model has bound it, and the numbers of its parameters."""
+
+    effect: Effect
+    context: Context
+    places: Int[np.ndarray, " own"]
+    profiled: bool
+
+
+class Terms(NamedTuple):
+    """An effect as a sum of terms, for one standard deviation of each parameter.
+
+    Attributes:
+        matrices, amounts: their product is the change of the counts, at the context's spectrum.
+        rates: the matrices of a change that only scales what is varied.
+        noise: the variance of that change.
+    """
+
+    matrices: Float[Array, "term reco column"]
+    amounts: Float[Array, " column"]
+    rates: Float[Array, "term reco column"]
+    noise: Float[Array, "term reco"]
+
+
+class Sampled(Effect):
+    """An effect that may come from finite samples. `noise` is the variance of its numbers, and None if it is exact."""
+
+    # Whether it changes the signal, and not the backgrounds.
+    moves_signal: ClassVar[bool] = True
+
+    noise: Array | None = eqx.field(kw_only=True, default=None)
+
+    @abc.abstractmethod
+    def variances(self, context: Context) -> tuple[Float[Array, "term reco"], Int[np.ndarray, " term"]]:
+        """The noise of its `terms`, and the number of each one's parameter."""
+
+    @abc.abstractmethod
+    def terms(self, context: Context) -> Terms:
+        """Of the bound effect."""
+
+    @abc.abstractmethod
+    def with_matrices(self, matrices: Float[Array, "term reco column"], context: Context) -> Self:
+        """The same effect, with these in place of the matrices of its `terms`."""
+
+
 class Weights(Effect):
     """An effect that only weights the signal."""
 
@@ -86,7 +154,7 @@ class Weights(Effect):
         return Change(log_weights=jnp.asarray(self.log_weights(xi)))
 
 
-class Polynomial(Weights):
+class Polynomial(Weights, Sampled):
     """Weights on the signal that are polynomials in the distance from `nominal`; see `polynomial_weights`."""
 
     coefficients: Float[Array, "own power reco"]
@@ -97,7 +165,26 @@ class Polynomial(Weights):
         return jnp.log(polynomial_weights(xi - self.nominal, self.coefficients, self.offset))
 
     def bind(self, context: Context) -> Effect:
-        return Polynomial(context.per_reco_bin(self.coefficients), self.nominal, context.per_reco_bin(self.offset))
+        coefficients, offset, noise = jax.tree.map(context.per_reco_bin, (self.coefficients, self.offset, self.noise))
+        return Polynomial(coefficients, self.nominal, offset, noise=noise)
+
+    def _scales(self, context: Context) -> Float[Array, "own power reco"]:
+        """The counts that a coefficient of 1 adds, at a typical distance from `nominal`."""
+        distance = xp.hypot(context.sigma, context.centre - self.nominal)
+        return (distance[:, None] ** np.arange(1, self.coefficients.shape[1] + 1))[..., None] * context.signal
+
+    def variances(self, context: Context) -> tuple[Float[Array, "term reco"], Int[np.ndarray, " term"]]:
+        own, powers, reco = self.coefficients.shape
+        noise = self._scales(context) ** 2 * (0.0 if self.noise is None else self.noise)
+        return noise.reshape(-1, reco), np.repeat(np.arange(own), powers)
+
+    def terms(self, context: Context) -> Terms:
+        scales = self._scales(context)
+        matrices, rates = (each.reshape(-1, len(self.offset), 1) for each in (scales * self.coefficients, scales))
+        return Terms(matrices, np.ones(1), rates, self.variances(context)[0])
+
+    def with_matrices(self, matrices: Float[Array, "term reco column"], context: Context) -> Self:
+        return replace(self, coefficients=ratio(matrices.reshape(self.coefficients.shape), self._scales(context)))
 
     @property
     def has_even_part(self) -> bool:

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, Float, InputError, Int, Pytree, is_traced, xp
+from jaxunfold._core import Array, Float, InputError, Int, Pytree, is_traced, ratio, replace, xp
 from jaxunfold.detector import Response
 from jaxunfold.model.backgrounds import Backgrounds
-from jaxunfold.model.systematics.effects import Change, Context, Effect
+from jaxunfold.model.systematics.denoising import without_noise
+from jaxunfold.model.systematics.effects import Bound, Change, Context, Effect, Sampled
 from jaxunfold.model.systematics.priors import Prior
 from jaxunfold.model.systematics.systematic import Systematic
 
@@ -49,6 +50,24 @@ class FittedNuisances(NamedTuple):
     sigmas: Float[Array, "... nuisance"]
 
 
+class Noise(NamedTuple):
+    """What the samples behind each nuisance's shift leave open.
+
+    Attributes:
+        relative, absolute: the variance of a shift of the counts is relative * signal^2 + absolute.
+        unresolved: the parts of the effects that do not pass their noise, and so must not constrain a nuisance.
+        as_given: the whole effects.
+    """
+
+    relative: Float[Array, "nuisance reco"]
+    absolute: Float[Array, "nuisance reco"]
+    unresolved: tuple[Stack, ...]
+    as_given: tuple[Stack, ...]
+
+    def variances(self, signal: Float[Array, " reco"]) -> Float[Array, "nuisance reco"]:
+        return self.relative * signal**2 + self.absolute
+
+
 class Nuisances(Pytree):
     """The parameters xi = centres + widths * z. A fit moves the z that are `profiled`.
 
@@ -62,12 +81,19 @@ class Nuisances(Pytree):
     centres: Float[Array, " nuisance"]
     widths: Float[Array, " nuisance"]
     stacks: tuple[Stack, ...]
+    noise: Noise | None
 
     @classmethod
-    def of(cls, systematics: Sequence[Systematic], response: Response, backgrounds: Backgrounds | None) -> Nuisances:
-        """Systematics of one name share one parameter."""
+    def of(
+        cls,
+        systematics: Sequence[Systematic],
+        response: Response,
+        backgrounds: Backgrounds | None,
+        cells: Callable[[], Array] | None,
+    ) -> Nuisances:
+        """Systematics of one name share one parameter. `cells` is for `without_noise`."""
         owners: dict[str, tuple[int, Prior, Systematic]] = {}
-        by_kind: dict[object, list[Stack]] = {}
+        bound = []
         for systematic in systematics:
             for name, prior in zip(systematic.names, systematic.priors, strict=True):
                 _check_agreement(
@@ -75,16 +101,16 @@ class Nuisances(Pytree):
                 )
             if len(owners) > MOST_NUISANCES:
                 raise InputError(f"{len(owners)} nuisance parameters are past the limit of {MOST_NUISANCES:,}")
-            for effect, own in systematic.effects:
-                centre = [systematic.priors[k].centre for k in own]
-                context = Context(f"systematic {systematic.name!r}", xp.stack(centre), response, backgrounds)
-                index = np.array([owners[systematic.names[k]][0] for k in own])
-                stack = Stack(effect.bind(context), index)
-                leaves, structure = jax.tree.flatten(stack)
-                by_kind.setdefault((structure, *map(np.shape, leaves)), []).append(stack)
+            bound += bound_effects(systematic, [owners[name][0] for name in systematic.names], response, backgrounds)
         groups = {name: each.group for each in systematics for name in each.names if each.group is not None}
         sources = {name: owner.source or name for name, (_, _, owner) in owners.items()}
         priors = tuple(prior for _, prior, _ in owners.values())
+        stacks = _stacks(bound)
+        noise = None
+        if any(isinstance(each.effect, Sampled) and each.effect.noise is not None for each in bound):
+            passed, unresolved = without_noise(bound, cells)
+            noise = Noise(*_variances(bound, len(priors)), _stacks(unresolved), stacks)
+            stacks = _stacks(passed)
         return cls(
             labels=tuple(Nuisance(name, source, groups.get(name, source)) for name, source in sources.items()),
             priors=priors,
@@ -92,8 +118,14 @@ class Nuisances(Pytree):
             profiled=tuple(owner.profiled for _, _, owner in owners.values()),
             centres=xp.array([prior.centre for prior in priors], float),
             widths=xp.array([prior.width for prior in priors], float),
-            stacks=tuple(jax.tree.map(lambda *leaves: xp.stack(leaves), *stacks) for stacks in by_kind.values()),
+            stacks=stacks,
+            noise=noise,
         )
+
+    @property
+    def as_given(self) -> Nuisances:
+        """With the effects as they were given, taken to be exact."""
+        return self if self.noise is None else replace(self, stacks=self.noise.as_given, noise=None)
 
     @property
     def size(self) -> int:
@@ -215,6 +247,42 @@ class Nuisances(Pytree):
             twice = twice.at[index[:, :, None], index[:, None]].add(own_twice)
             mixed = mixed.at[index].add(own_mixed.mT)
         return twice * self.widths * self.widths[:, None], mixed * self.widths[:, None]
+
+
+def bound_effects(
+    systematic: Systematic, places: Sequence[int], response: Response, backgrounds: Backgrounds | None
+) -> list[Bound]:
+    """For a systematic whose parameters have these numbers."""
+    bound = []
+    for effect, own in systematic.effects:
+        priors = [systematic.priors[k] for k in own]
+        # Without a prior, the parameter's own unit stands in.
+        sigmas = [prior.width * min(prior.spread, 1.0) for prior in priors]
+        centres = xp.stack([prior.centre for prior in priors])
+        context = Context(f"systematic {systematic.name!r}", centres, xp.stack(sigmas), response, backgrounds)
+        bound.append(Bound(effect.bind(context), context, np.array([places[k] for k in own]), systematic.profiled))
+    return bound
+
+
+def _stacks(bound: Iterable[Bound]) -> tuple[Stack, ...]:
+    by_kind: dict[object, list[Stack]] = {}
+    for effect, _, places, _ in bound:
+        stack = Stack(replace(effect, noise=None) if isinstance(effect, Sampled) else effect, places)
+        leaves, structure = jax.tree.flatten(stack)
+        by_kind.setdefault((structure, *map(np.shape, leaves)), []).append(stack)
+    return tuple(jax.tree.map(lambda *leaves: xp.stack(leaves), *stacks) for stacks in by_kind.values())
+
+
+def _variances(bound: Sequence[Bound], size: int) -> tuple[Array, Array]:
+    """The first two fields of `Noise`."""
+    relative = absolute = np.zeros((size, bound[0].context.response.shape[0]))
+    for effect, context, places, _ in bound:
+        if isinstance(effect, Sampled) and effect.noise is not None:
+            noise, owners = effect.variances(context)
+            own = (np.arange(size)[:, None] == places[owners]) @ noise
+            relative = relative + effect.moves_signal * ratio(own, context.signal**2)
+            absolute = absolute + (not effect.moves_signal) * own
+    return relative, absolute
 
 
 def add_changes(changes: Iterable[Change]) -> Change:

@@ -26,7 +26,7 @@ from jaxunfold._core import (
     unlabelled,
     xp,
 )
-from jaxunfold.detector import BinsLike, CountsLike, Events, Response, as_binning, as_column, as_flat_counts
+from jaxunfold.detector import BinsLike, Counts, CountsLike, Events, Response, as_binning, as_column, as_flat_counts
 from jaxunfold.model.backgrounds import UNNAMED
 from jaxunfold.model.systematics import variations
 from jaxunfold.model.systematics.effects import BackgroundFactor, BackgroundRate, Effect, Polynomial, WeightFunction
@@ -147,8 +147,10 @@ class Systematic(Pytree):
             spread = ratio(places - places.mean(axis=0), np.ptp(places, axis=0))
             if np.linalg.matrix_rank(monomials(spread, degree)) < 1 + count * degree:
                 raise InputError(f"{label} has too few distinct points for a polynomial of degree {degree}")
-        coefficients = fit_sets(places - origin, contents, carried, degree)
-        return cls(name, prior, Polynomial(coefficients, origin, np.ones(())), group=group, profiled=profiled)
+        coefficients, noise = fit_sets(places - origin, contents, carried, degree)
+        return cls(
+            name, prior, Polynomial(coefficients, origin, np.ones(()), noise=noise), group=group, profiled=profiled
+        )
 
     @classmethod
     def from_events(
@@ -182,6 +184,8 @@ class Systematic(Pytree):
         _check_degree(label, degree)
         if not isinstance(sampled, Normal | Uniform):
             raise InputError(f"sampled of {label} must be a Normal or a Uniform")
+        if is_traced(reco):
+            raise InputError(f"reco of {label} is traced, but a count has no derivative: use soft events and from_sets")
         reco, values, weights = aligned(reco=reco, values=values, weights=weights)
         slot = bins.index(reco) + 1
         drawn = as_column(f"values of {label}", values, len(slot))
@@ -191,12 +195,19 @@ class Systematic(Pytree):
             if reach > min(sampled.bounds[1] + 1e-6, FURTHEST_DRAW):
                 raise InputError(f"values of {label} lie outside the distribution given as sampled")
         origin = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, _names(name))
-        terms = monomials(((drawn - origin) / sampled.width)[:, None], degree)
-        sums = [add_at(slot, factors * term, bins.size + 1)[1:] for term in terms.T]
-        events = add_at(slot, None, bins.size + 1)[1:]
-        coefficients = fit_events(xp.stack(sums), events, sampled, origin[0], degree)
+        terms = monomials(((drawn - origin) / sampled.width)[:, None], 2 * degree).T
+
+        def summed(rows: Array) -> Array:
+            return xp.stack([add_at(slot, row, bins.size + 1)[1:] for row in rows])
+
+        sums = summed(factors * terms[: degree + 1]), summed(factors**2 * terms)
+        coefficients, noise = fit_events(*sums, add_at(slot, None, bins.size + 1)[1:], sampled, origin[0])
         return cls(
-            name, prior or sampled, Polynomial(coefficients, origin, np.ones(())), group=group, profiled=profiled
+            name,
+            prior or sampled,
+            Polynomial(coefficients, origin, np.ones(()), noise=noise),
+            group=group,
+            profiled=profiled,
         )
 
     @classmethod
@@ -270,7 +281,7 @@ class Systematic(Pytree):
             None if given is None else variations.as_variation(f"{side} of {name!r}", given)
             for side, given in (("up", up), ("down", down))
         ]
-        return cls(name, prior, variations.VariedResponse(*sides), group=group, profiled=profiled)
+        return cls(name, prior, variations.VariedResponse(sides[0], sides[1]), group=group, profiled=profiled)
 
     @classmethod
     def from_backgrounds(
@@ -290,7 +301,7 @@ class Systematic(Pytree):
         sides = [_by_background(f"{side} of {name!r}", given) for side, given in (("up", up), ("down", down))]
         if not any(sides):
             raise InputError(f"systematic {name!r} needs varied backgrounds, as up or down")
-        return cls(name, prior, variations.VariedBackgrounds(*sides), group=group, profiled=profiled)
+        return cls(name, prior, variations.VariedBackgrounds(sides[0], sides[1]), group=group, profiled=profiled)
 
     @classmethod
     def from_replicas(
@@ -299,34 +310,46 @@ class Systematic(Pytree):
         responses: Sequence[Response | ArrayLike] | None = None,
         backgrounds: Mapping[str, Sequence[CountsLike]] | Sequence[CountsLike] | None = None,
         *,
+        about_mean: bool = False,
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """From equally likely universes, PDF replicas or bootstraps, whose sample covariance is the uncertainty.
+        """From n equally likely universes or PDF replicas, whose covariance about the nominal model is the uncertainty.
 
-        Each replica becomes a standard normal parameter, "name 1" and so on, that scales its distance from the
-        replicas' mean. `backgrounds` holds, by name, the same replicas of some backgrounds; or just those of one
-        without a name.
+        Each replica becomes a standard normal parameter, "name 1" and so on, that scales its distance from the nominal
+        model over sqrt(n - 1).
+
+        Args:
+            backgrounds: by name, the same replicas of some backgrounds; or just those of one without a name.
+            about_mean: take the distances from the replicas' own mean, so that only their spread counts.
         """
-        effects: list[Effect] = []
-        counts = set()
-        if responses is not None:
-            matrices = [variations.whole_matrix(f"replica {k} of {name!r}", each) for k, each in enumerate(responses)]
-            effects += [
-                variations.ResponseShift(d, None) for d in variations.deviations(f"replicas of {name!r}", matrices)
-            ]
-            counts.add(len(matrices))
-        named = {key: _listed(replicas) for key, replicas in _named(backgrounds).items()}
-        counts |= set(map(len, named.values()))
-        if named and len(counts) == 1:
-            label = f"backgrounds of {name!r}"
-            replicas = [
-                _by_background(label, dict(zip(named, each, strict=True))) for each in zip(*named.values(), strict=True)
-            ]
-            effects += map(variations.BackgroundDeviation, variations.deviations(label, replicas))
+        varied = (
+            []
+            if responses is None
+            else [variations.as_variation(f"replica {k} of {name!r}", each) for k, each in enumerate(responses)]
+        )
+        named = (
+            backgrounds if isinstance(backgrounds, Mapping) else {} if backgrounds is None else {UNNAMED: backgrounds}
+        )
+        named = {key: _listed(replicas) for key, replicas in named.items()}
+        counts = set(map(len, [*named.values(), *[varied] * (responses is not None)]))
         if len(counts) != 1:
             raise InputError(f"systematic {name!r} needs equally many replicas of each part, but has {sorted(counts)}")
-        names = [f"{name} {k + 1}" for k in range(counts.pop())]
+        count = counts.pop()
+        label = f"replicas of {name!r}"
+        if count < 2:
+            raise InputError(f"{label} must be two or more of one shape, but are {count}")
+        if about_mean and any(isinstance(each, dict) for each in varied):
+            raise InputError(
+                f"{label} are dicts: join their data sets as the nominal ones, with Response.join_datasets"
+            )
+        scale = (count - 1) ** -0.5
+        rows = zip(*named.values(), strict=True)
+        others = [_by_background(label, dict(zip(named, each, strict=True))) for each in rows]
+        centres = [variations.mean_of(label, each) if about_mean and each else None for each in (varied, others)]
+        effects: list[Effect] = [variations.VariedResponse(each, None, scale, centres[0]) for each in varied]
+        effects += [variations.VariedBackgrounds(each, {}, scale, centres[1]) for each in others]
+        names = [f"{name} {k + 1}" for k in range(count)]
         return cls(names, STANDARD, effects, group=group, profiled=profiled, source=name)
 
     @classmethod
@@ -402,15 +425,19 @@ def _check_degree(label: str, degree: int) -> None:
 
 
 def _by_background(name: str, given: CountsLike | None) -> variations.ByBackground:
-    def flat(label: str, counts: CountsLike) -> Array:
-        return as_flat_counts(label, counts, predicted=True).counts
+    def flat(label: str, counts: CountsLike) -> Array | Counts:
+        """Plain numbers are exact. `Counts` of whole numbers are a sample even without weights."""
+        found = as_flat_counts(label, counts, predicted=True)
+        is_sample = isinstance(counts, Counts) and not is_traced(found) and not (found.counts % 1).any()
+        return Counts(found.counts, found.variances()) if is_sample or found.variance is not None else found.counts
 
-    def checked(label: str, counts: CountsLike) -> Array | dict[str, Array]:
+    def checked(label: str, counts: CountsLike) -> Array | Counts | dict[str, Array | Counts]:
         if isinstance(counts, Mapping):
             return {str(key): flat(f"{label}[{key!r}]", part) for key, part in counts.items()}
         return flat(label, counts)
 
-    return {str(key): checked(f"{name}[{key!r}]", counts) for key, counts in _named(given).items()}
+    named = {} if given is None else given if isinstance(given, Mapping) else {UNNAMED: given}
+    return {str(key): checked(f"{name}[{key!r}]", counts) for key, counts in named.items()}
 
 
 def _named(backgrounds: object) -> Mapping:

@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, Float, InputError, Matrix, dense, is_traced, replace, xp
+from jaxunfold._core import (
+    Array,
+    ArrayLike,
+    Bool,
+    Float,
+    InputError,
+    Int,
+    Matrix,
+    Scalar,
+    Sparse,
+    dense,
+    is_traced,
+    replace,
+    xp,
+)
 from jaxunfold.detector import (
+    MAX_DENSE_CELLS,
     Binning,
+    Counts,
     CountsLike,
     Response,
     Stacked,
@@ -20,21 +36,24 @@ from jaxunfold.detector import (
     combined,
 )
 from jaxunfold.model.backgrounds import UNNAMED, is_by_dataset
-from jaxunfold.model.systematics.effects import Change, Context, Effect
+from jaxunfold.model.systematics.effects import Change, Context, Effect, Sampled, Terms
+from jaxunfold.model.systematics.samples import Sample, difference_variance
 
 # A whole response, or those of some data sets by name.
 Variation: TypeAlias = Response | Matrix | dict[str, "Response | Matrix"]
 VariationLike: TypeAlias = Response | ArrayLike | Mapping[str, "Response | ArrayLike"]
 # Counts by the name of a background, and perhaps by data set.
-ByBackground: TypeAlias = dict[str, "Array | dict[str, Array]"]
-Tree = TypeVar("Tree")
+ByBackground: TypeAlias = dict[str, "Array | Counts | dict[str, Array | Counts]"]
 
 # A variation may take an efficiency past one. Past this it holds something else, such as numbers of events.
 MOST_EFFICIENCY = 2.0
 
 
-class _Shift(Effect):
-    """The change xi `odd` + q(xi) `even`, where q is xi^2 between the two variations, and its tangents beyond them."""
+class _Shift(Sampled):
+    """The change xi `odd` + q(xi) `even`, where q is xi^2 between the two variations, and its tangents beyond them.
+
+    `noise` is the variance of the counts that each part gives, as [part, reco].
+    """
 
     odd: Matrix
     even: Matrix | None
@@ -51,6 +70,23 @@ class _Shift(Effect):
     def has_even_part(self) -> bool:
         return self.even is not None
 
+    def variances(self, context: Context) -> tuple[Float[Array, "term reco"], Int[np.ndarray, " term"]]:
+        noise = np.zeros((1 + self.has_even_part, context.response.shape[0])) if self.noise is None else self.noise
+        return noise, np.zeros(len(noise), int)
+
+    def _terms(self, matrices: Array, amounts: Array, nominal: Array, context: Context) -> Terms:
+        """A rate scales the cells that are varied."""
+        noise = self.variances(context)[0]
+        rates = nominal * matrices.any(axis=1, keepdims=True) * (matrices.any(axis=2) | (noise > 0))[..., None]
+        return Terms(matrices, amounts, rates, noise)
+
+    @property
+    def _parts(self) -> Array:
+        return xp.stack([dense(part) for part in (self.odd, self.even) if part is not None])
+
+    def _with_parts(self, parts: Array) -> Self:
+        return replace(self, odd=parts[0], even=None if self.even is None else parts[1])
+
 
 class ResponseShift(_Shift):
     """Of the response's matrix."""
@@ -66,12 +102,33 @@ class ResponseShift(_Shift):
     def matrix_change(self, xi: Float[Array, " own"], size: int) -> Float[Array, "reco true"]:
         return self._shift(xi)
 
+    def terms(self, context: Context) -> Terms:
+        if isinstance(self.odd, Sparse):
+            raise InputError(
+                f"{context.label} has over {MAX_DENSE_CELLS:,} matrix cells, too many to take a sample's noise out of: "
+                "give it profiled=False"
+            )
+        nominal = dense(_with_feed_in(context.response, context.response))
+        return self._terms(self._parts, context.spectrum, nominal, context)
+
+    def with_matrices(self, matrices: Float[Array, "term reco column"], context: Context) -> Self:
+        return self._with_parts(matrices)
+
 
 class BackgroundShift(_Shift):
     """Of the backgrounds, as [background, reco]."""
 
+    moves_signal: ClassVar[bool] = False
+
     def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
         return Change(shifts=self._shift(xi))
+
+    def terms(self, context: Context) -> Terms:
+        means = context.required_backgrounds().means
+        return self._terms(self._parts.mT, np.ones(len(means)), means.T, context)
+
+    def with_matrices(self, matrices: Float[Array, "term reco column"], context: Context) -> Self:
+        return self._with_parts(matrices.mT)
 
 
 class _Varied(Effect):
@@ -82,30 +139,48 @@ class _Varied(Effect):
 
 
 class VariedResponse(_Varied):
-    """The response moves to `up` at xi = 1, and to `down` at -1; a missing side mirrors the other."""
+    """The response moves to `up` at xi = 1, and to `down` at -1; a missing side mirrors the other.
+
+    A replica moves it by `scale` times its distance from the nominal response, or from a `centre`.
+    """
 
     up: Variation | None
     down: Variation | None
+    scale: float = 1.0
+    centre: Float[Array, "reco true"] | None = None
 
     def bind(self, context: Context) -> Effect:
         given = ((1.0, self.up), (-1.0, self.down))
         sides = [(sign, _difference(context, side)) for sign, side in given if side is not None]
-        odd = combined(*((sign / len(sides), change) for sign, change in sides))
+        if self.centre is not None:
+            sides = [(1.0, dense(_with_feed_in(self.up, self.up)) - self.centre)]  # type: ignore[arg-type]
+        odd = combined(*((sign * self.scale / len(sides), change) for sign, change in sides))
         even = combined(*((0.5, change) for _, change in sides)) if len(sides) == 2 else None
-        return ResponseShift(odd, even)
+        noise = _response_noise(context, [side for _, side in given if side is not None])
+        return ResponseShift(odd, even, noise=None if noise is None else noise * self.scale**2)
 
 
 class VariedBackgrounds(_Varied):
-    """The named backgrounds move to `up` at xi = 1, and to `down` at -1; a missing side mirrors the other."""
+    """Likewise for the named backgrounds."""
 
     up: ByBackground
     down: ByBackground
+    scale: float = 1.0
+    centre: ByBackground | None = None
 
     def bind(self, context: Context) -> Effect:
-        means = context.required_backgrounds().means
-        (up, has_up), (down, has_down) = (_background_changes(context, side, means) for side in (self.up, self.down))
-        up, down = xp.where(has_up, up, -down), xp.where(has_down, down, -up)
-        return BackgroundShift((up - down) / 2, (up + down) / 2 if self.up and self.down else None)
+        backgrounds = context.required_backgrounds()
+        means = backgrounds.means
+        origin = means if self.centre is None else _backgrounds(context, self.centre, means)[0].sums.T
+        (up, has_up), (down, has_down) = (_backgrounds(context, side, means) for side in (self.up, self.down))
+        above, below = (side.sums.T - origin for side in (up, down))
+        above, below = xp.where(has_up.T, above, -below * has_down.T), xp.where(has_down.T, below, -above * has_up.T)
+        nominal = Sample.of(means.T, backgrounds.variances.T * (has_up | has_down), up.amounts)
+        sides = [(side, given) for side, given, own in ((up, has_up, self.up), (down, has_down, self.down)) if own]
+        noise = _noise(nominal, sides) * self.scale**2 if _has_variances(self.up, self.down) else None
+        return BackgroundShift(
+            self.scale * (above - below) / 2, (above + below) / 2 if len(sides) == 2 else None, noise=noise
+        )
 
 
 class BackgroundDeviation(_Varied):
@@ -114,50 +189,137 @@ class BackgroundDeviation(_Varied):
     deviations: ByBackground
 
     def bind(self, context: Context) -> Effect:
-        zeros = np.zeros(context.required_backgrounds().known.shape)
-        return BackgroundShift(_background_changes(context, self.deviations, zeros)[0], None)
+        zeros = 0 * context.required_backgrounds().means
+        return BackgroundShift(_backgrounds(context, self.deviations, zeros)[0].sums.T, None)
 
 
-def _background_changes(
-    context: Context, given: Mapping[str, CountsLike], origins: Float[Array, "background reco"]
-) -> tuple[Float[Array, "background reco"], Array]:
-    """The given counts less `origins`, with zeros for the other backgrounds; and a column that marks those given."""
+def _has_variances(*given: object) -> bool:
+    samples = jax.tree.leaves(given, lambda leaf: isinstance(leaf, Counts | Response))
+    return any(isinstance(each, Counts | Response) and each.variance is not None for each in samples)
+
+
+def _noise(nominal: Sample, sides: Sequence[tuple[Sample, Bool[Array, "reco column"]]]) -> Float[Array, "part reco"]:
+    """The variance of the odd and of any even part, for one or two sides with the cells that they vary."""
+    own = [difference_variance(side, nominal, varied) for side, varied in sides]
+    if len(sides) == 1:
+        return xp.stack(own)
+    (up, has_up), (down, has_down) = sides
+    # Where a side is missing, the other is mirrored.
+    odd = xp.where(
+        (has_up == has_down).all(axis=1), difference_variance(up, down, has_up & has_down) / 4, own[0] + own[1]
+    )
+    # The parallelogram law; the least that it gives for samples of one size is a quarter.
+    mean = (own[0] + own[1]) / 2
+    return xp.stack([odd, xp.maximum(mean - odd, mean / 4)])
+
+
+def _response_noise(context: Context, sides: Sequence[Variation]) -> Float[Array, "part reco"] | None:
+    """`_noise` in counts. It is judged on the fine bins if all have the same, since there a real change is smooth."""
+    if not _has_variances(sides):
+        return None
+    nominal = context.response
+    given = [each for side in sides for each in (side.values() if isinstance(side, dict) else [side])]
+    fine = nominal.fine
+    is_fine = (
+        fine is not None
+        and fine.true_bins.ndim == 1
+        and fine.simulated is not None
+        and all(
+            isinstance(each, Response) and each.fine is not None and each.fine.true_bins.matches(fine.true_bins)
+            for each in given
+        )
+    )
+
+    spectrum = fine.simulated if fine and is_fine and fine.simulated is not None else context.spectrum
+
+    def sample(response: Response | Matrix, exposure: Scalar = 1.0) -> Sample:
+        own = response if isinstance(response, Response) else Response(response, probabilities=False)
+        cells = own.fine if is_fine and own.fine else own
+        amounts = spectrum
+        sums, squares = cells.matrix, cells.variance
+        if isinstance(sums, Sparse) and np.prod(sums.shape) > MAX_DENSE_CELLS:
+            sums, squares, amounts = (
+                (sums @ amounts)[:, None],
+                None if squares is None else (squares @ amounts**2)[:, None],
+                np.ones(1),
+            )
+        variance = own.signal_variance(exposure * context.spectrum)
+        return Sample.of(
+            exposure * dense(sums), None if squares is None else exposure**2 * dense(squares), amounts, variance
+        )
+
+    whole = sample(nominal)
+
+    def joined(side: Variation) -> tuple[Sample, Array]:
+        if not isinstance(side, dict):
+            return sample(side), np.full(whole.sums.shape, _has_variances(side))
+        blocks = []
+        for name, span, exposure in _datasets(context, side):
+            block = (
+                sample(side[name], exposure)
+                if name in side
+                else Sample(*(x if x is whole.amounts else x[span] for x in whole))
+            )
+            blocks.append(
+                (block.sums, block.weights, block.variance, np.full(block.sums.shape, _has_variances(side.get(name))))
+            )
+        sums, weights, variance, varied = map(xp.concatenate, zip(*blocks, strict=True))
+        return Sample(sums, weights, whole.amounts, variance), varied
+
+    return _noise(whole, list(map(joined, sides)))
+
+
+def _backgrounds(
+    context: Context, given: Mapping[str, CountsLike], others: Float[Array, "background reco"]
+) -> tuple[Sample, Bool[np.ndarray, "reco background"]]:
+    """The given counts, with the `others` for the backgrounds and data sets that are left out; and which are given."""
     backgrounds = context.required_backgrounds()
     bins = context.response.reco_bins
     if backgrounds.names == (UNNAMED,) and is_by_dataset(given, bins):
         given = {UNNAMED: given}
-    is_given = backgrounds.rows(context.label, tuple(given))[:, None] > 0
-    changes = [
-        _counts_difference(f"{context.label}, for the background {name!r},", given[name], origin, bins)
-        if name in given
-        else 0 * origin
-        for name, origin in zip(backgrounds.names, origins, strict=True)
+    backgrounds.rows(context.label, tuple(given))
+
+    def filled(label: str, counts: CountsLike | None, other: Array, bins: Binning) -> tuple[Array, Array, Array]:
+        if isinstance(counts, Mapping):
+            stacked = _stacked(label, counts, bins)
+            parts = [
+                filled(f"{label} [{name!r}]", counts.get(name), other[span], stacked.parts[name])
+                for name, span in stacked.slices.items()
+            ]
+            sums, squares, is_given = map(xp.concatenate, zip(*parts, strict=True))
+            return sums, squares, is_given
+        found = as_measured(label, other if counts is None else counts, bins)
+        return (
+            found.counts,
+            0 * other if found.variance is None else found.variance,
+            np.full(bins.size, counts is not None),
+        )
+
+    rows = [
+        filled(f"{context.label}, for the background {name!r},", given.get(name), other, bins)
+        for name, other in zip(backgrounds.names, others, strict=True)
     ]
-    return xp.stack(changes), is_given
+    sums, squares, is_given = (xp.stack(each, axis=1) for each in zip(*rows, strict=True))
+    return Sample.of(sums, squares, np.ones(len(rows))), is_given
 
 
-def deviations(name: str, replicas: Sequence[Tree]) -> list[Tree]:
-    """Each replica's distance from their mean, scaled so that the outer products add up to their covariance."""
-    shapes = sorted({str(jax.tree.map(np.shape, replica)) for replica in replicas})
-    if len(replicas) < 2 or len(shapes) > 1:
-        raise InputError(f"{name} must be two or more of one shape, but are {len(replicas)} of {', '.join(shapes)}")
-    mean = jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *replicas)
-    return [jax.tree.map(lambda x, centre: (x - centre) / np.sqrt(len(replicas) - 1), each, mean) for each in replicas]
+def mean_of(name: str, replicas: Sequence[object]) -> Any:
+    """Of varied responses, with their feed-in, or of backgrounds."""
 
+    def plain(leaf: Response | Counts | Matrix) -> Array:
+        return leaf.counts if isinstance(leaf, Counts) else dense(_with_feed_in(leaf, leaf))
 
-def whole_matrix(name: str, given: Response | ArrayLike) -> Float[Array, "reco true"]:
-    """The dense matrix of a response, with its feed-in."""
-    if isinstance(given, Mapping):
-        raise InputError(f"{name} is a dict: join its data sets as the nominal ones, with Response.join_datasets")
-    own = given if isinstance(given, Response) else as_matrix(name, given)
-    return dense(_with_feed_in(own, own))
+    arrays = jax.tree.map(plain, list(replicas), is_leaf=lambda leaf: isinstance(leaf, Response | Counts | Sparse))
+    if len(shapes := sorted({str(jax.tree.map(np.shape, each)) for each in arrays})) > 1:
+        raise InputError(f"{name} must be two or more of one shape, but are {len(arrays)} of {', '.join(shapes)}")
+    return jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *arrays)
 
 
 def as_variation(name: str, given: VariationLike) -> Variation:
-    """A checked variation, without the parts of a response that do not vary."""
+    """A checked variation."""
     if isinstance(given, Mapping):
         return {str(key): as_variation(f"{name}[{key!r}]", part) for key, part in given.items()}  # type: ignore[misc]
-    return replace(given, fine=None) if isinstance(given, Response) else as_matrix(name, given)
+    return given if isinstance(given, Response) else as_matrix(name, given)
 
 
 def _difference(context: Context, variation: Variation) -> Matrix:
@@ -166,14 +328,17 @@ def _difference(context: Context, variation: Variation) -> Matrix:
     if not isinstance(variation, dict):
         _check_fits(context.label, variation, nominal, nominal.reco_bins)
         return combined((1.0, _with_feed_in(variation, variation)), (-1.0, _with_feed_in(nominal, variation)))
-    bins = _datasets(context.label, variation, nominal.reco_bins)
     blocks = []
-    for number, (name, span) in enumerate(bins.slices.items()):
+    for name, span, exposure in _datasets(context, variation):
         block: Array = np.zeros((span.stop - span.start, nominal.shape[1]))
         if name in variation:
             own = variation[name]
-            _check_fits(f"{context.label}, for {name!r},", own, nominal, bins.parts[name])
-            exposure = 1.0 if nominal.exposures is None else nominal.exposures[number]
+            _check_fits(
+                f"{context.label}, for {name!r},",
+                own,
+                nominal,
+                _stacked(context.label, variation, nominal.reco_bins).parts[name],
+            )
             block = exposure * dense(_with_feed_in(own, own)) - dense(_with_feed_in(nominal, own))[span]
         blocks.append(block)
     return xp.concatenate(blocks)
@@ -204,15 +369,15 @@ def _check_fits(label: str, given: Response | Matrix, nominal: Response, reco: B
         )
 
 
-def _datasets(label: str, by_name: Mapping[str, object], bins: Binning) -> Stacked:
+def _datasets(context: Context, by_name: Mapping[str, object]) -> list[tuple[str, slice, Scalar]]:
+    """The name, the reco bins and the exposure of each."""
+    spans = _stacked(context.label, by_name, context.response.reco_bins).slices
+    exposures = context.response.exposures
+    return [(name, span, 1.0 if exposures is None else exposures[k]) for k, (name, span) in enumerate(spans.items())]
+
+
+def _stacked(label: str, by_name: Mapping[str, object], bins: Binning) -> Stacked:
     if not isinstance(bins, Stacked) or not set(by_name) <= set(bins.names):
         known = list(bins.names) if isinstance(bins, Stacked) else "none"
         raise InputError(f"{label} names the data sets {list(by_name)}, but the response has: {known}")
     return bins
-
-
-def _counts_difference(label: str, varied: CountsLike, nominal: Array, bins: Binning) -> Float[Array, " reco"]:
-    if isinstance(varied, Mapping):
-        stacked = _datasets(label, varied, bins)
-        varied = {name: varied.get(name, nominal[span]) for name, span in stacked.slices.items()}
-    return as_measured(label, varied, bins).counts - nominal

@@ -5,8 +5,9 @@ from __future__ import annotations
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, Float, Scalar, jit_for_users, ratio, xp
+from jaxunfold._core import Array, ArrayLike, Float, Scalar, diagonal, jit_for_users, ratio, xp
 from jaxunfold.model.systematics.priors import Normal, Uniform
+from jaxunfold.model.systematics.samples import noise_share
 
 # No simulation set changes a bin twentyfold, so real weights are never altered.
 SAFELY_POSITIVE = 0.05
@@ -35,8 +36,8 @@ def monomials(points: Array, degree: int) -> Array:
     return xp.stack([xp.ones(len(points)), *powers], axis=1)
 
 
-def fit_sets(points: Array, contents: Array, variances: Array, degree: int) -> Array:
-    """Coefficients of the polynomial through each bin of `contents[point, bin]`, scaled to 1 at zero.
+def fit_sets(points: Array, contents: Array, variances: Array, degree: int) -> tuple[Array, Array]:
+    """Coefficients of the polynomial through each bin of `contents[point, bin]`, scaled to 1 at zero; their variances.
 
     A bin that too few sets fill to determine its polynomial has no effect.
     """
@@ -46,23 +47,39 @@ def fit_sets(points: Array, contents: Array, variances: Array, degree: int) -> A
     event = ratio(variances.sum(axis=0), contents.sum(axis=0))
     precision = 1 / xp.where(variances > 0, variances, xp.where(event > 0, event**2, 1.0))
     normal = xp.einsum("pb,pi,pj->bij", precision, terms, terms)
-    fitted = xp.linalg.solve(normal, xp.einsum("pb,pi->bi", precision * contents, terms)[..., None])[..., 0]
+    inverse = xp.linalg.inv(normal)
+    fitted = xp.einsum("bij,pb,pj->ib", inverse, precision * contents, terms)
     known = (contents > 0).sum(axis=0) >= terms.shape[1]
-    return _relative(fitted.T / monomials(reach[None], degree).T, known, degree)
+    covariance = inverse * (event > 0)[:, None, None]
+    coefficients, noise = _relative(fitted, covariance, monomials(reach[None], degree)[0], known, degree)
+    # The sets may share their events.
+    pairs = zip(coefficients.reshape(-1, len(known)), noise.reshape(-1, len(known)), strict=True)
+    shares = xp.stack([noise_share(change, variance, 1.0 * known) for change, variance in pairs])
+    return coefficients, noise * shares.reshape(-1, degree, 1)
 
 
-def fit_events(sums: Array, events: Array, sampled: Normal | Uniform, nominal: Array, degree: int) -> Array:
-    """Coefficients, scaled to 1 at `nominal`, from events whose parameter was drawn from `sampled`.
+def fit_events(
+    sums: Array, squares: Array, events: Array, sampled: Normal | Uniform, nominal: Array
+) -> tuple[Array, Array]:
+    """Coefficients, scaled to 1 at `nominal`, from events whose parameter was drawn from `sampled`; their variances.
 
     `sums[term, bin]` adds up each event's weight times the powers of (parameter - nominal) / width.
-    Their expectation is the polynomial's overlap with those powers.
+    Their expectation is the polynomial's overlap with those powers. `squares` adds up the squared weights times
+    twice as many powers.
     """
+    degree = len(sums) - 1
+    powers = np.arange(degree + 1)
     z, weights = sampled.standard_nodes(degree + 1)
     terms = monomials((z + (sampled.centre - nominal) / sampled.width)[:, None], degree)
-    fitted = xp.linalg.solve((terms.T * weights) @ terms, sums)
-    return _relative(fitted / sampled.width ** np.arange(degree + 1)[:, None], events > 2 * degree, degree)
+    inverse = xp.linalg.inv((terms.T * weights) @ terms)
+    covariance = inverse @ xp.moveaxis(squares[powers[:, None] + powers], -1, 0) @ inverse
+    return _relative(inverse @ sums, covariance, sampled.width**powers, events > 2 * degree, degree)
 
 
-def _relative(fitted: Array, known: Array, degree: int) -> Array:
-    relative = xp.where(known & (fitted[0] > 0), ratio(fitted[1:], fitted[0]), 0.0)
-    return relative.reshape(-1, degree, fitted.shape[1])
+def _relative(fitted: Array, covariance: Array, units: Array, known: Array, degree: int) -> tuple[Array, Array]:
+    """`fitted[term, bin]` over its first term and its `units`, and their variances from `covariance[bin]`."""
+    scale = ratio(known & (fitted[0] > 0), fitted[0])
+    relative = fitted[1:] * scale
+    noise = diagonal(covariance).T[1:] - 2 * relative * covariance[:, 0, 1:].T + relative**2 * covariance[:, 0, 0]
+    shape = (-1, degree, len(known))
+    return (relative / units[1:, None]).reshape(shape), (noise * (scale / units[1:, None]) ** 2).reshape(shape)
