@@ -76,6 +76,9 @@ def strict_bounds(start: Unfolding, cells: Cells, inner: Binning) -> Estimate:
     contents = start.values @ ratio(shares, shares.sum(axis=1, keepdims=True))
     without_signal = _inputs(model.bare, cells, start.experiment, 0 * contents).shifts
     runs, widths = _falling(inner, len(contents)) if start.assume == "falling" else ([], None)
+    # A spectrum rises from an open first bin, so the cells of open bins are not held to fall.
+    if (sizes := model.response.true_bins.widths) is not None:
+        runs = [run[np.isfinite(sizes) @ cells.to_true[:, run] > 0.5] for run in runs]
     report = np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, len(contents) - inner.size)))
     signed = model.likelihood.signed
     for _ in range(MOST_ROUNDS):
