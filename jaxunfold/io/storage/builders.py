@@ -12,6 +12,8 @@ from jaxunfold.detector import GeneratedPowerLaw, Response
 from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, IncompleteModel, Missing, RecordedFit
 from jaxunfold.methods.unfold.linear import LinearModel
 from jaxunfold.model import Model, Nuisance, ShapedSplines, ShapeLike
+from jaxunfold.model.systematics.built_in import built_in_systematics
+from jaxunfold.model.systematics.nuisances import Nuisances
 from jaxunfold.results import Fit, Record
 
 
@@ -60,6 +62,10 @@ def model(response: Response, labels: tuple[Nuisance, ...], **arguments: Any) ->
         least = np.finfo(float).tiny * np.isin(outside.names, list(set(names) - systematic_names))
         given = replace(response, outside=replace(outside, uncertainty=np.maximum(outside.uncertainty, least)))
     built = replace((LinearModel if "design" in arguments else Model)(given, **arguments), response=response)
+    if built.nuisance_names != names:
+        # Earlier versions had no nuisances for open bins.
+        own = [each for each in built_in_systematics(given, not built.is_linear) if each.name in names]
+        built = replace(built, sources=Nuisances.of([*built.systematics, *own], given, built.backgrounds))
     if built.nuisance_names != names:
         raise InputError(f"a model has the nuisances {names}, but its parts make {built.nuisance_names}")
     return built
