@@ -14,7 +14,7 @@ from jaxunfold.detector.binning import (
     is_logarithmic,
     subdivide,
 )
-from jaxunfold.detector.binning.edges import range_label, scaled
+from jaxunfold.detector.binning.edges import range_label, scaled, unscaled
 from jaxunfold.detector.binning.merged import MergedGrid
 from jaxunfold.detector.binning.tree import TreeBinning
 from jaxunfold.detector.columns import Events, as_column

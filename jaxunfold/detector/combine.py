@@ -21,11 +21,11 @@ def join_datasets(responses: Mapping[str, ResponseParts], exposures: Mapping[str
     given: list[ArrayLike] = [1.0] * len(parts) if exposures is None else reco_bins.in_order("exposures", exposures)
     factors = xp.stack([as_floats("exposures", factor, (), positive=True) for factor in given])
     joined = _below_each_other(parts, factors, true_bins, reco_bins)
-    fine_bins = _fine_bins(parts, factors, joined.simulated)
-    if fine_bins is None:
+    leader = _leading_fine(parts, factors, joined.simulated)
+    if leader is None:
         return joined
-    fines = [_on_bins(part.fine or replace(part, true_bins=true_bins), fine_bins) for part in parts]
-    return replace(joined, fine=_below_each_other(fines, factors, fine_bins, reco_bins))
+    fines = [_on_bins_of(leader, part.fine or replace(part, true_bins=true_bins)) for part in parts]
+    return replace(joined, fine=_below_each_other(fines, factors, leader.true_bins, reco_bins))
 
 
 def _below_each_other(
@@ -58,26 +58,28 @@ def _below_each_other(
     )
 
 
-def _fine_bins(parts: Sequence[ResponseParts], factors: Array, simulated: Array | None) -> Binning | None:
-    """Those of the data set that expects the most events, among those that have any."""
-    found = [(part.fine.true_bins, k) for k, part in enumerate(parts) if part.fine is not None]
+def _leading_fine(parts: Sequence[ResponseParts], factors: Array, simulated: Array | None) -> ResponseParts | None:
+    """The fine response of the data set that expects the most events, among those that have any."""
+    found = [(part.fine, k) for k, part in enumerate(parts) if part.fine is not None]
     if not found:
         return None
     if is_traced(parts):
-        return found[0][0] if len(found) == len(parts) and all(found[0][0].matches(b) for b, _ in found) else None
+        first = found[0][0]
+        return first if all(p.fine and first.true_bins.matches(p.fine.true_bins) for p in parts) else None
     spectrum = np.ones(parts[0].true_bins.size) if simulated is None else simulated
     events = [(part.matrix @ spectrum).sum() for part in parts] * (np.ones(1) if is_traced(factors) else factors)
     return max(found, key=lambda pair: events[pair[1]])[0]
 
 
-def _on_bins(part: ResponseParts, bins: Binning) -> ResponseParts:
+def _on_bins_of(leader: ResponseParts, part: ResponseParts) -> ResponseParts:
     """The response on other true bins of the same range. A bin that is split hands its column to all its parts."""
+    bins = leader.true_bins
     if bins.matches(part.true_bins):
         return part
     old = part.true_bins.in_units_of(bins)
     # A bin that the simulation left empty keeps its column too.
     spectrum = np.ones(old.size) if part.simulated is None else np.maximum(part.simulated, TINY)
-    shares = bins.overlap(old) if part.simulated is None else old.shares_in(bins, part.simulated)
+    shares = old.shares_in(bins, spectrum if part.simulated is None else part.simulated, leader.simulated)
     totals = shares @ spectrum
     weights = shares.data * ratio(spectrum[shares.columns], totals[shares.rows])
     means = replace(shares, data=weights)

@@ -97,15 +97,15 @@ GeneratedLike: TypeAlias = CountsLike | GeneratedPowerLaw
 
 
 class Generated(NamedTuple):
-    """The `totals` per true bin, and a function that gives their sums on finer bins."""
+    """The `totals` per true bin, and a function that gives their sums on finer bins; see `Binning.shares_in`."""
 
     totals: Totals
-    in_parts: Callable[[Binning], Float[Array, " part"]]
+    in_parts: Callable[[Binning, Array], Float[Array, " part"]]
 
     @classmethod
     def smooth(cls, bins: Binning, totals: Totals) -> Generated:
         """Totals of which nothing is known inside their bins."""
-        return cls(totals, lambda fine: bins.shares_in(fine, totals.sums) @ totals.sums)
+        return cls(totals, lambda fine, like: bins.shares_in(fine, totals.sums, like) @ totals.sums)
 
 
 def as_generated(given: GeneratedLike, selected: Totals, bins: Binning, *, weighted: bool) -> Generated:
@@ -117,7 +117,8 @@ def as_generated(given: GeneratedLike, selected: Totals, bins: Binning, *, weigh
                 "them as `weights`, or pass them as `reco_weights` if they correct the efficiency"
             )
         # These are expected numbers, which do not fluctuate with the selected events.
-        generated = Generated(Totals(given.totals(bins), None), given.totals)
+        totals = given.totals
+        generated = Generated(Totals(totals(bins), None), lambda fine, _: totals(fine))
     else:
         own_bins = None
         if is_histogram(given):

@@ -24,6 +24,10 @@ from jaxunfold.detector.tally import LEAST_EVENTS, MAX_FINE_BINS, MAX_FINE_CELLS
 _MOST_QUARTERED = 256
 # Negative cells are set to zero, which may shift no more than this share of a part's events.
 _MOST_NEGATIVE = 0.02
+# So many cuts reach six widths of its neighbour into an open bin.
+_MOST_CUTS = 7
+# Each of its parts has at least this share of its efficiency.
+_LEAST_SEEN = 0.25
 
 
 class Origins:
@@ -34,7 +38,7 @@ class Origins:
         self.subdivision = None
         self._surroundings = None
         if isinstance(bins, Boxes) and _is_subdivided(bins, reco):
-            self.subdivision = Subdivision(bins, fine_ways(bins, reco))
+            self.subdivision = Subdivision(bins, reco)
             surroundings = Surroundings(bins, self.subdivision.ways)
             self._surroundings = surroundings if surroundings.fits(reco) else None
         self.fine = bins if self.subdivision is None else self.subdivision.finest
@@ -108,22 +112,38 @@ def fine_ways(bins: Boxes, reco: int) -> int:
     """Into how many parts each true bin is split along each axis for a response's `.fine`: 4, 2 or 1."""
     if is_traced(bins):
         return 1
-    room = min(MAX_FINE_BINS, MAX_FINE_CELLS // reco)
+    room = _room(reco)
     if bins.size * 4**bins.ndim <= (room if bins.ndim == 1 else min(room, _MOST_QUARTERED)):
         return 4
     return 2 if bins.size * 2**bins.ndim <= room else 1
 
 
+def open_reach(bins: Boxes, ways: int, reco: int) -> int:
+    """How far open bins are split for a response's `.fine`: see `subdivide`."""
+    cuts = range(_MOST_CUTS * np.isinf(bins.ends).any(), 0, -1)
+    return next((reach for reach in cuts if bins.subdivided(ways, reach).size <= _room(reco)), 0)
+
+
+def _room(reco: int) -> int:
+    return min(MAX_FINE_BINS, MAX_FINE_CELLS // reco)
+
+
 class Subdivision:
     """The `finest` parts of some `bins`, and the way from events tallied in those to a fine response."""
 
-    def __init__(self, bins: Boxes, ways: int):
+    def __init__(self, bins: Boxes, reco: int):
         self.bins = bins
-        self.ways = ways
-        self.finest = bins.subdivided(ways)
+        self.ways = ways = fine_ways(bins, reco)
+        reach = open_reach(bins, ways, reco)
+        self.finest = bins.subdivided(ways, reach)
         self.parents = bins.parents(self.finest)
         # The part that each of the finest belongs to, from the coarsest split to the finest.
-        self._levels = [bins.subdivided(level).parents(self.finest) for level in (2, 4) if level <= ways]
+        self._levels = [
+            bins.subdivided(level, cuts).parents(self.finest)
+            for cuts in range(reach + 1)
+            for level in (2, 4)
+            if level <= ways
+        ]
 
     def refined(self, events: Tally, generated: Generated | None) -> tuple[Tally, Totals, Boxes] | None:
         """The events and their totals on bins that are split as far as the events allow; None if none is.
@@ -134,25 +154,40 @@ class Subdivision:
         pools = self.parents
         for groups in self._levels:
             thin = ~_well_filled(events.merged(groups, int(groups.max()) + 1))[groups]
+            thin |= self._hardly_seen(events, groups)
             pools = np.where(np.bincount(self.parents, thin)[self.parents] > 0, pools, groups + pools.max() + 1)
         _, firsts, pools = np.unique(pools, return_index=True, return_inverse=True)
         if len(firsts) == self.bins.size:
             return None
         fine = self.finest.separating(pools)
         pool_of = np.zeros(fine.size, int)
-        pool_of[fine.parents(self.finest)] = pools
+        homes = fine.parents(self.finest)
+        pool_of[homes] = pools
         pooled = events.merged(pools, len(firsts))
         totals = pooled.totals()
         parents = self.parents[firsts]
         shares: Array = np.ones(fine.size)
         if generated is not None or fine.size > len(firsts):
             coarse = totals.mapped(lambda part: add_at(parents, part, self.bins.size))
-            amounts = (generated or Generated.smooth(self.bins, coarse)).in_parts(fine)
+            # Inside an open bin nothing is smooth enough to guess: its parts follow their events, or one each.
+            assert totals.squares is not None
+            one = ratio(totals.squares, totals.sums)[pool_of]
+            like = np.maximum(np.bincount(homes, events.totals().sums), one)
+            amounts = (generated or Generated.smooth(self.bins, coarse)).in_parts(fine, like)
             shares = shares_of(pool_of, amounts)
             if generated is not None:
                 totals = _with_lost_events(totals, add_at(pool_of, amounts, len(firsts)), parents, generated.totals)
         split = pooled.mapped(lambda part: dense(part)[:, pool_of] * shares)
         return split, totals.mapped(lambda part: part[pool_of] * shares), fine
+
+    def _hardly_seen(self, events: Tally, groups: Int[np.ndarray, " part"]) -> Bool[Array, " part"]:
+        """The groups of an open bin that lie beyond the reco range. A cell there would be free without bound."""
+        sums = dense(events.sums)
+        own, whole = (
+            ratio(np.bincount(k, sums[1:].sum(axis=0)), np.bincount(k, sums.sum(axis=0)))[k]
+            for k in (groups, self.parents)
+        )
+        return np.isinf(self.bins.widths)[self.parents] & (own < _LEAST_SEEN * whole)
 
 
 def _well_filled(events: Tally) -> Bool[Array, " part"]:

@@ -11,7 +11,7 @@ from jaxunfold.detector.binning import BinsLike, Boxes, Grid, Slices, as_binning
 from jaxunfold.detector.binning.edges import snapped
 from jaxunfold.detector.measured import CountsLike, as_values
 from jaxunfold.detector.migrations import normalise
-from jaxunfold.detector.origins import fine_ways
+from jaxunfold.detector.origins import fine_ways, open_reach
 from jaxunfold.detector.outside import FAKES, OUTSIDE_UNCERTAINTY, FeedIn, Outside, Surroundings, gather_shells
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.detector.tally import MAX_FINE_BINS, Tally, Totals
@@ -62,7 +62,7 @@ def rebin(response: ResponseParts, true_bins: BinsLike, spectrum: CountsLike | N
         parts = normalise(migrations.merged(groups, new.size).beside(beyond), kept, new, source.reco_bins, feed_in)
         return replace(parts, exposures=source.exposures, probabilities=parts.probabilities and source.probabilities)
 
-    fine = _fine_bins(old, bins, inside, ways)
+    fine = _fine_bins(old, bins, inside, ways, source.reco_bins.size)
     return replace(merged(bins), fine=merged(fine) if fine.size > bins.size else None)
 
 
@@ -118,7 +118,7 @@ def _uncertainties(names: tuple[str, ...], old: Outside | None) -> Float[Array, 
     return xp.array([known.get(name, usual) for name in names])
 
 
-def _fine_bins(old: Boxes, bins: Boxes, inside: Bool[np.ndarray, " old"], ways: int) -> Boxes:
+def _fine_bins(old: Boxes, bins: Boxes, inside: Bool[np.ndarray, " old"], ways: int, reco: int) -> Boxes:
     """The old bins that lie `inside` the new ones or, where they are too many, about `ways` to a bin and axis."""
     if inside.sum() > MAX_FINE_BINS:
         if not (isinstance(old, Grid) and isinstance(bins, Grid)):
@@ -128,7 +128,7 @@ def _fine_bins(old: Boxes, bins: Boxes, inside: Bool[np.ndarray, " old"], ways: 
         def some_old(edges: Array, axis: int) -> Array:
             return np.unique(axes[axis][np.searchsorted(axes[axis], snapped(edges, axes[axis]))])
 
-        return bins.subdivided(ways).with_edges(some_old)
+        return bins.subdivided(ways, open_reach(bins, ways, reco)).with_edges(some_old)
     if isinstance(old, Grid) and isinstance(bins, Grid):
         return old.with_edges(lambda edges, axis: edges[(edges >= bins.axes[axis][0]) & (edges <= bins.axes[axis][-1])])
     (outer,), inner = old.runs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jaxunfold._core import TINY, Array, Float, Int, dense, memoized, ratio
-from jaxunfold.detector import Binning, Response
+from jaxunfold.detector import Binning, Response, scaled, unscaled
 from jaxunfold.methods.unfold.geometry import Geometry
 from jaxunfold.model import Model
 
@@ -35,8 +35,11 @@ def refined(response: Response, truth: Float[Array, " true"]) -> Float[Array, " 
     shares = parts.volumes if fine.simulated is None else fine.simulated
     shares = np.where(np.bincount(groups, shares)[groups] > 0, shares, 1.0)
     slope = coarse.limited_slopes(np.log(np.maximum(truth, TINY) / np.bincount(groups, shares))).clip(-10, 10)
-    offsets = (parts.middles - coarse.middles[groups]) / coarse.widths[groups]
-    shares = shares * np.exp((slope[groups] * offsets).sum(axis=1))
+    # The parts of an open bin can make an axis look logarithmic that is not.
+    middles = scaled(unscaled(parts.middles, parts.logarithmic), coarse.logarithmic[groups])
+    middles = np.where(parts.logarithmic == coarse.logarithmic[groups], parts.middles, middles)
+    offsets = (middles - coarse.middles[groups]) / coarse.widths[groups]
+    shares = shares * np.exp((slope[groups] * offsets).sum(axis=1).clip(-20, 20))
     return truth[groups] * ratio(shares, np.bincount(groups, shares)[groups])
 
 

@@ -186,3 +186,31 @@ def test_joined_species_keep_fine_bins_and_shells():
     shells = joined.fine.outside.shells
     assert [joined.outside.names[row].split()[0] for row in shells.row] == [["", *species][k] for k in shells.part]
     np.testing.assert_array_equal(shells.positions[shells.part == 1, :1], line.outside.shells.positions)
+
+
+@pytest.mark.parametrize(
+    "bins",
+    [
+        ju.Grid([-np.inf, 0, 1, 2, np.inf]),
+        ju.Grid([0, 1, 2, np.inf], [-np.inf, 0, 1, 2]),
+        ju.Slices([0, 1, 2, np.inf], [[0, 1, 2, np.inf], [-np.inf, 0, 1, 2], [0, 1, 3]]),
+    ],
+    ids=["one axis", "grid", "slices"],
+)
+def test_open_bins_have_fine_bins(bins):
+    response = build(bins)
+    is_open = np.isinf(bins.widths)
+    joined = ju.Response.join_datasets({"a": build(bins, 300), "b": response}, {"a": 1, "b": 2})
+    for each in response, response.rebin(bins), joined:
+        members = dense(bins.overlap(each.fine.true_bins))
+        assert (members @ np.isfinite(each.fine.true_bins.widths))[is_open].min() > 0
+        np.testing.assert_allclose(members @ each.fine.simulated, each.simulated)
+    selected = build(bins, selected_only=True).fine
+    np.testing.assert_allclose(selected.efficiency @ selected.simulated, response.efficiency @ response.simulated)
+    # The slope inside them moves events, and makes none.
+    every = np.linspace(-4, 12, 5).repeat(bins.ndim).reshape(5, -1).T
+    true = np.random.default_rng(0).exponential(1, (20_000, bins.ndim)) - 0.4
+    model = ju.Model(ju.Response.from_events(true, np.minimum(true, 11), bins, list(every)))
+    slopes = {name: 1.0 for name in model.nuisance_names if name.endswith("slope")}
+    nominal, steeper = (model.fold(model.response.simulated, xi) for xi in (None, slopes))
+    assert steeper.sum() == pytest.approx(nominal.sum(), rel=1e-4) and abs(steeper - nominal).max() > 10

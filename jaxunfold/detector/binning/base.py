@@ -102,8 +102,11 @@ class Binning(Pytree):
             raise self._no_overlap(other)
         return Sparse.identity(self.size)
 
-    def shares_in(self, other: Binning, totals: Float[Array, " bin"]) -> Float[Sparse, "other_bin bin"]:
-        """`other.overlap(self)`, but as shares of a smooth spectrum that has these `totals`."""
+    def shares_in(self, other: Binning, totals: Array, like: Array | None = None) -> Float[Sparse, "other_bin bin"]:
+        """`other.overlap(self)`, but as shares of a smooth spectrum that has these `totals`.
+
+        An open bin is shared out `like` a spectrum in the `other` bins, or else equally.
+        """
         return other.overlap(self)
 
     def in_units_of(self, other: Binning) -> Binning:

@@ -105,22 +105,28 @@ def midpoints(edges: Float[Array, " edge"]) -> Float[Array, " bin"]:
     return unscaled(u[1:] / 2 + u[:-1] / 2, logarithmic)
 
 
-def parts_per_bin(edges: Float[Array, " edge"], ways: int) -> Int[np.ndarray, " bin"]:
+def parts_per_bin(edges: Float[Array, " edge"], ways: int, reach: int = 0) -> Int[np.ndarray, " bin"]:
     """Into how many parts `subdivide` splits each bin. Traced edges are taken to have no open bin."""
     if is_traced(edges):
         return np.full(len(edges) - 1, ways)
-    return np.where(np.isinf(edges[1:]) | np.isinf(edges[:-1]), 1, ways)
+    return np.where(np.isinf(np.diff(edges)), 1 + reach * ways // 4, ways)
 
 
-def subdivide(edges: Float[Array, " edge"], ways: int) -> Float[Array, " fine_edge"]:
-    """Edges that split each bin but the open ones equally, in ln x where the edges are logarithmic."""
-    parts = parts_per_bin(edges, ways)
+def subdivide(edges: Float[Array, " edge"], ways: int, reach: int = 0) -> Float[Array, " fine_edge"]:
+    """Edges that split each bin equally, in ln x where the edges are logarithmic.
+
+    An open bin is cut 0.6 (4^t - 1) widths of its neighbour from its edge, for t = 1 / ways, 2 / ways, ... up to
+    `reach` / 4. So its first part is about as wide as the neighbour's, and the others grow.
+    """
+    parts = parts_per_bin(edges, ways, reach)
     bins = np.repeat(np.arange(len(parts)), parts)
-    share = (np.arange(len(bins)) - (np.cumsum(parts) - parts)[bins]) / ways
+    steps = np.arange(len(bins)) - (np.cumsum(parts) - parts)[bins]
+    share = xp.where(edges[bins + 1] == np.inf, 0.6 * (4 ** (steps / ways) - 1), steps / ways)
+    share = xp.where(edges[bins] == -np.inf, 1 - 0.6 * (4 ** ((parts[bins] - steps) / ways) - 1), share)
     logarithmic = is_logarithmic(edges)
     u = scaled(finite_edges(edges), logarithmic)
     inner = unscaled(u[bins] * (1 - share) + u[bins + 1] * share, logarithmic)
-    return xp.append(xp.where(share == 0, edges[bins], inner), edges[-1])
+    return xp.append(xp.where(steps == 0, edges[bins], inner), edges[-1])
 
 
 def snapped(edges: Float[Array, " edge"], known: Float[Array, " known"]) -> Float[np.ndarray, " edge"]:
@@ -133,8 +139,10 @@ def snapped(edges: Float[Array, " edge"], known: Float[Array, " known"]) -> Floa
     return np.where(is_near, known[near], edges)
 
 
-def overlap(edges: Float[Array, " edge"], other: Float[Array, " other_edge"]) -> Float[Sparse, "bin other_bin"]:
-    """`Binning.overlap` along one axis."""
+def overlap(
+    edges: Float[Array, " edge"], other: Float[Array, " other_edge"], cut_open: bool = False
+) -> Float[Sparse, "bin other_bin"]:
+    """`Binning.overlap` along one axis. With `cut_open`, each piece of an open bin has the share 1."""
     edges = snapped(edges, other)
     if edges[0] < other[0] or edges[-1] > other[-1]:
         raise InputError(
@@ -145,13 +153,14 @@ def overlap(edges: Float[Array, " edge"], other: Float[Array, " other_edge"]) ->
     rows = np.searchsorted(edges, cuts[:-1], side="right") - 1
     columns = np.searchsorted(other, cuts[:-1], side="right") - 1
     whole = (cuts[:-1] == other[columns]) & (cuts[1:] == other[columns + 1])
-    if (cut_open := ~whole & np.isinf(np.diff(other))[columns]).any():
-        low, high = other[columns[cut_open][0] + np.arange(2)]
+    is_open = np.isinf(np.diff(other))[columns]
+    if not cut_open and (pieces := ~whole & is_open).any():
+        low, high = other[columns[pieces][0] + np.arange(2)]
         raise InputError(f"the bins have an edge inside the open bin {range_label(low, high)}, which cannot be split")
     logarithmic = is_logarithmic(other)
     finite = finite_edges(other)
     lengths = np.diff(scaled(np.clip(cuts, finite[0], finite[-1]), logarithmic))
-    shares = np.where(whole, 1.0, lengths / np.diff(scaled(finite, logarithmic))[columns])
+    shares = np.where(whole | is_open, 1.0, lengths / np.diff(scaled(finite, logarithmic))[columns])
     return Sparse(shares, rows, columns, (len(edges) - 1, len(other) - 1))
 
 

@@ -62,7 +62,8 @@ class Boxes(Binning):
         """The nearest bin of each event, and the first side that it lies beyond or else -1."""
 
     @abc.abstractmethod
-    def subdivided(self, ways: int) -> Boxes: ...
+    def subdivided(self, ways: int, reach: int = 0) -> Boxes:
+        """With a `reach`, open bins are split too: see `subdivide`."""
 
     @abc.abstractmethod
     def split(self, totals: Float[np.ndarray, " bin"], ways: int) -> Float[np.ndarray, " part"]:
@@ -147,28 +148,31 @@ class Boxes(Binning):
 
         return replace(self.with_edges(converted), units=other.axis_units)
 
-    def overlap(self, other: Binning) -> Float[Sparse, "bin other_bin"]:
+    def overlap(self, other: Binning, cut_open: bool = False) -> Float[Sparse, "bin other_bin"]:
         if not isinstance(other, Boxes) or other.ndim != self.ndim:
             raise self._no_overlap(other)
         own = self.in_units_of(other)
         if is_traced(own, other):
             return _traced_overlap(own, other)
+        on_axis = functools.partial(overlap, cut_open=cut_open)
         if isinstance(own, Grid) and isinstance(other, Grid):
-            return functools.reduce(kronecker, map(overlap, own.axes, other.axes))
+            return functools.reduce(kronecker, map(on_axis, own.axes, other.axes))
         (own_outer,), own_inner = own.runs
         (outer,), inner = other.runs
-        across = overlap(own_outer, outer)
-        along = [overlap(own_inner[i], inner[j]) for i, j in zip(across.rows, across.columns, strict=True)]
+        across = on_axis(own_outer, outer)
+        along = [on_axis(own_inner[i], inner[j]) for i, j in zip(across.rows, across.columns, strict=True)]
         return blocks(across, along, *([len(edges) - 1 for edges in run] for run in (own_inner, inner)))
 
-    def shares_in(self, other: Binning, totals: Float[Array, " bin"]) -> Float[Sparse, "other_bin bin"]:
+    def shares_in(self, other: Binning, totals: Array, like: Array | None = None) -> Float[Sparse, "other_bin bin"]:
         ways = 4 if self.size * 4**self.ndim <= _MOST_PARTS else 1
         parts = self.subdivided(ways)
         parents = self.parents(parts)
         shares = shares_of(parents, self.split(np.asarray(totals), ways))
-        inside = other.overlap(parts)
-        shape = (other.size, self.size)
-        return Sparse(inside.data * shares[inside.columns], inside.rows, parents[inside.columns], shape)
+        inside = other.overlap(parts, True) if isinstance(other, Boxes) else other.overlap(parts)
+        # Only the pieces of an open bin add up to more than the whole.
+        pieces = shares_of(np.asarray(inside.columns), inside.data * (1.0 if like is None else like[inside.rows]))
+        data = np.where(inside.sum(axis=0)[inside.columns] > 1 + ROUNDING, pieces, inside.data)
+        return Sparse(data * shares[inside.columns], inside.rows, parents[inside.columns], (other.size, self.size))
 
     def _finish(self, labels: Names, units: Sequence[str | None]) -> None:
         """The end of a constructor, once the edges are set."""
@@ -239,8 +243,8 @@ class Grid(Boxes):
     def with_edges(self, function: Callable[[Array, int], Array]) -> Self:
         return replace(self, axes=tuple(map(function, self.axes, range(self.ndim))))
 
-    def subdivided(self, ways: int) -> Grid:
-        return Grid(*(subdivide(edges, ways) for edges in self.axes), labels=self.labels, units=self.units)
+    def subdivided(self, ways: int, reach: int = 0) -> Grid:
+        return Grid(*(subdivide(edges, ways, reach) for edges in self.axes), labels=self.labels, units=self.units)
 
     def split(self, totals: Float[np.ndarray, " bin"], ways: int) -> Float[np.ndarray, " part"]:
         totals = totals.reshape(self.shape)

@@ -84,10 +84,10 @@ class Slices(Boxes):
     def with_edges(self, function: Callable[[Array, int], Array]) -> Self:
         return replace(self, outer=function(self.outer, 0), inner=tuple(function(edges, 1) for edges in self.inner))
 
-    def subdivided(self, ways: int) -> Slices:
-        copies = parts_per_bin(self.outer, ways)
-        inner = [[subdivide(edges, ways)] * count for edges, count in zip(self.inner, copies, strict=True)]
-        return Slices(subdivide(self.outer, ways), list(itertools.chain(*inner)), self.labels, units=self.units)
+    def subdivided(self, ways: int, reach: int = 0) -> Slices:
+        copies = parts_per_bin(self.outer, ways, reach)
+        inner = [[subdivide(edges, ways, reach)] * count for edges, count in zip(self.inner, copies, strict=True)]
+        return Slices(subdivide(self.outer, ways, reach), list(itertools.chain(*inner)), self.labels, units=self.units)
 
     def split(self, totals: Float[np.ndarray, " bin"], ways: int) -> Float[np.ndarray, " part"]:
         edges = [finite_edges(subdivide(inner, ways)) for inner in self.inner]

@@ -99,6 +99,16 @@ class Stacked(Binning):
         overlaps = [part.overlap(other.parts[name]) for name, part in self.parts.items()]
         return blocks(pattern, overlaps, *([part.size for part in each.binnings] for each in (self, other)))
 
+    def shares_in(self, other: Binning, totals: Array, like: Array | None = None) -> Float[Sparse, "other_bin bin"]:
+        if not isinstance(other, Stacked) or other.names != self.names:
+            return other.overlap(self)
+        shares = [
+            part.shares_in(other.parts[name], totals[self.slices[name]], like if like is None else like[span])
+            for part, (name, span) in zip(self.binnings, other.slices.items(), strict=True)
+        ]
+        sizes = ([part.size for part in each.binnings] for each in (other, self))
+        return blocks(entries(np.eye(len(shares))), shares, *sizes)
+
     def in_units_of(self, other: Binning) -> Stacked:
         if len(other.species) != len(self.binnings):
             return self

@@ -86,3 +86,24 @@ def test_an_alternative_response_carries_over_to_the_fine_bins(events):
     # but moves a little of that between neighbours.
     np.testing.assert_allclose(result.shifts["losses"].sum() / result.values.sum(), 0.05, rtol=0.01)
     np.testing.assert_allclose(np.diag(result.breakdown()["losses"]) ** 0.5 / result.values, 0.05, rtol=0.07)
+
+
+OPEN_EDGES, OPEN_RECO = np.r_[0:6, np.inf], np.r_[np.linspace(-1, 8, 24), np.inf]
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["last", "first"])
+def test_an_open_bin_may_have_a_harder_tail_than_the_simulation(sign):
+    edges, reco = np.sort(sign * OPEN_EDGES), np.sort(sign * OPEN_RECO)
+    random = np.random.default_rng(0)
+    true = random.exponential(1.5, 2_000_000)
+    response = ju.Response.from_events(sign * true, sign * random.normal(true, 0.5), edges, reco)
+    x = np.arange(0.005, 60, 0.01)
+    events = 2000 * np.exp(-np.minimum(x, 5) / 1.5 - np.maximum(x - 5, 0) / 3)
+    counts, truth = trials.smeared(reco, sign * x, 0.5) @ events, np.histogram(sign * x, edges, weights=events)[0]
+    for result in ju.unfold(response, counts), ju.fit(ju.Model(response), counts):
+        np.testing.assert_allclose(result.values, truth, rtol=0.015)
+        assert (result.errors < 0.05 * truth).all()
+    matrix = ju.Response(response.matrix, edges, reco, response.simulated)
+    assert (abs(np.linalg.lstsq(matrix.matrix, counts)[0] / truth - 1) > 0.1).any()
+    result = ju.fit(ju.Model(matrix), counts)
+    assert (abs(result.values - truth) < 2 * result.errors).all()
