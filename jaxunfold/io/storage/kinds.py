@@ -210,7 +210,7 @@ _TABLE = [
         LinearModel,
         "response likelihood background systematics nuisances=sources.labels assume bins=reported_bins design",
         builders.model,
-        caches="backgrounds dataset_sizes regularizer spectrum hessian_free",
+        caches="backgrounds dataset_sizes regularizer spectrum hessian_free groups",
         rank=2,
     ),
     Kind(

@@ -107,7 +107,7 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
     xi = model.sources.centres + model.sources.widths * held
     matrix = cell_matrix(model, cells, xi)
     background = model.smear(jnp.zeros(len(cells.to_true)), xi)
-    objective = Pilot.of(misfit, cells, matrix, background)
+    objective = Pilot.of(misfit, cells, model.merged(matrix), background)
     amplitudes, status, _ = minimum(objective, jnp.zeros(objective.modes.shape[1]))
     pilot = objective.spectrum(amplitudes)
     pilot_counts = jnp.maximum(matrix @ pilot + background, 0.0)
@@ -115,9 +115,14 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
     inside = _inside_bins(cells, pilot, amplitudes)
     weighted_inside = model.signal_weights(xi) * inside
     least_variance = misfit.dispersion**2 * _one_count(model, cells)
-    excess, weights = normal_counts(misfit, pilot_counts, least_variance)
+    excess, weights = normal_counts(model, misfit, pilot_counts, least_variance)
     residual = excess - (matrix @ pilot + background + cells.inside_share[0] * weighted_inside)
-    prior = Affine(pilot, plan.prior.modes(cells, pilot, Sensitivity.of(matrix, residual, _variance_bound(weights))))
+    prior = Affine(
+        pilot,
+        plan.prior.modes(
+            cells, pilot, Sensitivity.of(model.merged(matrix), model.merged(residual), _variance_bound(weights))
+        ),
+    )
 
     in_counts = prior.through(cells.detail)
     shares = jnp.maximum(cells.report, 0.0) * (pilot + TINY * cells.reference / cells.reference.max())

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 
+import numpy as np
+import itertools
 from jaxunfold._core import (
     TINY,
     Array,
     Bool,
     Float,
+    Int,
     add_diagonal,
     diagonal,
     diagonal_of,
@@ -21,6 +25,7 @@ from jaxunfold._core import (
     memoized,
     name_bins,
     outer,
+    ratio,
     replace,
     warn,
     weigh,
@@ -49,6 +54,10 @@ from jaxunfold.results import (
     same_sign_shifts_of,
 )
 from jaxunfold.solver.newton import Status
+
+# Reco bins are merged until they hold so many effective simulated events. With n, a fit that the background weights
+# comes out low by 1 / n; with none, it loses the bin's counts.
+LEAST_SIMULATED = 20.0
 
 
 class Affine(NamedTuple):
@@ -93,11 +102,15 @@ class Design(NamedTuple):
 
 
 class LinearModel(Model):
-    """The model of `unfold`. Once it has a `design`, `fit` unfolds any counts with that same prior."""
+    """The model of `unfold`. Once it has a `design`, `fit` unfolds any counts with that same prior.
+
+    `groups` numbers the runs of reco bins that it merges, since the simulation has few events in each; or is None.
+    """
 
     reported_bins: Binning
     assume: str = eqx.field(static=True)
     design: Design
+    groups: Int[Array, " reco"] | None
 
     is_linear: ClassVar[bool] = True
 
@@ -118,6 +131,7 @@ class LinearModel(Model):
             return cells.matrix * cells.reference
 
         self._set_folding(response, likelihood, background, systematics, columns)
+        self.groups = None if likelihood.signed else _groups(response, self.dataset_sizes, super()._unfed)
         self.regularizer = None
         self.spectrum = BINS
         self.hessian_free = False
@@ -129,6 +143,18 @@ class LinearModel(Model):
     def bare(self) -> LinearModel:
         return replace(super().bare, reported_bins=None, assume="")
 
+    @memoized
+    def _unfed(self) -> Array | None:
+        unfed = super()._unfed
+        return unfed if unfed is None or self.groups is None else np.bincount(self.groups, ~unfed)[self.groups] == 0
+
+    def merged(self, rows: Float[Array, "reco ..."]) -> Float[Array, "reco ..."]:
+        """With each group's mean in all of its bins. A gain made of such rows sees only the group's sum."""
+        if self.groups is None:
+            return rows
+        sums, sizes = (jax.ops.segment_sum(each, self.groups, len(rows)) for each in (rows, jnp.ones_like(rows)))
+        return ratio(sums, sizes)[self.groups]
+
     @property
     def bins(self) -> Binning:
         return self.reported_bins
@@ -139,6 +165,30 @@ class LinearModel(Model):
 
     def summary(self) -> dict[str, str]:
         return super().summary() | {"spectrum": f"linear, in {self.size} modes", "regularizer": "the prior of unfold"}
+
+
+def _groups(response: Response, sizes: tuple[int, ...], unfed: Array | None) -> Int[np.ndarray, " reco"] | None:
+    """No group is longer than a true bin's share of its data set, but for bins that nothing else would fill."""
+    if response.variance is None or response.simulated is None or is_traced(response):
+        return None
+    signal, variance = response.signal(response.simulated), response.signal_variance(response.simulated)
+    assert variance is not None
+    is_unfed = np.zeros(len(signal), bool) if unfed is None else unfed
+    rows = zip(signal.tolist(), variance.tolist(), is_unfed.tolist(), strict=True)
+    groups: list[int] = []
+    for size in sizes:
+        # Of the group that is being filled. A data set starts with none.
+        length, total, squares, all_unfed = 0, 0.0, 0.0, False
+        longest = size // response.shape[1] * variance[len(groups) : len(groups) + size].any()
+        for own, own_squares, own_unfed in itertools.islice(rows, size):
+            events = total**2 / squares if squares else 0.0
+            # Beside a bin of very many events, an empty one is taken to be empty in nature too.
+            adopts = all_unfed or (own_unfed and 0 < events < LEAST_SIMULATED**2)
+            if not (adopts or (0 < length < longest and events < LEAST_SIMULATED)):
+                length, total, squares, all_unfed = 0, 0.0, 0.0, True
+            groups.append(len(groups) - length)
+            length, total, squares, all_unfed = length + 1, total + own, squares + own_squares, all_unfed and own_unfed
+    return np.array(groups) if len(set(groups)) < len(groups) else None
 
 
 class Unfolding(Fitted):
@@ -175,13 +225,16 @@ class Unfolding(Fitted):
         return self.interval(level)
 
 
-def normal_counts(misfit: Misfit, pilot: Float[Array, " reco"], least_variance: Array) -> tuple[Array, Array]:
+def normal_counts(
+    model: LinearModel, misfit: Misfit, pilot: Float[Array, " reco"], least_variance: Array
+) -> tuple[Array, Array]:
     """The counts less any measured background, and their weights W: one step of Fisher scoring from the `pilot`."""
     if misfit.is_quadratic:
         return misfit.counts - misfit.total(0 * pilot), misfit.information(pilot)
     # Where nothing is expected, the slope would be 0 / 0.
     start = pilot + TINY
-    return start - misfit.slope(start) / misfit.information(start), 1 / (1 / misfit.information(pilot) + least_variance)
+    variance = model.merged(1 / misfit.information(pilot) + least_variance)
+    return start - misfit.slope(start) / misfit.information(start), 1 / variance
 
 
 class LeastSquares(NamedTuple):
@@ -201,11 +254,12 @@ class LeastSquares(NamedTuple):
     regular: Bool[Array, ""]
 
     @classmethod
-    def of(cls, model: Model, design: Design, misfit: Misfit) -> LeastSquares:
-        excess, weights = normal_counts(misfit, design.pilot, design.least_variance)
+    def of(cls, model: LinearModel, design: Design, misfit: Misfit) -> LeastSquares:
+        excess, weights = normal_counts(model, misfit, design.pilot, design.least_variance)
         xi = model.sources.centres + model.sources.widths * design.held
         signal = model.matrix_at(xi) @ design.in_true_bins.modes + design.in_counts.modes
-        jacobian = (signal.T * model.signal_weights(xi)).T
+        by_bin = (signal.T * model.signal_weights(xi)).T
+        jacobian = model.merged(by_bin)
         weighted = weigh(weights, jacobian).T
         hessian = add_diagonal(weighted @ jacobian, jnp.ones(len(weighted)))
         covariance = inverse_and_logdet(hessian)[0]
@@ -215,7 +269,7 @@ class LeastSquares(NamedTuple):
         x += covariance @ (weighted @ (excess - at_pilot - jacobian @ x) - x)
         regular = jnp.all(diagonal(covariance) * diagonal(hessian) < SINGULAR_INFLATION)
         spectrum = (design.in_true_bins(x), xi, design.in_counts(x))
-        return cls(excess, weights, jacobian, covariance, x, spectrum, at_pilot + jacobian @ x, regular)
+        return cls(excess, weights, jacobian, covariance, x, spectrum, at_pilot + by_bin @ x, regular)
 
 
 class Unconstrained(NamedTuple):
@@ -229,7 +283,9 @@ class Unconstrained(NamedTuple):
         return nonnegative(*self) if is_traced(self) or (self.result.values < 0).any() else self.result
 
 
-def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int = Status.CONVERGED) -> Unconstrained:
+def linear_fit(
+    model: LinearModel, design: Design, misfit: Misfit, status: Array | int = Status.CONVERGED
+) -> Unconstrained:
     """The values R x + mean, with the gain G = R C J' W.
 
     The prior allows the bias R C C R'. Every other source is G times its change of the counts. `status` is that of the
@@ -269,9 +325,11 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
     errors = errors.adding(REGULARISATION, jnp.diag(jnp.where(design.unmeasured, jnp.inf, least)))
     errors = errors.with_gain(gain, values, design.folding, misfit.counts - fit.expected - model.off_mean)
 
-    slope = weigh(fit.weights, fit.expected - fit.excess)
-    deviance = misfit.deviance(fit.expected) if misfit.is_quadratic else _pearson(misfit, design, fit)
-    relief = deviance_relief(jnp.concatenate(unfitted), slope, fit.weights, fit.jacobian, fit.covariance)
+    slope = weigh(fit.weights, model.merged(fit.expected - fit.excess))
+    deviance = misfit.deviance(fit.expected) if misfit.is_quadratic else _pearson(model, misfit, design, fit)
+    relief = deviance_relief(
+        model.merged(jnp.concatenate(unfitted).T).T, slope, fit.weights, fit.jacobian, fit.covariance
+    )
     statistic = jnp.maximum(deviance.value + sources.precision @ design.held**2 - relief, 0.0)
     goodness = Goodness.of(deviance._replace(value=statistic), jnp.maximum(len(fit.x) - jnp.trace(fit.covariance), 0.0))
     variance = sum(map(diagonal_of, noise.values()), jnp.zeros(()))
@@ -289,13 +347,13 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
     return Unconstrained(result, design.folding, normalisation)
 
 
-def _pearson(misfit: Misfit, design: Design, fit: LeastSquares) -> Deviance:
+def _pearson(model: LinearModel, misfit: Misfit, design: Design, fit: LeastSquares) -> Deviance:
     """Pearson's statistic, with the pilot's variance or the fit's, whichever is larger."""
-    information = misfit.information(jnp.maximum(fit.expected, 0.0))
-    weights = jnp.minimum(fit.weights, information)
+    fitted, pilot = (model.merged(1 / misfit.information(at)) for at in (jnp.maximum(fit.expected, 0.0), design.pilot))
+    weights = jnp.minimum(fit.weights, 1 / fitted)
     # A bin with far less than one count expected adds next to nothing, and is that share of a degree of freedom.
-    shares = weights / jnp.minimum(information, misfit.information(design.pilot))
-    kurtosis = jnp.minimum(misfit.dispersion**2 * weights, 10.0)
-    return Deviance(
-        weights @ (fit.expected - fit.excess) ** 2, shares.sum(), shares @ (2 * shares + kurtosis), shares.sum()
-    )
+    shares = weights * jnp.maximum(fitted, pilot)
+    each = 1.0 if model.groups is None else 1 / jnp.bincount(model.groups, length=len(weights))[model.groups]
+    kurtosis = jnp.minimum(misfit.dispersion**2 * weights * each, 10.0)
+    value = weights @ model.merged(fit.expected - fit.excess) ** 2
+    return Deviance(value, jnp.sum(each * shares), each * shares @ (2 * shares + kurtosis), jnp.sum(each * shares))

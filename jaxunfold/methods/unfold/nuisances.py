@@ -21,7 +21,6 @@ from jaxunfold._core import (
     add_diagonal,
     cholesky,
     diagonal,
-    for_flat_priors,
     formed,
     inverse_and_logdet,
     outer,
@@ -29,9 +28,9 @@ from jaxunfold._core import (
     weigh,
 )
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
-from jaxunfold.methods.unfold.linear import LeastSquares
+from jaxunfold.methods.unfold.linear import LeastSquares, LinearModel
 from jaxunfold.methods.unfold.prior import mode_covariance
-from jaxunfold.model import Misfit, Model
+from jaxunfold.model import Misfit
 from jaxunfold.solver.implicit import minimum
 from jaxunfold.solver.newton import Status
 
@@ -50,7 +49,7 @@ class Unexplained(Objective):
     r(z) is the `excess` less the expected counts of the `spectrum`.
     """
 
-    model: Model
+    model: LinearModel
     spectrum: tuple[Array, Array]
     excess: Float[Array, " reco"]
     weights: Array
@@ -58,7 +57,7 @@ class Unexplained(Objective):
     covariance: Float[Array, "column column"]
 
     @classmethod
-    def of(cls, model: Model, found: Designed, misfit: Misfit) -> Unexplained:
+    def of(cls, model: LinearModel, found: Designed, misfit: Misfit) -> Unexplained:
         """About the linear fit of a design. What is propagated, and not fitted, blurs the counts too."""
         fit = LeastSquares.of(model, found.design, misfit)
         values, _, detail = fit.spectrum
@@ -69,7 +68,7 @@ class Unexplained(Objective):
         shifts = [(found.matrix * FREEDOM * sizes).T, model.unresolved_shifts(values, detail)]
         if len(sources.fixed):
             shifts.append(model.nuisance_jacobian(*fit.spectrum)[sources.fixed] * sources.spread[sources.fixed, None])
-        columns = jnp.concatenate([rows for rows in shifts if rows is not None]).T
+        columns = model.merged(jnp.concatenate([rows for rows in shifts if rows is not None]).T)
         covariance = mode_covariance(columns.T @ weigh(fit.weights, columns))[0]
         return cls(model, (values, detail), fit.excess, fit.weights, columns, covariance)
 
@@ -80,6 +79,7 @@ class Unexplained(Objective):
 
     def _products(self, moves: Float[Array, "reco move"]) -> Float[Array, "move move"]:
         """moves' (W^-1 + B B')^-1 moves."""
+        moves = self.model.merged(moves)
         weighted = weigh(self.weights, self.columns).T
         absorbed = self.covariance @ (weighted @ moves)
         # The inverse has about four digits. With many events, what its rounding leaves would pass for a measurement.
@@ -94,7 +94,8 @@ class Unexplained(Objective):
         at = (self.spectrum[0], sources.at(x), self.spectrum[1])
         residual = self.excess - self.model.smear(*at)
         products = self._products(jnp.concatenate([self.model.nuisance_jacobian(*at)[sources.free], residual[None]]).T)
-        precision = sources.precision[sources.free]
+        # A flat prior counts as a normal one of its width, or weak evidence would push its parameter to a bound.
+        precision = np.maximum(sources.precision, sources.flat_precision)[sources.free]
         hessian = jax.jacfwd(self.gradient)(x) if exact is True else add_diagonal(products[:-1, :-1], precision)
         return Expansion((products[-1, -1] + precision @ x**2) / 2, precision * x - products[:-1, -1], hessian)
 
@@ -111,10 +112,7 @@ def with_fitted_nuisances(plan: Plan, misfit: Misfit, unfitted_root: Array) -> D
         found = designed(plan, misfit, start @ place, unfitted_root)
         objective = Unexplained.of(plan.model, found, misfit)
         x, status, _ = minimum(objective, start)
-        hessian = formed(objective.expand(x, False).hessian)
-        covariance = inverse_and_logdet(
-            add_diagonal(hessian, for_flat_priors(hessian, sources.flat_precision[sources.free]))
-        )[0]
+        covariance = inverse_and_logdet(formed(objective.expand(x, False).hessian))[0]
         # The design is for `start`. The way that is left adds to the errors, and must be less than one of them.
         left = x - start
         status = jnp.where((left**2 > diagonal(covariance)).any(), Status.OUT_OF_ITERATIONS, status)
