@@ -146,6 +146,6 @@ def other_slopes(seed: int) -> Iterator[Trial]:
     }
     for name, response in responses.items():
         for count in (1e4, 1e6):
-            truth = np.exp(-0.7 * x) * (1 if name.startswith("events") else inside.sum(axis=0))
+            truth = np.exp(-0.7 * x) * (1 if name.startswith(("events", "functions")) else inside.sum(axis=0))
             truth *= count / (kernel @ truth).sum()
             yield Trial(f"{name}, {count:.0e} events", response, inside @ truth, kernel @ truth, {})

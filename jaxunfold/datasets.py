@@ -228,7 +228,9 @@ def muon_capture(reco_width: float = 1.0, seed: int = 0) -> MuonCapture:
         raise InputError(f"reco_width must divide 250 MeV/c, and be at least 0.01, but is {reco_width}")
     true_edges = np.arange(80.0, 401.0)
     reco_edges = np.linspace(50, 300, round(bins) + 1)
-    response = Response.from_functions(lambda p: 1 - (80 / p) ** 2, 10.0, true_edges, reco_edges, points=1)
+    response = Response.from_functions(
+        lambda p: 1 - (80 / p) ** 2, 10.0, true_edges, reco_edges, points=1, spectrum_ends=True
+    )
     truth = MuonCapture.density(true_edges[:-1] + 0.5)
     expected = response.matrix @ truth
     counts = np.random.default_rng(seed).poisson(expected).astype(np.float64)

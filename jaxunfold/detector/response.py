@@ -196,6 +196,8 @@ class Response(Displayed, ResponseParts):
         *,
         spectrum: Function | None = None,
         points: int | None = None,
+        spectrum_ends: bool | tuple[bool, bool] = False,
+        outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
     ) -> Response:
         """From functions of the true value x: the mean over each true bin of efficiency(x) P(reco bin | x).
 
@@ -207,8 +209,12 @@ class Response(Displayed, ResponseParts):
                 `cdf` and `sf` such as SciPy's.
             spectrum: the density that weights the mean; flat by default.
             points: fixes the number of quadrature points in a bin; 1 is the midpoint rule.
+            spectrum_ends: whether it ends at the first and the last true edge. Otherwise events feed in from beyond,
+                unless the edge is zero or the functions end there.
+            outside_uncertainty: as in `from_events`.
         """
-        return Response.from_parts(from_functions(efficiency, resolution, true_bins, reco_bins, spectrum, points))
+        options = spectrum, points, spectrum_ends, outside_uncertainty
+        return Response.from_parts(from_functions(efficiency, resolution, true_bins, reco_bins, *options))
 
     @staticmethod
     def from_soft_events(
