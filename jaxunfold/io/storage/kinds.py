@@ -217,7 +217,7 @@ _TABLE = [
         "design",
         Design,
         """in_true_bins in_counts in_bins folding bin_width_shift unmeasured one_count pilot least_variance held
-        held_root""",
+        held_root bin_width_variance bin_width_spread""",
     ),
     Kind("affine map", Affine, "mean modes"),
     Kind("exponential", shapes.Exponential, "pivot"),

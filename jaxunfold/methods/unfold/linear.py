@@ -76,6 +76,8 @@ class Design(NamedTuple):
         pilot: the expected counts that set the weights.
         least_variance: is added to each reco bin's, so that no empty one looks exact.
         held, held_root: the nuisances z, and a root of their covariance, `held_root @ held_root.T`.
+        bin_width_variance: what that width adds to each reco bin's variance on its own.
+        bin_width_spread: more shifts like `bin_width_shift`, an independent one for each of the response's bins.
     """
 
     in_true_bins: Affine
@@ -89,6 +91,8 @@ class Design(NamedTuple):
     least_variance: Float[Array, " reco"]
     held: Float[Array, " nuisance"]
     held_root: Float[Array, "nuisance nuisance"]
+    bin_width_variance: Float[Array, " reco"] | None = None
+    bin_width_spread: Float[Array, "source reco"] | None = None
 
 
 class LinearModel(Model):
@@ -178,6 +182,15 @@ def normal_counts(misfit: Misfit, pilot: Float[Array, " reco"], least_variance: 
     return start - misfit.slope(start) / misfit.information(start), 1 / (1 / misfit.information(pilot) + least_variance)
 
 
+def loosened(weights: Array, variance: Float[Array, " reco"] | None) -> Array:
+    """The weights of counts that have this much more variance."""
+    if variance is None or weights.ndim == 1:
+        return weights if variance is None else weights / (1 + weights * variance)
+    errors = jnp.sqrt(variance + TINY)
+    scaled = weights * errors
+    return weights - scaled @ inverse_and_logdet(add_diagonal(scaled.T * errors, jnp.ones_like(errors)))[0] @ scaled.T
+
+
 class LeastSquares(NamedTuple):
     """The minimum x of (n - mu - J x)' W (n - mu - J x) + x' x, and its covariance C = (J' W J + 1)^-1.
 
@@ -197,6 +210,7 @@ class LeastSquares(NamedTuple):
     @classmethod
     def of(cls, model: Model, design: Design, misfit: Misfit) -> LeastSquares:
         excess, weights = normal_counts(misfit, design.pilot, design.least_variance)
+        weights = loosened(weights, design.bin_width_variance)
         xi = model.sources.centres + model.sources.widths * design.held
         signal = model.matrix_at(xi) @ design.in_true_bins.modes + design.in_counts.modes
         jacobian = (signal.T * model.signal_weights(xi)).T
@@ -237,9 +251,12 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
     # The variances are those at the fitted spectrum, so the pilot need only be roughly right.
     noise = noise_of(model, misfit, fit.spectrum[0], jnp.maximum(fit.expected, 0.0))
     width_shift = design.bin_width_shift(fit.x)
+    by_width = outer(gain @ width_shift, gain @ width_shift)
+    if design.bin_width_spread is not None and design.bin_width_variance is not None:
+        spread = gain @ design.bin_width_spread.T
+        by_width += spread @ spread.T + gain * design.bin_width_variance @ gain.T
     errors = Linearisation(
-        propagated(model, fit.spectrum[0], gain, noise)
-        | {REGULARISATION: cross @ cross.T, BIN_WIDTH: outer(gain @ width_shift, gain @ width_shift)}
+        propagated(model, fit.spectrum[0], gain, noise) | {REGULARISATION: cross @ cross.T, BIN_WIDTH: by_width}
     )
     unfitted = [width_shift[None]]
     if (normalisation := misfit.unfitted(fit.expected)) is not None:
@@ -262,6 +279,8 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
 
     slope = weigh(fit.weights, fit.expected - fit.excess)
     deviance = misfit.deviance(fit.expected) if misfit.is_quadratic else _pearson(misfit, design, fit)
+    if misfit.is_quadratic and design.bin_width_variance is not None:
+        deviance = deviance._replace(value=slope @ (fit.expected - fit.excess))
     relief = deviance_relief(jnp.concatenate(unfitted), slope, fit.weights, fit.jacobian, fit.covariance)
     statistic = jnp.maximum(deviance.value + sources.precision @ design.held**2 - relief, 0.0)
     goodness = Goodness.of(deviance._replace(value=statistic), jnp.maximum(len(fit.x) - jnp.trace(fit.covariance), 0.0))
