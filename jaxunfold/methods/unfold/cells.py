@@ -32,6 +32,10 @@ LEAST_ENTRY = 1e-4
 BALANCING_STEPS = 4
 # An efficiency this far below the largest is none, and its inverse square would overflow.
 UNSEEN = 1e-30
+# What a slope inside a bin does to each entry of its column is known to this share of the entry's change there.
+COLUMN_DOUBT = 0.1
+# Beside a step or a dead zone, the middle of a bin's efficiency is known to this share of its width.
+CENTRE_DOUBT = 0.07
 
 
 class Cells(Pytree):
@@ -49,6 +53,9 @@ class Cells(Pytree):
         interpolated: the part of `matrix` that is interpolated inside the response's finest bins, and so not known.
         moments: what a slope of one across each of the response's finest bins does to its column.
         slopes: the slope of each of the pilot's trends across those bins.
+        doubts: the variance that such a slope adds to each entry of the column, whose interpolation may be wrong.
+        displacements: what it does to the column if the efficiency, being uneven, lies off the bin's middle.
+        least_slopes: the slope that each bin may have though the pilot shows none: one e-fold over the range.
         parents: that bin of each cell inside the true range.
         inside_share: the mean and the uncertainty of the factor with which `moments` must be added to the signal.
     """
@@ -68,6 +75,9 @@ class Cells(Pytree):
     interpolated: Float[Array, "reco cell"]
     moments: Float[Array, "reco source axis"]
     slopes: Float[Array, "mode source axis"]
+    doubts: Float[Array, "reco source"]
+    displacements: Float[Array, "reco source"]
+    least_slopes: Float[Array, " source"]
     parents: Int[Array, " inner"]
     inside_share: Float[Array, " 2"]
     unmeasured: Bool[Array, " bin"]
@@ -81,6 +91,8 @@ class _Inner(NamedTuple):
     matrix: Float[Array, "reco inner"]
     reference: Float[Array, " inner"]
     moments: Float[Array, "reco source axis"]
+    doubts: Float[Array, "reco source"]
+    displacements: Float[Array, "reco source"]
 
 
 class _Outer(NamedTuple):
@@ -161,6 +173,9 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         slopes=coarse.derivatives(
             ratio(inner.parts.summed(trends.pilot.T[:, : fine.species.size]), np.bincount(inner.parts.parents))
         )[0],
+        doubts=inner.doubts,
+        displacements=inner.displacements,
+        least_slopes=(coarse.widths / (xp.ptp(coarse.middles, axis=0) + coarse.widths)).min(axis=1),
         parents=inner.parts.parents,
         inside_share=np.array([mean - (ways > 1), spread]),
         unmeasured=columns.sum(axis=0) == 0,
@@ -220,7 +235,8 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) ->
         growth = parts.growth(geometry, logarithms - xp.log(parts.summed(growth * shares)))
     # Entries that change steeply say nothing of the efficiency, which is interpolated on its own.
     efficiency = matrix.sum(axis=0)
-    slopes = geometry.limited_slopes(xp.log(efficiency + LEAST_ENTRY * efficiency[efficiency.argmax()]))
+    levels = xp.log(efficiency + LEAST_ENTRY * efficiency[efficiency.argmax()])
+    slopes = geometry.limited_slopes(levels)
     seen = xp.exp((parts.offsets * slopes[parts.parents]).sum(axis=1))
     columns = growth * (matrix / parts.summed(growth * shares))[:, parts.parents]
     for _ in range(BALANCING_STEPS):
@@ -230,10 +246,14 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) ->
     stretched = parts.offsets / (1 - max(ways, 2) ** -2.0)
     change = (columns - matrix[:, parts.parents]) * shares
     moments = xp.stack([parts.summed(change * offsets) for offsets in stretched.T], axis=-1)
+    squares = parts.summed(change * (columns - matrix[:, parts.parents])) / 12
+    # Errors in neighbouring reco bins go together, so they must not average out where those are many.
+    doubts = COLUMN_DOUBT**2 * squares * ratio(squares.sum(axis=0) ** 2, (squares**2).sum(axis=0))
+    displacements = CENTRE_DOUBT * matrix * xp.tanh(geometry.derivatives(levels)[1].sum(axis=1))
     if ways > 1:
-        return _Inner(parts, columns, reference[parts.parents] * shares, moments)
+        return _Inner(parts, columns, reference[parts.parents] * shares, moments, doubts, displacements)
     whole = Parts(source.true_bins, np.arange(len(reference)), 0 * geometry.neighbours[..., 0])
-    return _Inner(whole, matrix, reference, moments)
+    return _Inner(whole, matrix, reference, moments, doubts, displacements)
 
 
 def _folding(response: Response) -> tuple[Float[Array, "reco true"], Float[Array, "reco true"]]:

@@ -26,7 +26,7 @@ from jaxunfold._core import (
     weigh,
 )
 from jaxunfold.methods.unfold.cells import Cells
-from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, normal_counts
+from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, loosened, normal_counts
 from jaxunfold.methods.unfold.prior import Prior, Sensitivity
 from jaxunfold.model import Misfit, Model
 from jaxunfold.solver.implicit import minimum
@@ -112,10 +112,12 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
     pilot = objective.spectrum(amplitudes)
     pilot_counts = jnp.maximum(matrix @ pilot + background, 0.0)
 
-    inside = _inside_bins(cells, pilot, amplitudes)
+    inside, tilts = _inside_bins(cells, pilot, amplitudes)
+    width_variance = cells.doubts @ tilts**2 * model.signal_weights(xi) ** 2
     weighted_inside = model.signal_weights(xi) * inside
     least_variance = misfit.dispersion**2 * _one_count(model, cells)
     excess, weights = normal_counts(misfit, pilot_counts, least_variance)
+    weights = loosened(weights, width_variance)
     residual = excess - (matrix @ pilot + background + cells.inside_share[0] * weighted_inside)
     prior = Affine(pilot, plan.prior.modes(cells, pilot, Sensitivity.of(matrix, residual, _variance_bound(weights))))
 
@@ -138,6 +140,8 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
         least_variance=least_variance,
         held=held,
         held_root=held_root,
+        bin_width_variance=width_variance,
+        bin_width_spread=(cells.displacements * tilts).T * model.signal_weights(xi),
     )
     return Designed(design, matrix, prior, status)
 
@@ -163,12 +167,16 @@ def _one_count(model: Model, cells: Cells) -> Float[Array, " reco"]:
 
 def _inside_bins(
     cells: Cells, pilot: Float[Array, " cell"], amplitudes: Float[Array, " mode"]
-) -> Float[Array, " reco"]:
-    """What the pilot's slope inside the response's finest bins, beyond the simulated one, adds to the signal."""
+) -> tuple[Float[Array, " reco"], Float[Array, " source"]]:
+    """What the pilot's slope inside the response's finest bins, beyond the simulated one, adds to the signal.
+
+    Also each bin's content times the size that this slope may have.
+    """
     contents = jax.ops.segment_sum(pilot[: len(cells.parents)], cells.parents, cells.moments.shape[1])
+    slopes = jnp.tensordot(amplitudes, cells.slopes, 1)
     # Beyond two e-folds in a bin, the first order says nothing.
-    slopes = jnp.clip(jnp.tensordot(amplitudes, cells.slopes, 1), -2.0, 2.0)
-    return jnp.tensordot(cells.moments, contents[:, None] * slopes, 2)
+    inside = jnp.tensordot(cells.moments, contents[:, None] * jnp.clip(slopes, -2.0, 2.0), 2)
+    return inside, contents * jnp.sqrt((slopes**2).sum(axis=1) + cells.least_slopes**2)
 
 
 def _variance_bound(weights: Array) -> Float[Array, " reco"]:

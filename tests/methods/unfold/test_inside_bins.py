@@ -107,3 +107,21 @@ def test_an_open_bin_may_have_a_harder_tail_than_the_simulation(sign):
     assert (abs(np.linalg.lstsq(matrix.matrix, counts)[0] / truth - 1) > 0.1).any()
     result = ju.fit(ju.Model(matrix), counts)
     assert (abs(result.values - truth) < 2 * result.errors).all()
+
+
+@pytest.mark.parametrize("kind", ["steep", "dead zone", "uneven"])
+def test_a_matrix_alone_covers_at_a_hundred_million_events(kind):
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        edges = np.append(0, np.cumsum(np.exp(random.uniform(-1.2, 1, 6) * (kind == "uneven"))))
+        edges *= 6 / edges[-1]
+        steps = scenarios.subdivide(edges, 100)
+        x = (steps[1:] + steps[:-1]) / 2
+        alive = (abs(x - random.uniform(1, 5)) > 0.25) | (kind != "dead zone")
+        kernel = trials.smeared(RECO_EDGES, x, random.uniform(0.2, 0.6)) * 0.8 * alive
+        slope = 3 if kind == "steep" else random.uniform(0.2, 0.9)
+        events = np.exp(-slope * x + 0.1 * np.sin(x + random.uniform(0, 6))) * np.diff(steps)
+        events *= 1e8 / events.sum()
+        response = ju.Response(kernel.reshape(-1, 6, 100).mean(axis=2), edges, RECO_EDGES)
+        result = ju.unfold(response, random.poisson(kernel @ events))
+        assert (abs(result.values - events.reshape(6, 100).sum(axis=1)) < 4 * result.errors).all()
