@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jaxunfold._core import TINY, Array, ArrayLike, Float, as_floats, dense, ratio
-from jaxunfold.detector import Boxes, Response, as_values
+from jaxunfold.detector import Boxes, Response, as_values, scaled
 from jaxunfold.methods.unfold.geometry import Geometry
 from jaxunfold.validation.truths import finest, parents
 
@@ -23,6 +23,8 @@ BROAD_SHAPES: dict[str, Callable[[Array, Array], Array]] = {
 }
 # On an axis that is not logarithmic, the index stresses tilt the spectrum as if it spanned two decades.
 LINEAR_LENGTH = 2 * np.log(10)
+# The share by which the slope inside the open bins is changed.
+TAIL_CHANGE = 0.35
 # Of a narrow feature in the counts: a discovery, and one that an adaptive method must follow to its full height.
 SIGNIFICANCES = (5.0, 10.0)
 # Enough for one in each bin of a usual spectrum.
@@ -43,6 +45,8 @@ def broad_stresses(response: Response, own: Mapping[str, Stress]) -> dict[str, F
     bins = finest(response).true_bins
     place, length = _places(Geometry.of(bins))
     factors = {"nominal": np.ones(bins.size)} | {name: shape(place, length) for name, shape in BROAD_SHAPES.items()}
+    if response.fine is not None and (depths := _open_depths(response)).any():
+        factors |= {"harder tail": np.exp(TAIL_CHANGE * depths), "softer tail": np.exp(-TAIL_CHANGE * depths)}
     for name, stress in own.items():
         label = f"stresses[{name!r}]"
         if callable(stress):
@@ -51,6 +55,25 @@ def broad_stresses(response: Response, own: Mapping[str, Stress]) -> dict[str, F
         else:
             factors[name] = as_values(label, stress, response.true_bins, nonnegative=True)[parents(response)]
     return factors
+
+
+def _open_depths(response: Response) -> Float[Array, " fine"]:
+    """How far each fine bin lies inside an open true bin, over the mean of that for the bin's simulated events."""
+    fine = finest(response)
+    homes = parents(response)
+    depths = np.zeros(len(homes))
+    for span, bins, parts in zip(
+        fine.true_bins.slices.values(), response.true_bins.species, fine.true_bins.species, strict=True
+    ):
+        if isinstance(bins, Boxes) and isinstance(parts, Boxes):
+            own = homes[span] - homes[span].min()
+            low, high, middles = (
+                scaled(x, bins.logarithmic[own]) for x in (*(end[own] for end in bins.finite_ends), parts.midpoints)
+            )
+            below, above = (np.isinf(end[own]) for end in bins.ends)
+            depths[span] = ((below * (high - middles) + above * (middles - low)) / (high - low)).sum(axis=1)
+    weights = np.ones(len(homes)) if fine.simulated is None else fine.simulated
+    return ratio(depths * np.bincount(homes, weights)[homes], np.bincount(homes, depths * weights)[homes]).clip(0, 5)
 
 
 def narrow_features(

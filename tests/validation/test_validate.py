@@ -108,3 +108,34 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 def test_bad_input_is_refused_by_name(options, cause):
     with pytest.raises(ju.InputError, match=cause):
         ju.validate(ju.Response(np.eye(2)), **options)
+
+
+@pytest.fixture(scope="module")
+def collider():
+    """An open last bin, events from below the first edge, and a fifth of fakes."""
+    random = np.random.default_rng(0)
+    true = random.exponential(2, 1_000_000)
+    reco = random.normal(true, 0.5)
+    true[:200_000] = np.nan
+    return ju.Response.from_events(true, reco, np.r_[1:6, np.inf], np.r_[np.linspace(1, 6, 11), np.inf])
+
+
+@pytest.mark.parametrize(("fault", "check"), [("open bin", "harder tail"), ("fakes", "cutoff"), ("first edge", "bump")])
+def test_what_a_method_takes_from_the_simulation_fails(collider, fault, check):
+    outside = collider.outside if fault == "fakes" else collider.folding.outside
+    matrix = collider.matrix if fault == "fakes" else collider.folding.matrix
+    matrix = matrix + (fault != "first edge") * outside.columns.T @ outside.anchors
+
+    def least_squares(response, counts):
+        counts = np.asarray(counts)
+        covariance = np.linalg.inv(matrix.T / counts @ matrix)
+        return covariance @ matrix.sum(axis=0), covariance
+
+    validation = ju.validate(collider, truth=collider.simulated / 3, using=least_squares, n=50)
+    study = validation.studies[check]
+    assert not validation.passed and abs(study.bias_in_errors).max() > 3
+
+
+def test_the_default_passes_with_open_bins_fakes_and_events_from_outside(collider):
+    validation = ju.validate(collider, truth=collider.simulated / 3, n=100)
+    assert validation.passed and {"harder tail", "softer tail"} < set(validation.studies)
