@@ -65,7 +65,7 @@ def model(response: Response, labels: tuple[Nuisance, ...], **arguments: Any) ->
     if built.nuisance_names != names:
         # Earlier versions had no nuisances for open bins.
         own = [each for each in built_in_systematics(given, not built.is_linear) if each.name in names]
-        built = replace(built, sources=Nuisances.of([*built.systematics, *own], given, built.backgrounds))
+        built = replace(built, sources=Nuisances.of([*built.systematics, *own], given, built.backgrounds, None))
     if built.nuisance_names != names:
         raise InputError(f"a model has the nuisances {names}, but its parts make {built.nuisance_names}")
     return built

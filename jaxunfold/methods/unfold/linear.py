@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-
 import numpy as np
-import itertools
+
 from jaxunfold._core import (
     TINY,
     Array,
@@ -27,6 +27,7 @@ from jaxunfold._core import (
     outer,
     ratio,
     replace,
+    sandwich,
     warn,
     weigh,
 )
@@ -86,6 +87,8 @@ class Design(NamedTuple):
         pilot: the expected counts that set the weights.
         least_variance: is added to each reco bin's, so that no empty one looks exact.
         held, held_root: the nuisances z, and a root of their covariance, `held_root @ held_root.T`.
+        bin_width_variance: what that width adds to each reco bin's variance on its own.
+        bin_width_spread: more shifts like `bin_width_shift`, an independent one for each of the response's bins.
     """
 
     in_true_bins: Affine
@@ -99,6 +102,8 @@ class Design(NamedTuple):
     least_variance: Float[Array, " reco"]
     held: Float[Array, " nuisance"]
     held_root: Float[Array, "nuisance nuisance"]
+    bin_width_variance: Float[Array, " reco"] | None = None
+    bin_width_spread: Float[Array, "source reco"] | None = None
 
 
 class LinearModel(Model):
@@ -226,15 +231,28 @@ class Unfolding(Fitted):
 
 
 def normal_counts(
-    model: LinearModel, misfit: Misfit, pilot: Float[Array, " reco"], least_variance: Array
+    model: LinearModel, misfit: Misfit, pilot: Float[Array, " reco"], least_variance: Array, more: Array | None
 ) -> tuple[Array, Array]:
-    """The counts less any measured background, and their weights W: one step of Fisher scoring from the `pilot`."""
-    if misfit.is_quadratic:
-        return misfit.counts - misfit.total(0 * pilot), misfit.information(pilot)
-    # Where nothing is expected, the slope would be 0 / 0.
-    start = pilot + TINY
-    variance = model.merged(1 / misfit.information(pilot) + least_variance)
-    return start - misfit.slope(start) / misfit.information(start), 1 / variance
+    """The counts less any measured background, and their weights W: one step of Fisher scoring from the `pilot`.
+
+    `more` is added to their variances, and so is `least_variance` unless the likelihood fixes them.
+    """
+    more = 0 * pilot if more is None else more
+    weights = misfit.information(pilot)
+    if not misfit.is_quadratic:
+        # Where nothing is expected, the slope would be 0 / 0.
+        start = pilot + TINY
+        return start - misfit.slope(start) / misfit.information(start), 1 / model.merged(
+            1 / weights + least_variance + more
+        )
+    excess = misfit.counts - misfit.total(0 * pilot)
+    if weights.ndim == 1:
+        return excess, weights / (1 + weights * more)
+    errors = jnp.sqrt(more + TINY)
+    scaled = weights * errors
+    return excess, weights - sandwich(
+        scaled, inverse_and_logdet(add_diagonal(scaled.T * errors, jnp.ones_like(errors)))[0]
+    )
 
 
 class LeastSquares(NamedTuple):
@@ -255,7 +273,7 @@ class LeastSquares(NamedTuple):
 
     @classmethod
     def of(cls, model: LinearModel, design: Design, misfit: Misfit) -> LeastSquares:
-        excess, weights = normal_counts(model, misfit, design.pilot, design.least_variance)
+        excess, weights = normal_counts(model, misfit, design.pilot, design.least_variance, design.bin_width_variance)
         xi = model.sources.centres + model.sources.widths * design.held
         signal = model.matrix_at(xi) @ design.in_true_bins.modes + design.in_counts.modes
         by_bin = (signal.T * model.signal_weights(xi)).T
@@ -299,9 +317,12 @@ def linear_fit(
     # The variances are those at the fitted spectrum, so the pilot need only be roughly right.
     noise = noise_of(model, misfit, fit.spectrum[0], jnp.maximum(fit.expected, 0.0))
     width_shift = design.bin_width_shift(fit.x)
+    by_width = outer(gain @ width_shift, gain @ width_shift)
+    if design.bin_width_spread is not None and design.bin_width_variance is not None:
+        spread = gain @ design.bin_width_spread.T
+        by_width += spread @ spread.T + gain * design.bin_width_variance @ gain.T
     errors = Linearisation(
-        propagated(model, fit.spectrum[0], gain, noise)
-        | {REGULARISATION: cross @ cross.T, BIN_WIDTH: outer(gain @ width_shift, gain @ width_shift)}
+        propagated(model, fit.spectrum[0], gain, noise) | {REGULARISATION: cross @ cross.T, BIN_WIDTH: by_width}
     )
     unfitted = [width_shift[None]]
     if (normalisation := misfit.unfitted(fit.expected)) is not None:
@@ -327,6 +348,8 @@ def linear_fit(
 
     slope = weigh(fit.weights, model.merged(fit.expected - fit.excess))
     deviance = misfit.deviance(fit.expected) if misfit.is_quadratic else _pearson(model, misfit, design, fit)
+    if misfit.is_quadratic:
+        deviance = deviance._replace(value=slope @ (fit.expected - fit.excess))
     relief = deviance_relief(
         model.merged(jnp.concatenate(unfitted).T).T, slope, fit.weights, fit.jacobian, fit.covariance
     )
