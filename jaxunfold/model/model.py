@@ -150,6 +150,18 @@ class Model(Displayed, Pytree):
             raise InputError(f"the model has no regularizer, so no {', '.join(fields)} to set")
         return replace(self, regularizer=_bound(self.regularizer.updated(**fields), self.spectrum, self.response))
 
+    def with_inputs(self, background: BackgroundLike | None, systematics: Sequence[Systematic] = ()) -> Self:
+        """This model with other samples of the same backgrounds and systematics."""
+        other = self._constructor()(
+            self.response, likelihood=self.likelihood, background=background, systematics=systematics
+        )
+        return replace(
+            self, **{name: vars(other)[name] for name in ("background", "backgrounds", "systematics", "sources")}
+        )
+
+    def _constructor(self) -> Callable[..., Model]:
+        return Model
+
     def with_numbers(self, numbers: Mapping[str, Array]) -> Self:
         """`with_regularizer` for checked values of `Regularizer.numbers`, which need no binning."""
         return replace(self, regularizer=replace(self.penalizer, **numbers)) if numbers else self

@@ -67,6 +67,8 @@ class Analysis(abc.ABC):
 
     name: str
     model: Model | None = None
+    # Gives the same analysis with another background and other systematics, which it takes by name.
+    remade: Callable[[Options], Analysis]
 
     @abc.abstractmethod
     def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
@@ -233,6 +235,23 @@ class Function(Analysis):
 
 
 def as_analysis(
+    method: Model | Response | Method,
+    using: Method | None,
+    grid: Mapping[str, ArrayLike] | None,
+    criterion: str | None,
+    options: Options,
+) -> Analysis:
+    def remade(parts: Options) -> Analysis:
+        if not isinstance(method, Model):
+            return _analysis(method, using, grid, criterion, {**options, **parts})
+        return _analysis(method.with_inputs(**parts), using, grid, criterion, options)  # type: ignore[arg-type]
+
+    analysis = _analysis(method, using, grid, criterion, options)
+    analysis.remade = remade
+    return analysis
+
+
+def _analysis(
     method: Model | Response | Method,
     using: Method | None,
     grid: Mapping[str, ArrayLike] | None,

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+
 import jax
 import numpy as np
 
-from jaxunfold._core import Array, Float, InputError, Scalar, Sparse, along_last_axis, compiled, ratio
-from jaxunfold.detector import Response, entries
-from jaxunfold.model import POISSON, Model, fold_at
+from jaxunfold._core import Array, Float, InputError, Scalar, Sparse, along_last_axis, compiled, ratio, replace
+from jaxunfold.detector import Counts, Response, entries
+from jaxunfold.model import POISSON, Effect, Model, OffRegion, fold_at
+from jaxunfold.model.systematics.denoising import without_noise
+from jaxunfold.model.systematics.effects import Bound, Sampled
+from jaxunfold.model.systematics.nuisances import bound_effects
 
 # NumPy's Poisson sampler stops here.
 LARGEST_MEAN = 1e18
@@ -28,7 +33,8 @@ class PseudoData:
             raise InputError("nuisances=True needs a model with systematics")
         if simulation and (model is None or not model.has_prediction_variance):
             raise InputError(
-                "simulation=True needs a response with a variance, as one from events has, or such a background"
+                "simulation=True needs a response with a variance, as one from events has, or such a background or "
+                "variation"
             )
         self.model = model
         self.truth = truth
@@ -54,17 +60,69 @@ class PseudoData:
         if self.priors:
             pairs = zip(model.priors, self.priors, strict=True)
             points = np.stack([prior.draw(random, n) for prior, random in pairs], axis=1)
-            varied = np.asarray(_fold_each(model.as_given.bare, self.truth, points))
+            # Where the samples are drawn anew, nature has only what passes their noise.
+            varied = np.asarray(_fold_each((model if self.simulation else model.as_given).bare, self.truth, points))
             nominal = model.fold(self.truth)
             means = np.where(nominal != 0, ratio(means, nominal) * varied, means + varied)
-        if self.simulation and (rest := model.prediction_variance(self.truth)) is not None:
+        if self.simulation and (rest := model.response.signal_variance(self.truth)) is not None:
             if model.response.variance is not None:
                 means = means + _simulation_shifts(model.response, self.truth, self.events, n)
                 rest = rest - model.response.variance @ self.truth**2
-            # Simulated backgrounds, and events from outside the true range.
+            # Events from outside the true range, and fakes.
             means = means + np.sqrt(np.maximum(rest, 0)) * self.others.standard_normal(shape)
         counts = self.likelihood.draw(self.counts, means / weights, n)
         return counts, None if model.off is None else self.off.poisson(model.off.counts, shape).astype(float)
+
+
+class Samples:
+    """Draws a model's simulated backgrounds, and the samples behind its systematics, anew."""
+
+    def __init__(self, model: Model, seed: int):
+        self.model = model
+        self.random = np.random.default_rng([seed, 1])
+        self.bound = [
+            bound_effects(each, range(len(each.names)), model.response, model.backgrounds) for each in model.systematics
+        ]
+        passed = iter(without_noise(list(itertools.chain(*self.bound)), None)[0])
+        self.bound = [list(itertools.islice(passed, len(own))) for own in self.bound]
+
+    @staticmethod
+    def are_in(model: Model) -> bool:
+        return model.sources.noise is not None or (
+            model.backgrounds is not None and model.backgrounds.squares is not None
+        )
+
+    def draw(self) -> dict[str, object]:
+        """As the arguments of a method."""
+        model = self.model
+        given = model.background
+        background = (
+            {name: self._background(part) for name, part in given.items()}
+            if isinstance(given, dict)
+            else self._background(given)
+        )
+        systematics = []
+        for systematic, bound in zip(model.systematics, self.bound, strict=True):
+            effects = tuple(map(self._effect, bound))
+            systematics.append(
+                replace(systematic, effect=effects if isinstance(systematic.effect, tuple) else effects[0])
+            )
+        return {"background": background} | ({"systematics": systematics} if systematics else {})
+
+    def _background(self, part: Counts | OffRegion | None) -> Counts | OffRegion | None:
+        if not isinstance(part, Counts) or part.variance is None:
+            return part
+        weights = np.maximum(ratio(part.variance, part.counts), 0.0)
+        events = self.random.poisson(ratio(part.counts, weights))
+        return Counts(*np.where(weights > 0, [events * weights, events * weights**2], [part.counts, part.variance]))
+
+    def _effect(self, bound: Bound) -> Effect:
+        effect, context, *_ = bound
+        if not isinstance(effect, Sampled) or effect.noise is None:
+            return effect
+        matrices, amounts, rates, noise = effect.terms(context)
+        change = ratio(self.random.normal(0.0, np.sqrt(noise)), rates @ amounts)
+        return effect.with_matrices(matrices + change[..., None] * rates, context)
 
 
 @compiled

@@ -14,7 +14,7 @@ from jaxunfold.model import Model, weighted
 from jaxunfold.results import ONE_SIGMA, sigmas
 from jaxunfold.solver.batching import gather
 from jaxunfold.validation.analyses import Analysis, Findings, Method, as_analysis
-from jaxunfold.validation.draws import PseudoData
+from jaxunfold.validation.draws import PseudoData, Samples
 from jaxunfold.validation.study import Study
 from jaxunfold.validation.truths import finest, refined, reported
 
@@ -22,6 +22,8 @@ from jaxunfold.validation.truths import finest, refined, reported
 MOST_NUMBERS = 1_000_000_000
 # Numbers held at once while a batch of toys is drawn and unfolded.
 _BATCH_NUMBERS = 2**25
+# Backgrounds and variations are drawn anew at least so often. Each time takes a new model, so a few toys share it.
+SETS_OF_SAMPLES = 64
 
 
 class Case(NamedTuple):
@@ -57,7 +59,7 @@ def toys(
         truth: events in each of the response's true bins.
         expected: the mean counts, background included, if they are not the folded `truth`.
         nuisances: draw the nuisance parameters from their priors in each toy.
-        simulation: let the response vary within the simulation's statistical errors in each toy.
+        simulation: draw the response, the simulated backgrounds and the samples behind the systematics anew.
         levels: of more intervals to keep besides the 68.27% one, for `coverage_at` and `score_at`.
         using: with a `Response`, another `function(response, counts, **options)`, such as `iterative_bayes`.
         grid: with a `Model`, scan these fields (`{"tau": taus}`) and take the best by `criterion` in each toy.
@@ -97,13 +99,17 @@ def run(
     sources = [PseudoData(model, case.truth, case.expected, seed, nuisances, simulation) for case in cases]
     per_toy = len(cases) * max(analysis.numbers_per_toy(len(cases[0].expected), size), sources[0].numbers_per_toy)
     batch = 1 << (max(_BATCH_NUMBERS // per_toy, 1).bit_length() - 1)
+    samples = Samples(model, seed) if model is not None and simulation and Samples.are_in(model) else None
+    if samples is not None:
+        batch = min(batch, 1 << max((n // SETS_OF_SAMPLES).bit_length() - 1, 0))
 
     def batches() -> Iterator[tuple[int, Findings]]:
         """Each leaf is [toy, case, ...]."""
         for start in range(0, n, batch):
             draws = [source.draw(min(batch, n - start), weights) for source in sources]
             counts, off = jax.tree.map(lambda *rows: np.stack(rows, axis=1).reshape(-1, rows[0].shape[1]), *draws)
-            found = analysis.each(weighted(counts, weights), off, levels, size)
+            own = analysis if samples is None else analysis.remade(samples.draw())
+            found = own.each(weighted(counts, weights), off, levels, size)
             yield start, jax.tree.map(lambda leaf: leaf.reshape(-1, len(cases), *leaf.shape[1:]), found)
 
     found = gather(batches(), n, "all toys")

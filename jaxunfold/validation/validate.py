@@ -12,6 +12,7 @@ from jaxunfold.model import BackgroundLike, Experiment, Likelihood, Model, Syste
 from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Estimate
 from jaxunfold.validation import checks
 from jaxunfold.validation.analyses import Analysis, Method, as_analysis, quietly
+from jaxunfold.validation.draws import Samples
 from jaxunfold.validation.quality import quality
 from jaxunfold.validation.report import Validation
 from jaxunfold.validation.stresses import Feature, Stress, broad_stresses, narrow_features
@@ -83,7 +84,7 @@ def validate(
         worst = {name: feature for name, feature in worst.items() if name not in cases}
         cases |= {name: _case(analysis, model, spectrum * feature.factors) for name, feature in worst.items()}
         # Whatever the errors include must also fluctuate, or it would hide a bias.
-        varied = (bool(model.nuisance_names), response.variance is not None)
+        varied = (bool(model.nuisance_names), response.variance is not None or Samples.are_in(model))
         each = run(analysis, list(cases.values()), n, seed, [LIMIT_LEVEL], *varied, weights)
         studies = dict(zip(cases, each, strict=True))
     separation = quality(response, nominal.truth, nominal.expected)

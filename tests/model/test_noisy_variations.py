@@ -157,3 +157,39 @@ def test_a_background_from_few_weighted_events_covers(method, events):
         total, error = total_and_error(result)
         pulls.append((total - truth.sum()) / error)
     assert abs(np.mean(pulls)) < 0.35 and np.mean(np.abs(pulls) < 1.96) > 0.9 and 0.7 < np.std(pulls) < 1.15
+
+
+def test_toys_draw_the_samples_anew_and_validate_fails_a_method_that_takes_them_for_exact():
+    random = np.random.default_rng(9)
+    inputs = {"background": BACKGROUND, "systematics": VARIATIONS["responses"](random)}
+
+    def trusting(response, counts, background, systematics):
+        return ju.fit(ju.Model(response, background=background, systematics=systematics).as_given, counts)
+
+    study = ju.toys(ju.Model(RESPONSE, **inputs), TRUTH, 128, nuisances=True, simulation=True)
+    assert study.coverage.min() > 0.6
+    assert ju.toys(RESPONSE, TRUTH, 50, nuisances=True, simulation=True, using=trusting, **inputs).coverage.max() < 0.4
+    assert ju.validate(RESPONSE, truth=TRUTH, n=50, using=trusting, **inputs).verdict.startswith("FAILED: coverage")
+
+
+def test_validate_fails_a_method_that_takes_an_empty_bin_of_a_background_for_zero():
+    background = histogram(np.random.default_rng(10), np.full(60, 200.0), 130)
+
+    def trusting(response, counts, background):
+        """Least squares, with each bin's own sum of squared weights for its variance."""
+        weights = 1 / (np.maximum(counts, 1) + background.variance)
+        covariance = np.linalg.inv(MATRIX.T * weights @ MATRIX)
+        return covariance @ (MATRIX.T * weights) @ (counts - background.counts), covariance
+
+    assert ju.toys(RESPONSE, 1e4 * SHAPE, 64, simulation=True, background=background).coverage.min() > 0.5
+    assert ju.validate(RESPONSE, truth=1e4 * SHAPE, background=background, n=50, using=trusting).verdict.startswith(
+        "FAILED: coverage"
+    )
+
+
+def test_unfold_keeps_the_counts_of_reco_bins_that_a_small_simulation_left_empty():
+    random = np.random.default_rng(11)
+    with quietly():
+        results = [ju.unfold(sampled(random, 1.0, 150), random.poisson(3000 * MATRIX @ SHAPE)) for _ in range(40)]
+    totals, errors = np.transpose(list(map(total_and_error, results)))
+    assert abs(np.mean((totals - 3000) / errors)) < 0.5

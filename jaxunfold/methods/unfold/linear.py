@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -143,6 +144,9 @@ class LinearModel(Model):
         self.assume = assume
         self.reported_bins = reported_bins or response.true_bins
         self.design = design  # type: ignore[assignment]
+
+    def _constructor(self) -> Callable[..., Model]:
+        return functools.partial(LinearModel, assume=self.assume, reported_bins=self.reported_bins)
 
     @memoized
     def bare(self) -> LinearModel:
