@@ -35,6 +35,15 @@ def test_the_corner_of_the_stored_toy():
     assert scan.best("l_curve").model.regularizer.alpha == pytest.approx(33.8, rel=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:the L-curve has no corner", "ignore:poor goodness of fit")
+def test_the_l_curve_never_chooses_a_fit_that_is_all_but_unregularised():
+    capture = ju.datasets.muon_capture()
+    model = model_of(capture, "improved")
+    for counts in np.random.default_rng(0).poisson(capture.expected, (30, len(capture.expected))):
+        scan = ju.scan(model, counts, alpha=ALPHAS)
+        assert scan.best("l_curve").deviance - scan.deviance[-1] > 0.005
+
+
 def best_spectra(capture, form, toys):
     counts = np.random.default_rng(1).poisson(capture.expected, (toys, len(capture.expected)))
     scans = ju.scan_each(model_of(capture, form), counts, alpha=ALPHAS)

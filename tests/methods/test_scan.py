@@ -69,7 +69,9 @@ def test_global_correlation(linear):
     def mean(covariance):
         return np.sqrt(1 - 1 / (np.diag(covariance) * np.diag(np.linalg.inv(covariance)))).mean()
 
-    np.testing.assert_allclose(linear.criterion("global_correlation"), [mean(closed_form(t)[1]) for t in TAUS])
+    gains = [closed_form(tau)[1] @ MATRIX.T / VARIANCE for tau in TAUS]
+    wanted = [mean(gain * VARIANCE @ gain.T) for gain in gains]
+    np.testing.assert_allclose(linear.criterion("global_correlation"), wanted)
 
 
 def test_chi2_to_the_truth_over_toys(linear):

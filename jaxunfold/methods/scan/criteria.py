@@ -6,16 +6,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import TINY, Array, Bool, Float, diagonal, diagonal_of, inverse_and_logdet, weigh, xp
+from jaxunfold._core import (
+    ROUNDING,
+    TINY,
+    Array,
+    Bool,
+    Float,
+    add_diagonal,
+    diagonal,
+    diagonal_of,
+    inverse_and_logdet,
+    sandwich,
+    weigh,
+    xp,
+)
 from jaxunfold.model import Problem
 from jaxunfold.results import Propagation
 from jaxunfold.results.laplace import laplace
 from jaxunfold.solver.implicit import exact_hessian
 from jaxunfold.solver.steps import solve_free
 
-# Where doubling the strength lowers the roughness by less than about 1%, the curve has all but reached its
-# unregularised end. It turns sharply there, but that is no corner.
-LEAST_EFFECT = 0.01
+# Where the penalty has moved the fit by less than this chi2, a tenth of a standard deviation, the curve has all but
+# reached its unregularised end. It turns sharply there, but that is no corner.
+LEAST_EFFECT = 0.1**2
 
 
 def marginal_likelihood(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, ""]:
@@ -26,10 +39,18 @@ def marginal_likelihood(problem: Problem, x: Float[Array, " parameter"]) -> Floa
 
 
 def global_correlation(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, ""]:
-    """The mean, over the spectrum's parameters, of the correlation with the best combination of the others."""
-    size = problem.model.spectrum.size
-    covariance = laplace(problem, x).covariance[:size, :size]
-    inflation = diagonal(covariance) * diagonal(inverse_and_logdet(covariance)[0])
+    """The mean of sqrt(1 - 1 / (V_jj V^-1_jj)) over the spectrum's parameters, as in TUnfold (arXiv:1205.6201).
+
+    V = C J' W J C, with the nuisances' priors, is the propagated covariance. It holds no bias, as C does.
+    """
+    model = problem.model
+    size = model.spectrum.size
+    rows = laplace(problem, x).covariance[:size]
+    scatter = sandwich(rows @ problem.jacobian(x).T, problem.misfit.information(model.expected(x)))
+    scatter += sandwich(rows[:, size:], model.sources.precision[model.sources.free])
+    # V is singular with fewer reco bins than parameters, and a parameter that no count moves has no variance.
+    scatter = add_diagonal(scatter, ROUNDING * diagonal(scatter) + (diagonal(scatter) == 0))
+    inflation = diagonal(scatter) * diagonal(inverse_and_logdet(scatter)[0])
     return jnp.sqrt(jnp.maximum(1 - 1 / inflation, 0.0)).mean()
 
 
@@ -49,10 +70,10 @@ def errors(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " bi
 
 
 def l_curve(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " 4"]:
-    """The L-curve's point (ln misfit, height), its curvature, and -d ln(roughness) / d ln(multiplier).
+    """The L-curve's point (ln misfit, height), its curvature, and the chi2 by which the penalty moves the fit.
 
     As the penalty's multiplier m grows, the misfit rises by m times what the roughness loses, which gives the
-    derivatives exactly, on any grid.
+    derivatives exactly, on any grid. With the penalty's gradient g and the Hessian H, that chi2 is about g' H^-1 g.
     """
     model = problem.model
     multiplier = model.penalizer.multiplier
@@ -66,7 +87,7 @@ def l_curve(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, " 4
     second = jax.grad(jax.grad(model.penalizer.l_curve_height))(roughness)
     slope = -misfit * first / multiplier
     turn = slope + misfit**2 * (second / multiplier**2 + first / (multiplier**3 * give))
-    return jnp.stack([jnp.log(misfit), height, turn / (1 + slope**2) ** 1.5, multiplier * give / roughness])
+    return jnp.stack([jnp.log(misfit), height, turn / (1 + slope**2) ** 1.5, multiplier**2 * give])
 
 
 def corners(points: Float[Array, "... 4"], strengths: Float[Array, " point"], axis: int) -> Bool[Array, ...]:
