@@ -3,6 +3,7 @@
 import contextlib
 from types import SimpleNamespace
 
+import hist
 import numpy as np
 import pytest
 
@@ -27,23 +28,53 @@ def test_the_fakes_of_a_roounfold_response_are_not_unfolded_as_signal(page):
     np.testing.assert_allclose(closure.values, page.truth.values())
 
 
-def test_roounfold_bayes(page):
-    """D'Agostini's update, on the simulated events, with the fakes as one more cause that is always detected."""
-    cells = page.migrations.values()
-    fakes = page.measured.values() - cells.sum(axis=1)
-    causes = np.append(page.truth.values(), fakes.sum())
-    chances = np.column_stack([cells, fakes]) / causes
-    for _ in range(4):
-        joint = chances * causes / causes.sum()
-        causes = page.data.values() @ (joint / joint.sum(axis=1, keepdims=True)) / chances.sum(axis=0)
-    np.testing.assert_allclose(page.roounfold_bayes, causes[:-1])
+def roounfold_inputs(peer, problem):
+    """The guide's inputs, by way of the three histograms."""
+    true, reco = (hist.axis.Regular(len(peer[f"{problem}_{name}"]), 0, 10) for name in ("generated", "measured"))
+    migrations = hist.Hist(reco, true)
+    migrations.view(flow=True)[...] = peer[f"{problem}_migrations"]
+    generated, measured, counts = (peer[f"{problem}_{name}"] for name in ("generated", "measured", "counts"))
+    response = ju.Response.from_histogram(
+        migrations, "y", generated=hist.Hist(true, data=generated), measured=hist.Hist(reco, data=measured)
+    )
+    return response.matrix, generated, measured, counts
 
 
-def test_roounfold_invert(page):
-    cells = page.migrations.values()
-    fakes = (page.measured.values() - cells.sum(axis=1)) * page.data.sum() / page.measured.sum()
-    inverse = np.linalg.pinv(cells / page.truth.values())
-    np.testing.assert_allclose(page.roounfold_invert, inverse @ (page.data.values() - fakes))
+@pytest.mark.parametrize(("problem", "method"), [("fakes", "bayes"), ("ten", "bayes"), ("fakes", "invert")])
+def test_roounfold(page, stored, problem, method):
+    peer = stored("roounfold")
+    values, covariance = getattr(page, f"roounfold_{method}")(*roounfold_inputs(peer, problem))
+    np.testing.assert_allclose(values, peer[f"{problem}_{method}"], rtol=1e-10)
+    np.testing.assert_allclose(covariance, peer[f"{problem}_{method}_covariance"], atol=1e-8)
+
+
+def test_roounfold_with_handle_fakes(page, stored):
+    peer = stored("roounfold")
+    values, _ = page.roounfold_bayes(*roounfold_inputs(peer, "fakes"), handle_fakes=True)
+    np.testing.assert_allclose(values, peer["fakes_bayes_handled"], rtol=1e-10)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_tunfold_scan_tau(stored, order):
+    peer = stored("roounfold")
+    matrix, _, _, counts = roounfold_inputs(peer, "ten")
+    model = ju.Model(ju.Response(matrix), ju.Tikhonov(1.0, order=order), likelihood=ju.Gaussian(counts))
+    found = ju.scan(model, counts, tau=peer["ten_tau"] ** -2).criterion("global_correlation")
+    np.testing.assert_allclose(found, peer["ten_correlation"][order], atol=1e-6)
+    # TUnfold refines its choice between points, which are 12% apart.
+    assert peer["ten_tau"][found.argmin()] == pytest.approx(peer["ten_best_tau"][order], rel=0.06)
+
+
+def test_tunfold_add_sys_error(page):
+    matrix = page.response.matrix
+    change = matrix * np.linspace(-0.05, 0.05, len(matrix))[:, None]
+    conditions = page.t * np.diff(np.eye(5), 2, axis=0)
+    weighted = matrix.T / page.counts
+    inverse = np.linalg.inv(weighted @ matrix + conditions.T @ conditions)
+    values = inverse @ weighted @ page.signal
+    wanted = inverse @ (change.T / page.counts @ (page.signal - matrix @ values) - weighted @ change @ values)
+    found = page.tunfold_shift(matrix, matrix + change, page.signal, page.counts, ju.Tikhonov(1 / page.t**2))
+    np.testing.assert_allclose(found, wanted)
 
 
 def test_tunfold_without_its_area_constraint(page, stored):
