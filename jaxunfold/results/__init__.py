@@ -28,7 +28,15 @@ from jaxunfold.results.linearisation import (
     same_sign_shifts_of,
     with_nuisances_apart,
 )
-from jaxunfold.results.operations import Derivation, lacks_density, mapped_record, per_bin, widths
+from jaxunfold.results.operations import (
+    Derivation,
+    lacks_value,
+    mapped_record,
+    open_bins,
+    per_bin,
+    widths,
+    with_unseen_flagged,
+)
 from jaxunfold.results.propagation import Propagation, to_values
 from jaxunfold.results.record import ASSUMPTIONS, FittedNuisances, Labels, Record, Refolding
 from jaxunfold.results.steps import Step

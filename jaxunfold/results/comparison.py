@@ -26,6 +26,7 @@ from jaxunfold._core import (
 )
 from jaxunfold.detector import CountsLike, Numbered, as_measured
 from jaxunfold.results.goodness import chi2_survival
+from jaxunfold.results.operations import lacks_value
 
 if TYPE_CHECKING:
     from jaxunfold.results.estimate import Estimate
@@ -70,15 +71,16 @@ class Recipe(NamedTuple):
     def of(cls, result: Estimate, smear: bool = True) -> Recipe:
         if result.is_strict:
             raise InputError("strict bounds have no covariance, so no chi2: see whether the theory lies in interval()")
+        left_out = xp.where((result.errors == np.inf) | lacks_value(result), np.inf, 0.0)
         identity = np.eye(result.values.shape[-1])
         held = result.at_zero & (result.values == 0)
         one_event = finite_part(result.errors)
         smearing = result.smearing if smear else None
         if smearing is None or (offset := result.smearing_offset) is None:
-            return cls(identity, 0 * one_event, result.full_covariance, held * one_event, False)
+            return cls(identity, 0 * one_event, add_diagonal(result.full_covariance, left_out), held * one_event, False)
         held = held & (diagonal(smearing) == 0)
         # The smeared theory has the bias of the result, so only the scatter of repeated experiments is left.
-        covariance = add_diagonal(result.comparison_covariance(), xp.where(result.errors == np.inf, np.inf, 0.0))
+        covariance = add_diagonal(result.comparison_covariance(), left_out)
         smearing = xp.where(held[..., None], identity, smearing)
         return cls(smearing, xp.where(held, 0.0, offset), covariance, held * one_event, True)
 

@@ -107,7 +107,7 @@ class Estimate(Displayed, Pytree):
 
     @property
     def unmeasured(self) -> Bool[Array, "... bin"]:
-        """The bins that the response does not see. Their variance is infinite unless a regularizer fills them."""
+        """The bins that the detector sees hardly or not at all. Their value is zero unless a regularizer fills them."""
         return self.record.unmeasured | np.zeros(self.values.shape[-1], bool)
 
     @property
@@ -330,7 +330,10 @@ class Estimate(Displayed, Pytree):
         return Derived.of(self, operations.scale(self, factor, quantity))
 
     def density(self) -> Derived:
-        """Divide by the bin widths (cell volumes in several dimensions). An open bin has no density."""
+        """Divide by the bin widths (cell volumes in several dimensions).
+
+        An open bin keeps all its events, and is taken to be as wide as its neighbour, as it is drawn.
+        """
         return Derived.of(self, operations.density(self))
 
     def normalise(self) -> Derived:
@@ -499,6 +502,10 @@ class Derived(Estimate):
     @property
     def normalisation(self) -> Step | None:
         return None if self.step.total_weights is None else self.step
+
+    def density(self) -> Derived:
+        # The last step must be the one that normalises, for a theory to take it too.
+        return super().density() if self.normalisation is None else self.parent.density().normalise()
 
     @property
     def errors(self) -> Float[Array, "... bin"]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,16 @@ from jaxunfold._core import (
     InputError,
     Scalar,
     Sparse,
+    add_diagonal,
     as_floats,
     diagonal,
+    finite_part,
     is_pandas,
     is_traced,
     name_bins,
     ratio,
     refuse_fork,
+    replace,
     split_unit,
     to_host,
     xp,
@@ -42,7 +45,8 @@ from jaxunfold.detector import (
     as_values,
     is_histogram,
 )
-from jaxunfold.results.intervals import DrawIntervals, Intervals
+from jaxunfold.results.intervals import LIMIT_LEVEL, DrawIntervals, Intervals, sigmas
+from jaxunfold.results.linearisation import STATISTICAL
 from jaxunfold.results.record import Labels, Record
 from jaxunfold.results.steps import Step
 
@@ -51,6 +55,10 @@ if TYPE_CHECKING:
 
 # Above this efficiency, correcting for it once or twice makes no difference that matters.
 LOSSLESS = 0.999
+# Only a bin with less than this share of the largest efficiency can be one that the detector hardly sees.
+FAINT = 0.01
+
+Result = TypeVar("Result", bound="Estimate")
 
 
 class Derivation(NamedTuple):
@@ -63,6 +71,43 @@ class Derivation(NamedTuple):
     intervals: Intervals | None = None
 
 
+def with_unseen_flagged(result: Result, has_limits: bool) -> Result:
+    """With the bins that the detector hardly sees as `unmeasured`, and zero for a value that says nothing.
+
+    Such a bin is faint and shows no signal, and its error, or the events that give one count, exceed all the signal
+    that the other bins show. Its value is noise. If the result `has_limits`, its interval does not need that value.
+    """
+    values = result.values
+    efficiency = result.record.efficiency
+    assert efficiency is not None
+    faint = efficiency < FAINT * efficiency.max()
+    if not is_traced(faint) and not faint.any() and not np.any(result.record.unmeasured):
+        return result
+    z = sigmas(LIMIT_LEVEL)
+    variance = 0 * values if result.covariance is None else diagonal(result.covariance)
+    doubt = xp.maximum(variance, ratio(1.0, efficiency) ** 2)
+    faint = faint & (values * abs(values) < z**2 * doubt)
+    signal = xp.where(faint, 0.0, values).sum(axis=-1, keepdims=True)
+    noise = xp.where(faint, 0.0, finite_part(variance)).sum(axis=-1, keepdims=True)
+    # Without a signal there is no scale, and the limits of faint bins are as good as any.
+    hardly = faint & (doubt > signal**2) & (signal * abs(signal) > z**2 * noise)
+    unmeasured = result.record.unmeasured | hardly
+    record = result.record._replace(unmeasured=unmeasured)
+    if not has_limits and record.linearisation is not None:
+        # An error that is only propagated would say that a guess is well known.
+        endless = add_diagonal(np.zeros(values.shape[-1:] * 2), xp.where(hardly, np.inf, 0.0))
+        record = record._replace(linearisation=record.linearisation.adding(STATISTICAL, endless))
+        result = replace(result, covariance=result.full_covariance + endless)
+        variance = diagonal(result.full_covariance)
+    empty = unmeasured & (variance == np.inf) | hardly & has_limits & (variance > signal**2)
+    return replace(result, values=xp.where(empty, 0.0, values), record=record)
+
+
+def lacks_value(result: Estimate) -> Bool[Array, "... bin"]:
+    """The unmeasured bins that nothing has filled."""
+    return result.unmeasured & (result.values == 0)
+
+
 def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | None) -> Record:
     """The record of a derived result. A bin is unmeasured if any of its parts is, and at zero if all are."""
     record = parent.record
@@ -71,15 +116,22 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     if covariance is not None:
         unmeasured = unmeasured | (diagonal(covariance) == np.inf)
     at_zero = (step.reach(xp.where(parent.at_zero, 0 * parent.values, 1.0)) == 0) & ~unmeasured & (step.shift is None)
-    efficiency = None
+    efficiency = simulated = None
     if record.efficiency is not None and step.shift is None:
-        weights = xp.abs(parent.values) + TINY
+        # An effective area is a mean over the simulated spectrum too.
+        weights = xp.abs(parent.values if record.simulated is None else record.simulated) + TINY
+        simulated = None if record.simulated is None else step.reach(weights)
         efficiency = ratio(step.reach(record.efficiency * weights), step.reach(weights))
     intervals = derivation.intervals
     if intervals is None and record.intervals is not None:
         intervals = record.intervals.mapped(step, parent.values)
     return record._replace(
-        unmeasured=unmeasured, at_zero=at_zero, efficiency=efficiency, linearisation=None, intervals=intervals
+        unmeasured=unmeasured,
+        at_zero=at_zero,
+        efficiency=efficiency,
+        simulated=simulated,
+        linearisation=None,
+        intervals=intervals,
     )
 
 
@@ -90,25 +142,25 @@ def scale(result: Estimate, factor: ArrayLike, quantity: str | None) -> Derivati
 
 def density(result: Estimate) -> Derivation:
     factors = 1 / _widths_to_divide_by(result)
-    unit = _divided(result.unit, *_axis_units(result)) if result.unit or all(_axis_units(result)) else ""
+    unit = _unit_per_width(result, result.unit)
     labels = result.labels._replace(quantity=f"{result.quantity} / bin width", per_width=True, unit=unit)
-    return Derivation(Step(_diagonal(factors)), result.bins, labels, _blind_variance(factors == 0))
+    return Derivation(Step(_diagonal(factors)), result.bins, labels)
 
 
 def normalise(result: Estimate) -> Derivation:
     size = result.values.shape[-1]
-    weights: Array = np.ones(size)
+    weights: Array = 1.0 * ~lacks_value(result)
     if result.per_width and (sizes := widths(result.bins)) is not None:
-        weights = xp.where(sizes == np.inf, 0.0, sizes)
+        weights = weights * sizes
     if result.covariance is not None:
         weights = weights * (diagonal(result.covariance) != np.inf)
-        weights = weights.reshape(-1, size).min(axis=0)
+    weights = weights.reshape(-1, size).min(axis=0)
     step = Step(_diagonal(np.ones(size)), weights)
     total = step.total(result.values)
     if not is_traced(total) and np.any(total <= 0):
         raise InputError(f"only a positive total can be normalised, but it is {np.min(total):g}")
-    quantity = "fraction / bin width" if result.per_width else "fraction"
-    return Derivation(step, result.bins, result.labels._replace(quantity=quantity, unit=""))
+    quantity, unit = ("fraction / bin width", _unit_per_width(result, "")) if result.per_width else ("fraction", "")
+    return Derivation(step, result.bins, result.labels._replace(quantity=quantity, unit=unit))
 
 
 def rebin(result: Estimate, edges: tuple[BinsLike, ...]) -> Derivation:
@@ -209,10 +261,10 @@ def flux(
     if per_width and not result.per_width:
         exposure = exposure * _widths_to_divide_by(result)
 
-    blind = (areas == 0) | (exposure == np.inf)
+    blind = areas == 0
     efficiency = _shared_efficiency(result, np.ndim(numbers) > 0, same_losses)
     factors = xp.where(blind, 0.0, efficiency / xp.where(blind, 1.0, areas * exposure))
-    variance = _blind_variance(blind)
+    variance = xp.where(blind, np.inf, 0.0) if is_traced(blind) or blind.any() else None
     if relative_errors is not None:
         variance = xp.where(blind, np.inf, (result.values * factors * relative_errors) ** 2)
     differential = per_width or result.per_width
@@ -226,14 +278,20 @@ def flux(
 
 
 def widths(bins: Binning | None) -> Float[Array, " bin"] | None:
-    """Each bin's width or volume, or None if some bins have no edges."""
-    return None if bins is None else bins.widths
+    """Each bin's width or volume, or None if some bins have no edges. An open bin is as wide as its neighbour."""
+    if bins is None or bins.widths is None:
+        return None
+    ends = (part.finite_ends for part in bins.species if isinstance(part, Boxes))
+    return xp.concatenate([(high - low).prod(axis=1) for low, high in ends])
 
 
-def lacks_density(result: Estimate) -> Bool[np.ndarray, " bin"]:
-    """The open bins of a result that is divided by its bin widths."""
-    sizes = widths(result.bins) if result.per_width else None
-    return np.zeros(result.values.shape[-1], bool) if sizes is None else np.isinf(sizes)
+def open_bins(result: Estimate) -> str:
+    """What the open bins of a density were divided by, in words; or nothing."""
+    if not result.per_width or result.bins is None or (sizes := widths(result.bins)) is None:
+        return ""
+    is_open = np.isinf(np.asarray(result.bins.widths))
+    used = ", ".join(f"{size:.12g}" for size in sizes[is_open])
+    return used and f"all events of the open {name_bins(is_open)} are divided by the width {used}"
 
 
 def per_bin(
@@ -266,8 +324,8 @@ def _divided(unit: str, *divisors: str | None) -> str:
     return " ".join(filter(None, [unit, *powers]))
 
 
-def _blind_variance(blind: Array) -> Array | None:
-    return xp.where(blind, np.inf, 0.0) if is_traced(blind) or blind.any() else None
+def _unit_per_width(result: Estimate, unit: str) -> str:
+    return _divided(unit, *_axis_units(result)) if unit or all(_axis_units(result)) else ""
 
 
 def _shared_efficiency(result: Estimate, area_varies: bool, same_losses: bool | None) -> Scalar:
@@ -312,9 +370,6 @@ def _merge(result: Estimate, bins: Boxes, members: Sparse) -> Derivation:
     """Sum the `members` of each of `bins`; average a density."""
     weights = members.data
     if result.per_width:
-        own = xp.take(widths(result.bins), members.columns)
-        weights = weights * xp.where(
-            own == np.inf, 1.0, own / xp.where(own == np.inf, 1.0, xp.take(bins.widths, members.rows))
-        )
+        weights = weights * xp.take(widths(result.bins), members.columns) / xp.take(widths(bins), members.rows)
     matrix = Sparse(weights, members.rows, members.columns, members.shape)
     return Derivation(Step(matrix, merges=True), bins, result.labels)

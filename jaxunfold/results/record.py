@@ -51,7 +51,12 @@ class Refolding(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The numbers of a result. A method fills in those that it has; see `Estimate` for their meaning."""
+    """The numbers of a result. A method fills in those that it has; see `Estimate` for their meaning.
+
+    Attributes:
+        efficiency: the response's own, at nominal nuisances and without fakes or events from outside the true range.
+        simulated: the spectrum by which that is averaged over merged bins.
+    """
 
     converged: Bool[Array, ...] | bool = True
     unmeasured: Bool[Array, "... bin"] | bool = False
@@ -62,3 +67,4 @@ class Record(NamedTuple):
     nuisances: FittedNuisances | None = None
     linearisation: Linearisation | None = None
     intervals: Intervals | None = None
+    simulated: Float[Array, "... bin"] | None = None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxunfold._core import Array, Rows, name_bins, per_bin_table, rounded
-from jaxunfold.results.operations import lacks_density
+from jaxunfold.results.operations import lacks_value, open_bins
 from jaxunfold.results.record import ASSUMPTIONS
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ def summary(result: Estimate, own: dict[str, str]) -> dict[str, str]:
         facts["goodness of fit"] = str(result.record.refolding.goodness)
     if result.unmeasured.any():
         facts["unmeasured"] = name_bins(result.unmeasured)
+    if note := open_bins(result):
+        facts["density"] = note
     facts["covariance"] = result.covariance_kind
     if result.unit:
         facts["unit"] = result.unit
@@ -72,14 +74,18 @@ def table(result: Estimate) -> Rows:
     low, high = map(np.asarray, result.interval())
     is_limit = np.asarray(result.is_limit)
     limits = np.asarray(result.upper_limits)
-    flags = [np.broadcast_to(flag, size) for flag in (failed, result.unmeasured, is_limit & result.at_zero, is_limit)]
-    texts = ["FAILED", "unmeasured: filled by the smoothing", "at zero: upper limit", "upper limit"]
-    notes = np.select(flags, texts, "")
-    no_density = lacks_density(result)
+    flags = {
+        "FAILED": failed,
+        "hardly seen: upper limit": lacks_value(result) & is_limit,
+        "unmeasured: filled by the smoothing": result.unmeasured,
+        "at zero: upper limit": is_limit & result.at_zero,
+        "upper limit": is_limit,
+    }
+    notes = np.select([np.broadcast_to(flag, size) for flag in flags.values()], list(flags), "")
 
     def cells(i: int) -> list[str]:
         if np.isinf(errors[i]):
-            return ["-", "-", "-", "open bin: no density" if no_density[i] else "unmeasured"]
+            return ["-", "-", "-", "unmeasured"]
         value, error, lower, upper, limit = (rounded(x[i], errors[i]) for x in (values, errors, low, high, limits))
         if is_limit[i]:
             return [f"< {limit}", "-", "95% CL", str(notes[i])]

@@ -70,6 +70,22 @@ def test_rebin_sums_counts_averages_densities_and_may_drop_the_ends():
     assert estimate().density().normalise().values @ np.diff(EDGES) == pytest.approx(1)
 
 
+def test_the_density_of_an_open_bin_is_kept_and_commutes_with_normalise():
+    result = estimate(bins=ju.Grid([0, 1, 3, 7, np.inf], units=["GeV"]))
+    widths = np.array([1, 2, 4, 4])
+    density = result.density()
+    np.testing.assert_allclose(density.values, VALUES / widths)
+    assert "divided by the width 4" in str(density)
+    theory = VALUES + np.arange(4)
+    comparison = density.compare(theory / widths)
+    assert (comparison.chi2, comparison.ndof) == (pytest.approx(result.compare(theory).chi2), 4)
+    for shape in (density.normalise(), result.normalise().density()):
+        np.testing.assert_allclose(shape.values, VALUES / widths / 100)
+        assert shape.compare(theory / widths).chi2 == pytest.approx(result.normalise().compare(theory).chi2)
+        assert shape.unit == "GeV-1"
+    np.testing.assert_allclose(density.rebin([0, 3, np.inf]).values, [30 / 3, 70 / 3])
+
+
 def test_project_and_select():
     values = np.arange(1.0, 25)
     grid = ju.Grid([0, 1, 2], [0, 1, 2, 4], np.arange(5), labels=["a", "b", "c"])

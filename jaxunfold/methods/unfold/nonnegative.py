@@ -21,8 +21,9 @@ from jaxunfold._core import (
     finite_part,
     ratio,
     replace,
+    sandwich,
 )
-from jaxunfold.results import LIMIT_LEVEL, Fitted, Goodness, sigmas
+from jaxunfold.results import LIMIT_LEVEL, CountIntervals, Fitted, Goodness, sigmas
 from jaxunfold.solver.implicit import minimum
 
 Result = TypeVar("Result", bound=Fitted)
@@ -51,21 +52,31 @@ class _Forces(Objective):
 
 
 @compiled
-def nonnegative(found: Result, folding: Float[Array, "reco bin"], normalisation: Array | None) -> Result:
+def nonnegative(
+    found: Result, folding: Float[Array, "reco bin"], normalisation: Array | None, classes: Array | bool
+) -> Result:
     """With the values f >= 0 that minimise (f - values)' covariance^-1 (f - values).
 
     The covariance and the intervals stay those of the linear fit.
 
     Args:
         normalisation: the shifts of the counts by the errors that the likelihood keeps out of the fit.
+        classes: whether the values are those of plain inversion. Negative ones then go to zero and move no others.
     """
     record = found.record
     linear = record.linearisation
-    assert record.intervals and linear and linear.gain is not None and linear.offset is not None
+    assert (
+        isinstance(record.intervals, CountIntervals)
+        and linear
+        and linear.gain is not None
+        and linear.offset is not None
+    )
     centre = found.values
     measured = jnp.isfinite(diagonal(found.full_covariance))
-    errors = jnp.sqrt(jnp.where(measured, diagonal(found.full_covariance), 1.0) + np.finfo(float).tiny)
-    covariance = finite_part(found.full_covariance)
+    # Inversion fits an empty reco bin exactly, with no variance. A deficit is judged by the variance without it.
+    lacking = classes * jnp.maximum(-centre, 0.0) @ record.intervals.growth
+    covariance = finite_part(found.full_covariance) + sandwich(linear.gain, lacking)
+    errors = jnp.sqrt(jnp.where(measured, diagonal(covariance), 1.0) + np.finfo(float).tiny)
     if normalisation is not None:
         # Or the cheapest way to zero would be to shrink the whole spectrum.
         shifts = linear.gain @ normalisation.T
@@ -75,6 +86,7 @@ def nonnegative(found: Result, folding: Float[Array, "reco bin"], normalisation:
     forces = minimum(_Forces(centre / errors, correlation), jnp.zeros_like(centre)).x
     moves = correlation @ forces
     values = jnp.where(forces > 0, 0.0, jnp.maximum(centre + errors * moves, 0.0))
+    values = jnp.where(classes, jnp.maximum(centre, 0.0), values)
 
     # Raising bins to zero would bias the total, so other bins that are only limits give those events back.
     efficiency = folding.sum(axis=0)

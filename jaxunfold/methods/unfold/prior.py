@@ -24,6 +24,8 @@ from jaxunfold.methods.unfold.cells import Cells
 
 # The square of a significance counts only above this, two standard deviations, so that noise widens nothing.
 NOISE = 4.0
+# Each class is free by so many times the floor, which is no limit at all: the floor grows with the residuals.
+FREE_CLASSES = 1e4
 
 
 class Sensitivity(NamedTuple):
@@ -150,7 +152,8 @@ class Resolved(Prior):
         root = cholesky(add_diagonal(modest, 1e-10 * diagonal(modest) + 1e-12))
         relative = relative_modes(cells, waves)
         leftover = _Leftover.of(sensitivity, jnp.concatenate([root, strength[:, None] * relative], axis=1))
-        single = self.white**2 * diagonal(covariance) + self._lines(sensitivity, leftover, nearby)
+        white = jnp.where(cells.classes, FREE_CLASSES, self.white)
+        single = white**2 * diagonal(covariance) + self._lines(sensitivity, leftover, nearby)
         if cells.steps.shape[1]:
             covariance += self._edges(cells, pilot, sensitivity, leftover, nearby, reach)
         return add_diagonal(covariance, single), waves
