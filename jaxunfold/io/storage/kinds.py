@@ -133,7 +133,7 @@ _ESTIMATE = """
     per_width=labels.per_width assume=labels.assume nuisances=labels.nuisances facts=labels.facts
     converged=record.converged unmeasured=record.unmeasured at_zero=record.at_zero efficiency=record.efficiency
     refolding=record.refolding reco_bins=record.reco_bins fitted_nuisances=record.nuisances intervals=record.intervals
-    linearisation=record.linearisation
+    linearisation=record.linearisation simulated=record.simulated
 """
 _FITTED = f"{_ESTIMATE} model {_EXPERIMENT} status objective"
 
@@ -217,7 +217,7 @@ _TABLE = [
         "design",
         Design,
         """in_true_bins in_counts in_bins folding bin_width_shift unmeasured one_count pilot least_variance held
-        held_root""",
+        held_root efficiency simulated classes""",
     ),
     Kind("affine map", Affine, "mean modes"),
     Kind("exponential", shapes.Exponential, "pivot"),

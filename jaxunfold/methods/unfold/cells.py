@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxunfold._core import ROUNDING, TINY, Array, Bool, Float, InputError, Int, Pytree, dense, is_traced, ratio, xp
 from jaxunfold.detector import Binning, Grid, Response, scaled, subdivide
+from jaxunfold.methods.unfold.classes import has_classes
 from jaxunfold.methods.unfold.geometry import Geometry, Parts, Trends, axis_count
 
 # What the slope inside a cell does falls with the square of its width: to 1/16 on one axis, and to 1/4 on several.
@@ -51,6 +52,8 @@ class Cells(Pytree):
         slopes: the slope of each of the pilot's trends across those bins.
         parents: that bin of each cell inside the true range.
         inside_share: the mean and the uncertainty of the factor with which `moments` must be added to the signal.
+        classes: whether the true bins are classes, which have no shape inside and are each free on their own.
+        efficiency: of each reported bin, for the `reference` spectrum and without fakes.
     """
 
     matrix: Float[Array, "reco cell"]
@@ -72,6 +75,8 @@ class Cells(Pytree):
     inside_share: Float[Array, " 2"]
     unmeasured: Bool[Array, " bin"]
     alike: Bool[Array, " bin"]
+    classes: Bool[Array, ""]
+    efficiency: Float[Array, " bin"]
 
 
 class _Inner(NamedTuple):
@@ -97,7 +102,8 @@ class _Outer(NamedTuple):
 def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     """The cells for a result on `bins`, or on the response's own; and the binning of those inside the true range."""
     reported = bins or response.true_bins
-    source = (_merged(response, bins) if response.fine is None else response.fine).folding
+    plain = _merged(response, bins) if response.fine is None else response.fine
+    source = plain.folding
     reco, size = source.shape
     if size > MOST_CELLS or reco * size > MOST_ENTRIES:
         raise InputError(
@@ -107,7 +113,8 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     coarse = Geometry.of(source.true_bins)
     reference = _reference(source, coarse)
     ways = _ways(source.true_bins, reported.size) if response.fine is None or bins is not None else 1
-    inner = _inner(source, coarse, reference, ways)
+    classes = xp.asarray(has_classes(source))
+    inner = _inner(source, coarse, reference, ways, classes)
     fine = Geometry.of(inner.parts.bins)
     outer = _outer(source, coarse, reference)
 
@@ -122,6 +129,8 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     signal, fakes = _folding(response.folding)
     columns = (matrix * weights) @ xp.maximum(report, 0.0).T
     alike = _alike(columns)
+    purity = ratio(plain.efficiency, source.efficiency)[inner.parts.parents]
+    detected = padded((inner.matrix.sum(axis=0) * purity * inner.reference)[None])[0]
 
     species = 1.0 * (fine.species == np.arange(len(source.true_bins.species))[:, None])
     from_anchors = outer.anchors[:, inner.parts.parents]
@@ -165,6 +174,8 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         inside_share=np.array([mean - (ways > 1), spread]),
         unmeasured=columns.sum(axis=0) == 0,
         alike=alike,
+        classes=classes,
+        efficiency=ratio(xp.maximum(report, 0.0) @ detected, xp.maximum(report, 0.0) @ weights),
     )
     return cells, inner.parts.bins
 
@@ -205,7 +216,7 @@ def _reference(response: Response, geometry: Geometry) -> Float[Array, " bin"]:
     return xp.where(filled, simulated, nearby[np.searchsorted(empty, np.arange(len(filled))) % len(empty)] * volumes)
 
 
-def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) -> _Inner:
+def _inner(source: Response, geometry: Geometry, reference: Array, ways: int, classes: Array) -> _Inner:
     """Columns for the parts of each bin, which change as smoothly as they do from bin to bin, and keep their mean."""
     matrix = dense(source.matrix)
     parts = Parts.of(source.true_bins, max(ways, 2))
@@ -226,6 +237,7 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int) ->
     for _ in range(BALANCING_STEPS):
         columns = columns * ratio(seen, columns.sum(axis=0))
         columns = columns * ratio(matrix, parts.summed(columns * shares))[:, parts.parents]
+    columns = xp.where(classes, matrix[:, parts.parents], columns)
     # Equal parts have a little less spread than their bin.
     stretched = parts.offsets / (1 - max(ways, 2) ** -2.0)
     change = (columns - matrix[:, parts.parents]) * shares

@@ -138,6 +138,9 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
         least_variance=least_variance,
         held=held,
         held_root=held_root,
+        efficiency=cells.efficiency,
+        simulated=cells.report @ cells.reference,
+        classes=cells.classes,
     )
     return Designed(design, matrix, prior, status)
 

@@ -46,6 +46,7 @@ from jaxunfold.results import (
     noise_of,
     propagated,
     same_sign_shifts_of,
+    with_unseen_flagged,
 )
 from jaxunfold.solver.newton import Status
 
@@ -76,6 +77,7 @@ class Design(NamedTuple):
         pilot: the expected counts that set the weights.
         least_variance: is added to each reco bin's, so that no empty one looks exact.
         held, held_root: the nuisances z, and a root of their covariance, `held_root @ held_root.T`.
+        efficiency, simulated, classes: those of the `Cells`, in the reported bins. Older files lack them.
     """
 
     in_true_bins: Affine
@@ -89,6 +91,9 @@ class Design(NamedTuple):
     least_variance: Float[Array, " reco"]
     held: Float[Array, " nuisance"]
     held_root: Float[Array, "nuisance nuisance"]
+    efficiency: Float[Array, " bin"] | None = None
+    simulated: Float[Array, " bin"] | None = None
+    classes: Bool[Array, ""] | bool = False
 
 
 class LinearModel(Model):
@@ -146,17 +151,19 @@ class Unfolding(Fitted):
         record = self.record._replace(
             unmeasured=unmeasured,
             at_zero=((self.values <= 0) | (self.significance == 0)) & ~unmeasured,
-            efficiency=model.design.folding.sum(axis=0),
+            efficiency=model.design.folding.sum(axis=0) if model.design.efficiency is None else model.design.efficiency,
+            simulated=None if model.response.simulated is None else model.design.simulated,
             reco_bins=model.response.reco_bins,
         )
         labels = Labels(assume=model.assume, nuisances=model.sources.labels)
-        return replace(self, bins=model.bins, labels=labels, record=record, model=model, experiment=experiment)
+        named = replace(self, bins=model.bins, labels=labels, record=record, model=model, experiment=experiment)
+        return with_unseen_flagged(named, has_limits=True)
 
     def checked(self) -> Self:
         if not is_traced(self.status, self.record.unmeasured, self.refolding.goodness):
             if self.unmeasured.any():
                 bins = name_bins(self.unmeasured)
-                warn(f"true {bins} unmeasured: the response's column is zero, so nothing is known of it")
+                warn(f"true {bins} unmeasured: the response's column is zero or nearly so, and gives no value")
             self.refolding.goodness.warn_unless_good(self.status)
         return self
 
@@ -218,6 +225,7 @@ class Unconstrained(NamedTuple):
     result: Unfolding
     folding: Float[Array, "reco bin"]
     normalisation: Float[Array, "source reco"] | None
+    classes: Bool[Array, ""] | bool
 
     def constrained(self) -> Unfolding:
         return nonnegative(*self) if is_traced(self) or (self.result.values < 0).any() else self.result
@@ -277,7 +285,7 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
     objective = (slope @ (fit.expected - fit.excess) + fit.x @ fit.x + sources.precision @ design.held**2) / 2
     kind = "scatter, and the bias that the assumption allows"
     result = Unfolding(values, errors.covariance(), None, kind, status, objective, record=record)
-    return Unconstrained(result, design.folding, normalisation)
+    return Unconstrained(result, design.folding, normalisation, design.classes)
 
 
 def _pearson(misfit: Misfit, design: Design, fit: LeastSquares) -> Deviance:
