@@ -41,6 +41,7 @@ from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
 from jaxunfold.results.laplace import Laplace, fitted_dof, laplace, probed_dof
 from jaxunfold.results.limits import Minima, bounded_interval, limits
 from jaxunfold.results.linearisation import STATISTICAL, Linearisation, deviance_relief, noise_of
+from jaxunfold.results.operations import with_unseen_flagged
 from jaxunfold.results.propagation import Propagation, covariance_times, nuisance_errors, to_values, unfitted_counts
 from jaxunfold.results.record import Labels, Record, Refolding
 from jaxunfold.solver.batching import lanes_for, map_batched
@@ -152,9 +153,10 @@ class Fit(Fitted):
             unmeasured=unmeasured,
             at_zero=(self.values <= 0) & ~unmeasured & (model.spectrum.is_binned and model.spectrum.nonnegative_values),
             efficiency=model.efficiency,
+            simulated=model.response.simulated,
             reco_bins=model.response.reco_bins,
         )
-        return replace(
+        named = replace(
             self,
             bins=model.bins,
             labels=Labels(nuisances=model.sources.labels),
@@ -164,13 +166,14 @@ class Fit(Fitted):
             status=self.status[()],
             objective=self.objective[()],
         )
+        return with_unseen_flagged(named, model.spectrum.profiles_limits) if model.spectrum.is_binned else named
 
     def checked(self) -> Self:
         if is_traced(self.status, self.record.unmeasured, self.refolding.goodness):
             return self
         if self.model.spectrum.is_binned and self.unmeasured.any():
-            how = "nothing is known of it" if self.model.regularizer is None else "only the regularizer fills it"
-            warn(f"true {name_bins(self.unmeasured)} unmeasured: the response's column is zero, so {how}")
+            how = "it gives no value" if self.model.regularizer is None else "only the regularizer fills it"
+            warn(f"true {name_bins(self.unmeasured)} unmeasured: the response's column is zero or nearly so, and {how}")
         self.refolding.goodness.warn_unless_good(self.status)
         return self
 

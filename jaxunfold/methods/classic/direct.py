@@ -18,6 +18,7 @@ from jaxunfold.results import (
     Linearisation,
     Record,
     Refolding,
+    with_unseen_flagged,
 )
 
 # A dense matrix of so many entries takes 200 MB.
@@ -78,7 +79,6 @@ def direct_estimate(
         converged=xp.isfinite(found.values).all(),
         unmeasured=efficiency == 0,
         at_zero=found.at_zero,
-        efficiency=efficiency,
         refolding=Refolding(counts, expected, variance, Goodness.of(deviance, xp.trace(linear.smearing))),
         linearisation=linear,
         intervals=EmptyBinIntervals(found.at_zero),
@@ -89,8 +89,10 @@ def direct_estimate(
 def labelled(result: Estimate, model: Model, method: str) -> Estimate:
     """A result of `direct_estimate`, with the model's bins and the method's name."""
     labels = Labels(title=method[:1].upper() + method[1:], facts=(("errors", "leave out the method's bias"),))
-    record = result.record._replace(reco_bins=model.response.reco_bins)
-    return replace(result, bins=model.bins, labels=labels, record=record)
+    record = result.record._replace(
+        reco_bins=model.response.reco_bins, efficiency=model.efficiency, simulated=model.response.simulated
+    )
+    return with_unseen_flagged(replace(result, bins=model.bins, labels=labels, record=record), has_limits=False)
 
 
 def _sources(model: Model, found: Derivatives) -> dict[str, Float[Array, "true true"]]:

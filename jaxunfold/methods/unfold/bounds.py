@@ -26,7 +26,7 @@ from jaxunfold.methods.unfold.design import cell_matrix
 from jaxunfold.methods.unfold.linear import LinearModel, Unfolding
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model import Experiment
-from jaxunfold.results import ONE_SIGMA, POOR_FIT, Ends, Estimate, Intervals, Labels, Record, Step
+from jaxunfold.results import ONE_SIGMA, POOR_FIT, Ends, Estimate, Intervals, Labels, Record, Step, with_unseen_flagged
 
 # `significance` is read off the bounds at these numbers of standard deviations.
 SIGNIFICANCES = np.linspace(0.02, 8.0, 58)
@@ -109,13 +109,15 @@ def strict_bounds(start: Unfolding, cells: Cells, inner: Binning) -> Estimate:
         unmeasured=np.isinf(np.diagonal(total)),
         at_zero=values <= 0,
         efficiency=start.record.efficiency,
+        simulated=start.record.simulated,
         refolding=start.refolding._replace(expected=bounds.matrix @ contents + bounds.background, goodness=goodness),
         reco_bins=model.response.reco_bins,
         intervals=intervals,
     )
     status = "converged" if described else "FAILED: the counts contradict the assumption"
     labels = Labels("Strict bounds", assume=start.assume, facts=(("status", status),))
-    return Estimate(values, total, model.bins, "none: errors are half the 68% bounds", labels=labels, record=record)
+    result = Estimate(values, total, model.bins, "none: errors are half the 68% bounds", labels=labels, record=record)
+    return with_unseen_flagged(result, has_limits=True)
 
 
 def _falling(bins: Binning, cells: int) -> tuple[list[np.ndarray], Array | None]:
