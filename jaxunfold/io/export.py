@@ -11,7 +11,7 @@ import numpy as np
 from jaxunfold._core import Array, ArrayLike, Float, InputError, bin_label, is_traced, warn
 from jaxunfold.detector import finite_edges
 from jaxunfold.io.files import FilePath, io_extra, replacing
-from jaxunfold.results import ASSUMPTIONS, Estimate, Recipe, lacks_density
+from jaxunfold.results import ASSUMPTIONS, Estimate, Recipe, lacks_value, open_bins
 
 if TYPE_CHECKING:
     import hist
@@ -95,7 +95,7 @@ def chi2_formula(result: Estimate) -> str:
 
 
 def _values(result: Estimate) -> Float[np.ndarray, " bin"]:
-    return np.where(lacks_density(result), np.nan, result.values)
+    return np.where(lacks_value(result), np.nan, result.values)
 
 
 def _columns(result: Estimate) -> dict[str, np.ndarray]:
@@ -112,7 +112,8 @@ def _columns(result: Estimate) -> dict[str, np.ndarray]:
         "is limit": result.is_limit,
         "95% upper limit": result.upper_limits,
     }
-    columns |= {name: word for name, word in (("unit", result.unit), ("assume", result.assume)) if word}
+    words = {"unit": result.unit, "assume": result.assume, "density": open_bins(result)}
+    columns |= {name: word for name, word in words.items() if word}
     return {name: np.full(len(low), column) for name, column in columns.items()}
 
 
@@ -179,7 +180,7 @@ def to_root(result: Estimate, path: FilePath) -> None:
             title = f"{outer.titled()} from {low:g} to {outer.high[bins][0]:g}"
             axis = _drawable(inner._replace(low=inner.low[bins], high=inner.high[bins]))
             objects[f"slices/{number}"] = _histogram([axis], values[bins], variances[bins], title)
-    notes = [assumption(result), *map("bin {}: {}".format, range(len(values)), bin_names(result))]
+    notes = [assumption(result), open_bins(result), *map("bin {}: {}".format, range(len(values)), bin_names(result))]
     if not result.is_strict:
         recipe = Recipe.of(result)
         add("covariance", result.full_covariance, f"covariance ({result.covariance_kind})")

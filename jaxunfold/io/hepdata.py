@@ -14,7 +14,7 @@ import numpy as np
 from jaxunfold._core import Array, Float, InputError, Int, diagonal, ratio
 from jaxunfold.io import export
 from jaxunfold.io.files import FilePath, io_extra
-from jaxunfold.results import Estimate, Recipe
+from jaxunfold.results import Estimate, Recipe, open_bins
 
 Word: TypeAlias = str | float
 Qualifiers: TypeAlias = Mapping[str, Word | tuple[Word, str]]
@@ -143,6 +143,8 @@ def _spectrum(result: Estimate, name: str, units: str, description: str, given: 
     if np.any(result.is_limit):
         columns.append(_column(f"{name}, upper limit", result.upper_limits, units, {**qualifiers, "CL": "95%"}))
         description += " Where an upper limit is given, quote it in place of the value."
+    if note := open_bins(result):
+        description += f" Counting from 0, {note}."
     return Table("Spectrum", str(description), _bins(result, np.arange(len(values))), columns)
 
 

@@ -97,7 +97,7 @@ def spectrum(
         ratio_ax: for that panel, beside your own `ax`.
         power: weights the spectrum by `x**power`.
         density: divides by the bin widths. By default it does with a `power`, and where the bins look unequal and
-            none is open. An open bin has no density.
+            none is open. An open bin is divided by the width with which it is drawn.
         level: of the intervals.
     """
     require_single(result)
@@ -266,19 +266,19 @@ def _draw(
 def _weighting(
     result: Estimate, runs: Sequence[Series], power: float, density: bool | None
 ) -> tuple[Float[np.ndarray, " bin"], str]:
-    """The factor by which each bin is drawn, which is NaN for the density of an open bin, and the outcome's name."""
+    """The factor by which each bin is drawn, and the outcome's name."""
     sizes = widths(result.bins)
     if (power and runs[0].axis.numbered) or (density and sizes is None):
         raise InputError("power and density need bins with edges, power along one axis or two")
     factors = np.ones(len(result.values))
     quantity = with_unit(result.quantity, result.unit)
-    if sizes is None:
+    if result.bins is None or sizes is None:
         return factors, quantity
-    is_open = np.isinf(sizes)
+    is_open = np.isinf(np.asarray(result.bins.widths))
     if density is None:
         density = power != 0 or (not is_open.any() and any(each.axis.is_uneven for each in runs))
     if density and not result.per_width:
-        factors = np.where(is_open, np.nan, 1 / sizes)
+        factors = 1 / np.asarray(sizes)
         quantity = f"{quantity} / bin width"
     if power:
         factors = factors * np.concatenate([each.axis.centers for each in runs]) ** power
