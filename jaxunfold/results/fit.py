@@ -171,9 +171,9 @@ class Fit(Fitted):
     def checked(self) -> Self:
         if is_traced(self.status, self.record.unmeasured, self.refolding.goodness):
             return self
-        if self.model.spectrum.is_binned and self.unmeasured.any():
-            how = "it gives no value" if self.model.regularizer is None else "only the regularizer fills it"
-            warn(f"true {name_bins(self.unmeasured)} unmeasured: the response's column is zero or nearly so, and {how}")
+        if self.model.spectrum.is_binned and (blind := self.model.efficiency == 0).any():
+            how = "nothing is known of it" if self.model.regularizer is None else "only the regularizer fills it"
+            warn(f"true {name_bins(blind)} unmeasured: the response's column is zero, so {how}")
         self.refolding.goodness.warn_unless_good(self.status)
         return self
 

@@ -192,7 +192,7 @@ def test_shifts_are_signed_and_the_groups_add_up(measurements, tmp_path):
     assert {path.stem for path in tmp_path.glob("*.yaml")} == {"mine", "spectrum", "submission"}
 
 
-def test_an_open_bin_is_exported_with_its_events_and_without_a_density(measurements, tmp_path):
+def test_an_open_bin_is_exported_with_its_events_and_its_density(measurements, tmp_path):
     fit = measurements["regularised"]
     last = fit.to_pandas().iloc[-1]
     assert (last["pT high (GeV)"], last["value"]) == (np.inf, fit.values[-1])
@@ -204,7 +204,7 @@ def test_an_open_bin_is_exported_with_its_events_and_without_a_density(measureme
     table = submission(fit.density().to_hepdata(tmp_path / "record", matrices=False), "spectrum")
     assert table["independent_variables"][0]["header"] == {"name": "pT", "units": "GeV"}
     assert table["independent_variables"][0]["values"][-1] == {"low": 5, "high": np.inf}
-    assert table["dependent_variables"][0]["values"][-1] == {"value": "-"}
+    assert table["dependent_variables"][0]["values"][-1]["value"] == last["value"]
 
 
 def test_slices_with_several_open_bins(tmp_path):

@@ -165,7 +165,7 @@ def test_the_assumption_stays_under_the_callers_title(fitted, draw):
     assert "assumes a smooth spectrum" in texts_of(ax)
 
 
-def test_an_open_bin_shows_its_events_but_no_density_and_a_histogram_is_a_theory():
+def test_an_open_bin_shows_its_events_or_its_density_and_a_histogram_is_a_theory():
     result = estimate(ju.Grid([0, 100, 300, np.inf]), [50, 40, 30])
     theory = hist.Hist(hist.axis.Variable([0, 100, 300, np.inf]), data=[25, 20, 15])
     ax = result.plot(theory)
@@ -173,7 +173,7 @@ def test_an_open_bin_shows_its_events_but_no_density_and_a_histogram_is_a_theory
     np.testing.assert_allclose(ax.figure.axes[1].lines[0].get_ydata(), 2)
     assert "∞" in texts_of(ax) and "500" not in texts_of(ax)
     for ax in (result.plot(density=True), result.density().plot()):
-        np.testing.assert_allclose(ax.lines[0].get_ydata(), [0.5, 0.2, np.nan])
+        np.testing.assert_allclose(ax.lines[0].get_ydata(), [0.5, 0.2, 0.15])
 
 
 def test_slices_are_series_or_panels_or_a_map():

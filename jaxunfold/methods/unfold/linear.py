@@ -161,9 +161,9 @@ class Unfolding(Fitted):
 
     def checked(self) -> Self:
         if not is_traced(self.status, self.record.unmeasured, self.refolding.goodness):
-            if self.unmeasured.any():
-                bins = name_bins(self.unmeasured)
-                warn(f"true {bins} unmeasured: the response's column is zero or nearly so, and gives no value")
+            if self.model.design.unmeasured.any():
+                bins = name_bins(self.model.design.unmeasured)
+                warn(f"true {bins} unmeasured: the response's column is zero, so nothing is known of it")
             self.refolding.goodness.warn_unless_good(self.status)
         return self
 

@@ -100,7 +100,7 @@ def test_a_background_above_the_counts_gives_limits():
     # Each limit holds for its bin alone, and is at least 3 events, so their sum has no meaning. The total has its own.
     assert (high * RESPONSE.efficiency > 3).all() and (high * RESPONSE.efficiency < 20).all()
     total = result.rebin(PROMPT.true_edges[[0, -1]])
-    assert 1.96 * 450**0.5 < total.interval(0.95)[1] * total.record.efficiency < 4 * 450**0.5
+    assert 1.96 * 450**0.5 < total.interval(0.95)[1] * RESPONSE.efficiency.mean() < 4 * 450**0.5
 
 
 def test_zero_columns_and_zeros_in_the_simulation():
