@@ -192,18 +192,19 @@ def test_shifts_are_signed_and_the_groups_add_up(measurements, tmp_path):
     assert {path.stem for path in tmp_path.glob("*.yaml")} == {"mine", "spectrum", "submission"}
 
 
-def test_an_open_bin_is_exported_with_its_events_and_without_a_density(measurements, tmp_path):
+def test_an_open_bin_is_exported_with_its_events_and_its_density(measurements, tmp_path):
     fit = measurements["regularised"]
     last = fit.to_pandas().iloc[-1]
     assert (last["pT high (GeV)"], last["value"]) == (np.inf, fit.values[-1])
-    assert np.isnan(fit.density().to_pandas()["value"].iloc[-1]) and "open bin: no density" in str(fit.density())
+    last = fit.density().to_pandas().iloc[-1]
+    assert last["value"] == fit.density().values[-1] > 0 and last["density"] in str(fit.density())
     fit.to_root(tmp_path / "out.root")
     with uproot.open(tmp_path / "out.root") as file:
         assert file["values"].axis().edges()[-1] == 6 and file["edges/high0"].values()[-1] == np.inf
     table = submission(fit.density().to_hepdata(tmp_path / "record", matrices=False), "spectrum")
     assert table["independent_variables"][0]["header"] == {"name": "pT", "units": "GeV"}
     assert table["independent_variables"][0]["values"][-1] == {"low": 5, "high": np.inf}
-    assert table["dependent_variables"][0]["values"][-1] == {"value": "-"}
+    assert table["dependent_variables"][0]["values"][-1]["value"] == last["value"]
 
 
 def test_slices_with_several_open_bins(tmp_path):

@@ -142,6 +142,9 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
         held_root=held_root,
         bin_width_variance=width_variance,
         bin_width_spread=(cells.displacements * tilts).T * model.signal_weights(xi),
+        efficiency=cells.efficiency,
+        simulated=cells.report @ cells.reference,
+        classes=cells.classes,
     )
     return Designed(design, matrix, prior, status)
 

@@ -54,6 +54,7 @@ from jaxunfold.results import (
     noise_of,
     propagated,
     same_sign_shifts_of,
+    with_unseen_flagged,
 )
 from jaxunfold.solver.newton import Status
 
@@ -90,6 +91,7 @@ class Design(NamedTuple):
         held, held_root: the nuisances z, and a root of their covariance, `held_root @ held_root.T`.
         bin_width_variance: what that width adds to each reco bin's variance on its own.
         bin_width_spread: more shifts like `bin_width_shift`, an independent one for each of the response's bins.
+        efficiency, simulated, classes: those of the `Cells`, in the reported bins. Older files lack them.
     """
 
     in_true_bins: Affine
@@ -105,6 +107,9 @@ class Design(NamedTuple):
     held_root: Float[Array, "nuisance nuisance"]
     bin_width_variance: Float[Array, " reco"] | None = None
     bin_width_spread: Float[Array, "source reco"] | None = None
+    efficiency: Float[Array, " bin"] | None = None
+    simulated: Float[Array, " bin"] | None = None
+    classes: Bool[Array, ""] | bool = False
 
 
 class LinearModel(Model):
@@ -211,16 +216,18 @@ class Unfolding(Fitted):
         record = self.record._replace(
             unmeasured=unmeasured,
             at_zero=((self.values <= 0) | (self.significance == 0)) & ~unmeasured,
-            efficiency=model.design.folding.sum(axis=0),
+            efficiency=model.design.folding.sum(axis=0) if model.design.efficiency is None else model.design.efficiency,
+            simulated=None if model.response.simulated is None else model.design.simulated,
             reco_bins=model.response.reco_bins,
         )
         labels = Labels(assume=model.assume, nuisances=model.sources.labels)
-        return replace(self, bins=model.bins, labels=labels, record=record, model=model, experiment=experiment)
+        named = replace(self, bins=model.bins, labels=labels, record=record, model=model, experiment=experiment)
+        return with_unseen_flagged(named, has_limits=True)
 
     def checked(self) -> Self:
         if not is_traced(self.status, self.record.unmeasured, self.refolding.goodness):
-            if self.unmeasured.any():
-                bins = name_bins(self.unmeasured)
+            if self.model.design.unmeasured.any():
+                bins = name_bins(self.model.design.unmeasured)
                 warn(f"true {bins} unmeasured: the response's column is zero, so nothing is known of it")
             self.refolding.goodness.warn_unless_good(self.status)
         return self
@@ -300,6 +307,7 @@ class Unconstrained(NamedTuple):
     result: Unfolding
     folding: Float[Array, "reco bin"]
     normalisation: Float[Array, "source reco"] | None
+    classes: Bool[Array, ""] | bool
 
     def constrained(self) -> Unfolding:
         return nonnegative(*self) if is_traced(self) or (self.result.values < 0).any() else self.result
@@ -371,7 +379,7 @@ def linear_fit(
     objective = (slope @ (fit.expected - fit.excess) + fit.x @ fit.x + sources.precision @ design.held**2) / 2
     kind = "scatter, and the bias that the assumption allows"
     result = Unfolding(values, errors.covariance(), None, kind, status, objective, record=record)
-    return Unconstrained(result, design.folding, normalisation)
+    return Unconstrained(result, design.folding, normalisation, design.classes)
 
 
 def _pearson(model: LinearModel, misfit: Misfit, design: Design, fit: LeastSquares) -> Deviance:
