@@ -186,7 +186,7 @@ def loosened(weights: Array, variance: Float[Array, " reco"] | None) -> Array:
     """The weights of counts that have this much more variance."""
     if variance is None or weights.ndim == 1:
         return weights if variance is None else weights / (1 + weights * variance)
-    errors = jnp.sqrt(variance + TINY)
+    errors = (variance > 0) * jnp.sqrt(jnp.where(variance > 0, variance, 1.0))
     scaled = weights * errors
     return weights - scaled @ inverse_and_logdet(add_diagonal(scaled.T * errors, jnp.ones_like(errors)))[0] @ scaled.T
 
@@ -304,7 +304,7 @@ def _pearson(misfit: Misfit, design: Design, fit: LeastSquares) -> Deviance:
     information = misfit.information(jnp.maximum(fit.expected, 0.0))
     weights = jnp.minimum(fit.weights, information)
     # A bin with far less than one count expected adds next to nothing, and is that share of a degree of freedom.
-    shares = weights / jnp.minimum(information, misfit.information(design.pilot))
+    shares = weights / loosened(jnp.minimum(information, misfit.information(design.pilot)), design.bin_width_variance)
     kurtosis = jnp.minimum(misfit.dispersion**2 * weights, 10.0)
     return Deviance(
         weights @ (fit.expected - fit.excess) ** 2, shares.sum(), shares @ (2 * shares + kurtosis), shares.sum()
