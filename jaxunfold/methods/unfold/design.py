@@ -112,8 +112,8 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
     pilot = objective.spectrum(amplitudes)
     pilot_counts = jnp.maximum(matrix @ pilot + background, 0.0)
 
-    inside, tilts = _inside_bins(cells, pilot, amplitudes)
-    width_variance = cells.doubts @ tilts**2 * model.signal_weights(xi) ** 2
+    inside, width_variance, spread = _inside_bins(cells, pilot, amplitudes)
+    width_variance *= model.signal_weights(xi) ** 2
     weighted_inside = model.signal_weights(xi) * inside
     least_variance = misfit.dispersion**2 * _one_count(model, cells)
     excess, weights = normal_counts(misfit, pilot_counts, least_variance)
@@ -141,7 +141,7 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
         held=held,
         held_root=held_root,
         bin_width_variance=width_variance,
-        bin_width_spread=(cells.displacements * tilts).T * model.signal_weights(xi),
+        bin_width_spread=spread * model.signal_weights(xi),
     )
     return Designed(design, matrix, prior, status)
 
@@ -167,16 +167,17 @@ def _one_count(model: Model, cells: Cells) -> Float[Array, " reco"]:
 
 def _inside_bins(
     cells: Cells, pilot: Float[Array, " cell"], amplitudes: Float[Array, " mode"]
-) -> tuple[Float[Array, " reco"], Float[Array, " source"]]:
+) -> tuple[Float[Array, " reco"], Float[Array, " reco"], Float[Array, "source reco"]]:
     """What the pilot's slope inside the response's finest bins, beyond the simulated one, adds to the signal.
 
-    Also each bin's content times the size that this slope may have.
+    Then what is in doubt about that: a variance for each reco bin, and a shift for each of those bins.
     """
     contents = jax.ops.segment_sum(pilot[: len(cells.parents)], cells.parents, cells.moments.shape[1])
     slopes = jnp.tensordot(amplitudes, cells.slopes, 1)
     # Beyond two e-folds in a bin, the first order says nothing.
     inside = jnp.tensordot(cells.moments, contents[:, None] * jnp.clip(slopes, -2.0, 2.0), 2)
-    return inside, contents * jnp.sqrt((slopes**2).sum(axis=1) + cells.least_slopes**2)
+    variance = cells.doubts @ (contents**2 * ((slopes**2).sum(axis=1) + cells.least_slopes**2))
+    return inside, variance, (cells.displacements * contents * jnp.abs(slopes).sum(axis=1)).T
 
 
 def _variance_bound(weights: Array) -> Float[Array, " reco"]:
