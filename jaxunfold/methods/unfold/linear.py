@@ -259,7 +259,7 @@ def normal_counts(
     excess = misfit.counts - misfit.total(0 * pilot)
     if weights.ndim == 1:
         return excess, weights / (1 + weights * more)
-    errors = jnp.sqrt(more + TINY)
+    errors = (more > 0) * jnp.sqrt(jnp.where(more > 0, more, 1.0))
     scaled = weights * errors
     return excess, weights - sandwich(
         scaled, inverse_and_logdet(add_diagonal(scaled.T * errors, jnp.ones_like(errors)))[0]
@@ -387,7 +387,8 @@ def _pearson(model: LinearModel, misfit: Misfit, design: Design, fit: LeastSquar
     fitted, pilot = (model.merged(1 / misfit.information(at)) for at in (jnp.maximum(fit.expected, 0.0), design.pilot))
     weights = jnp.minimum(fit.weights, 1 / fitted)
     # A bin with far less than one count expected adds next to nothing, and is that share of a degree of freedom.
-    shares = weights * jnp.maximum(fitted, pilot)
+    more = 0.0 if design.bin_width_variance is None else model.merged(design.bin_width_variance)
+    shares = weights * (jnp.maximum(fitted, pilot) + more)
     each = 1.0 if model.groups is None else 1 / jnp.bincount(model.groups, length=len(weights))[model.groups]
     kurtosis = jnp.minimum(misfit.dispersion**2 * weights * each, 10.0)
     value = weights @ model.merged(fit.expected - fit.excess) ** 2
