@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from jaxunfold._core import (
     Array,
     ArrayLike,
+    Bool,
     Float,
     InputError,
     Int,
@@ -87,6 +88,10 @@ class Counts(NDArrayOperatorsMixin, Pytree):
     def variances(self) -> Float[Array, "*bin"]:
         """The variance of each count, weighted or not."""
         return xp.abs(self.counts) if self.variance is None else self.variance
+
+    def cancelled(self) -> Bool[Array, "*bin"]:
+        """The bins whose events are cancelled or outweighed, by negative weights or by what was subtracted."""
+        return (self.counts <= 0) & (self.variances() > self.counts)
 
     def mean_weights(self) -> Float[Array, "*bin"]:
         """The weight that events would all have, to give each bin its variance. An empty bin takes that of all."""
@@ -242,9 +247,24 @@ def _split(value: Any) -> tuple[Array, Array | None]:
         value = Counts.join([row[None] for row in rows])
     if isinstance(value, Counts):
         return value.counts, value.variance
-    variances = value.variances()
-    is_weighted = variances is not None and variances.any() and not np.array_equal(variances, value.values())
-    return value.values(), variances if is_weighted else None
+    if (contents := pyroot_contents(value)) is None:
+        values, variances = value.values(), value.variances()
+    else:
+        values, variances = contents[:, *[slice(1, -1)] * len(value.axes)]
+    is_weighted = variances is not None and variances.any() and not np.array_equal(variances, values)
+    return values, variances if is_weighted else None
+
+
+def pyroot_contents(histogram: Any) -> Float[np.ndarray, 2 * bin] | None:
+    """The values and variances of a PyROOT histogram, with its flow bins; None for any other.
+
+    Its own `values()` has no flow bins, and its `variances()` fails for weights on several axes.
+    """
+    if not hasattr(histogram, "GetNcells"):
+        return None
+    squares = histogram.GetSumw2().At if histogram.GetSumw2N() else histogram.GetBinContent
+    cells = [[read(cell) for cell in range(histogram.GetNcells())] for read in (histogram.GetBinContent, squares)]
+    return np.reshape(cells, (2, *(len(axis) + 2 for axis in histogram.axes)), order="F")
 
 
 def _operand(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reading histograms that follow the UHI protocol: hist, boost-histogram and uproot."""
+"""Reading histograms that follow the UHI protocol: hist, boost-histogram, uproot and PyROOT."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from jaxunfold._core import Array, Float, InputError, as_floats, is_traced, replace, type_name, warn
 from jaxunfold.detector.binning import Binning, Boxes, Grid
 from jaxunfold.detector.binning.lookup import numbers_with_flow
-from jaxunfold.detector.counts import Counts, gathered
+from jaxunfold.detector.counts import Counts, gathered, pyroot_contents
 from jaxunfold.detector.tally import Totals
 
 
@@ -80,11 +80,18 @@ def is_histogram(value: object) -> TypeGuard[HistogramLike]:
 def read_histogram(name: str, histogram: object, *, predicted: bool = False) -> Histogram:
     """A histogram of `predicted` values needs no variances."""
     if not is_histogram(histogram):
-        raise InputError(f"{name} must be a histogram (hist, boost-histogram, uproot), not a {type_name(histogram)}")
+        raise InputError(
+            f"{name} must be a histogram (hist, boost-histogram, uproot, ROOT), not a {type_name(histogram)}"
+        )
     if getattr(histogram, "kind", "COUNT") == "MEAN":
         raise InputError(f"{name} is a profile: it holds means, not counts")
-    values = as_floats(name, _with_flow(histogram, histogram.values))
-    variances = _with_flow(histogram, histogram.variances)
+    contents = pyroot_contents(histogram)
+    given, variances = (
+        [_with_flow(histogram, read) for read in (histogram.values, histogram.variances)]
+        if contents is None
+        else contents
+    )
+    values = as_floats(name, given)
     keeps_variances = getattr(getattr(histogram, "storage_type", None), "__name__", "") == "Weight"
     # A histogram whose contents were set, not filled, has sums of squares that are all zero.
     if variances is not None and not variances.any():

@@ -43,6 +43,7 @@ def as_measured(
     """Flat, checked counts from an array, a Series, `Counts`, a UHI histogram or, for stacked bins, a dict.
 
     An argument named "counts" that must be `nonnegative` holds observed events, and is checked for looking like them.
+    Those with variances of their own may be negative all the same, from weights or a subtraction.
     A histogram of `predicted` values needs no variances.
     """
     if isinstance(counts, Mapping):
@@ -53,12 +54,15 @@ def as_measured(
         read = functools.partial(as_measured, nonnegative=nonnegative, predicted=predicted)
         return Counts.join([read(f"{name}[{n!r}]", part, bins) for n, part, bins in parts])
     given = None if type(counts) is np.ndarray else _as_counts(name, counts, binning, predicted)
-    values = as_floats(name, counts if given is None else given.counts, nonnegative=nonnegative)
+    values = as_floats(name, counts if given is None else given.counts, nonnegative=_unsigned(name, given, nonnegative))
     shapes = dict.fromkeys([(binning.size,), binning.shape])
     if values.shape not in shapes:
+        may_have_header = values.shape == (binning.size + 1,) and not is_traced(values) and not values[0]
         raise InputError(
             f"{name} must have one entry for each of the {binning.size} bins, in shape "
             f"{' or '.join(map(str, shapes))}, but has shape {values.shape}"
+            + ". If its first 0 is the header that pandas writes, read the file with header=True"
+            * may_have_header
         )
     if given is not None:
         return Counts(values.ravel(), None if given.variance is None else given.variance.ravel(), given.left_out)
@@ -91,9 +95,15 @@ def as_rows(name: str, rows: ArrayLike | Sequence[CountsLike], binning: Binning,
     elif isinstance(rows, list | tuple) and not all(type(row) in (list, tuple, np.ndarray) for row in rows):
         rows = [as_measured(f"row {k} of {name}", row, binning) for k, row in enumerate(rows)]
     given = Counts(rows) if has_variances(rows) else None
+    nonnegative = _unsigned(name, given, nonnegative)
     values = as_floats(name, rows if given is None else given.counts, (None, binning.size), nonnegative=nonnegative)
     variance = None if given is None else given.variance
     return assembled(Counts, counts=values, variance=variance, left_out=values[:, 0] * 0)
+
+
+def _unsigned(name: str, given: Counts | None, nonnegative: bool) -> bool:
+    """Whether to refuse a negative bin. Observed counts that come with their variances may have one."""
+    return nonnegative and not (name.startswith("counts") and given is not None and given.variance is not None)
 
 
 def _as_counts(name: str, counts: object, bins: Binning, predicted: bool) -> Counts | None:

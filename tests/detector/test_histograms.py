@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import hist
 import numpy as np
 import pytest
@@ -109,3 +111,35 @@ def test_histograms_fill_open_bins_and_slices():
         measured, counts = as_measured("counts", histogram, bins), bins.count(events, WEIGHTS)
         np.testing.assert_allclose([measured.counts, measured.variance], [counts, counts.variance])
         assert measured.left_out == pytest.approx(counts.left_out)
+
+
+class PyRoot:
+    """The interface of a TH1 or TH2 in ROOT 6.38, around a `hist.Hist`. Its cells count along x first."""
+
+    def __init__(self, histogram):
+        self.axes = histogram.axes
+        self.values = lambda: histogram.values()
+        self.cells = histogram.values(flow=True).ravel("F")
+        is_weighted = histogram.storage_type is hist.storage.Weight
+        self.squares = histogram.variances(flow=True).ravel("F") if is_weighted else []
+        self.GetNcells = self.cells.__len__
+        self.GetBinContent = self.cells.__getitem__
+        self.GetSumw2N = self.squares.__len__
+        self.GetSumw2 = lambda: SimpleNamespace(At=self.squares.__getitem__)
+
+    def variances(self):
+        raise ValueError("cannot reshape, as ROOT says of a weighted TH2")
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_pyroot_histograms_keep_their_flow_bins_and_weights(weighted):
+    histogram = filled() if weighted else hist.Hist(*filled().axes).fill(TRUE, RECO)
+    response = ju.Response.from_histogram(PyRoot(histogram), true_axis="x")
+    events = ju.Response.from_events(TRUE, RECO, TRUE_EDGES, RECO_EDGES, WEIGHTS if weighted else None)
+    np.testing.assert_allclose(response.matrix, events.matrix)
+    np.testing.assert_allclose(response.variance, events.variance)
+    counts = as_measured("counts", PyRoot(histogram.project(1)), response.reco_bins)
+    wanted = events.count(RECO, WEIGHTS if weighted else None)
+    np.testing.assert_allclose(counts.variances(), wanted.variances())
+    assert counts.left_out == pytest.approx(wanted.left_out)
+    np.testing.assert_allclose(ju.Counts(PyRoot(histogram)).variances(), histogram.variances())
