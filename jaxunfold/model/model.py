@@ -192,6 +192,8 @@ class Model(Displayed, Pytree):
     def checked_counts(self, counts: CountsLike) -> Counts:
         """Counts in any accepted form, refused unless this model can have produced them."""
         measured = as_measured("counts", counts, self.response.reco_bins, nonnegative=not self.likelihood.signed)
+        if measured.variance is not None and self.off is not None:
+            as_floats("counts beside an OffRegion", measured.counts, nonnegative=not self.likelihood.signed)
         if self._unfed is not None and not is_traced(measured) and (stray := self._unfed & (measured.counts > 0)).any():
             raise InputError(
                 f"counts has {measured.counts[stray].sum():g} events in reco {name_bins(stray)}, which nothing can "

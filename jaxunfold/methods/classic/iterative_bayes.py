@@ -105,8 +105,11 @@ def _differentiate(model: Model, counts: Array, prior: Array, iterations: int) -
 
         def update(values: Array, probes: tuple[Array | None, Array | None]) -> tuple[Array, tuple[Array, Array]]:
             folded, pulled = (0.0 if probe is None else probe for probe in probes)
-            ratio = counts * _reciprocal(matrix @ values + background + folded)
-            return values * (ratio @ matrix + pulled) * _reciprocal(efficiency), (values, ratio)
+            # Negative counts can make a bin negative. It then takes its share of the residuals by its size.
+            lift = jnp.where(values < 0, -2 * values, 0.0)
+            values = values + lift
+            ratio = (counts + matrix @ lift) * _reciprocal(matrix @ values + background + folded)
+            return values * (ratio @ matrix + pulled) * _reciprocal(efficiency) - lift, (values, ratio)
 
         start = jnp.maximum(counts.sum() - background.sum(), 1.0) * prior * _reciprocal(efficiency @ prior)
         return lax.scan(update, start, (folded_probes, pulled_probes), iterations)

@@ -77,7 +77,7 @@ def strict_bounds(start: Unfolding, cells: Cells, inner: Binning) -> Estimate:
     without_signal = _inputs(model.bare, cells, start.experiment, 0 * contents).shifts
     runs, widths = _falling(inner, len(contents)) if start.assume == "falling" else ([], None)
     report = np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, len(contents) - inner.size)))
-    signed = model.likelihood.signed
+    signed = model.likelihood.signed or (model.off is None and start.experiment.measured.cancelled().any())
     for _ in range(MOST_ROUNDS):
         inputs = _inputs(model.bare, cells, start.experiment, contents)
         bounds = StrictBounds(

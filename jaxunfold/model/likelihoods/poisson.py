@@ -20,6 +20,10 @@ ENOUGH_EVENTS = 100.0
 # A bin's true mean weight is taken to exceed its own by no more than this over its effective number of events.
 # Log-normal weights with a sigma of 1.5 then lose about 1% of their total.
 HIDDEN_EVENTS = 400.0
+# Counts with a cancelled bin are lifted by so many of their errors, which makes each Poisson term a normal one.
+LIFT = 1000.0
+# So many bins set the weight of one among them. A total then comes out 0.15 of its error too high, or less.
+NEIGHBOURS = 4
 # The most that NumPy's Poisson sampler takes.
 LARGEST_MEAN = 1e18
 
@@ -42,6 +46,8 @@ class Poisson(Likelihood):
 
     s is 1 for plain counts and an exact response. Otherwise it gives each bin its right variance, as in Bohm and
     Zech's scaled Poisson distribution, with the mean weight taken from enough neighbouring bins.
+
+    Weighted or subtracted counts may be negative. A data set with such a bin is taken as normal, with its variances.
     """
 
     def __call__(self, expected: ArrayLike, counts: ArrayLike) -> Float[Array, ""]:
@@ -70,10 +76,14 @@ class Poisson(Likelihood):
             subtracted = Subtracted(sparse, alpha * off.counts, alpha * (1 + alpha) * mean, alpha)
             variance = jnp.where(sparse, observed.expected + subtracted.variance, variance)
             off = replace(off, counts=jnp.where(sparse, 0.0, off.counts), alpha=off.alpha - alpha)
+        weighted = observed.counts.variance is not None
+        if weighted and off is None:
+            lift, weight, pooled_weight = _lifted(observed, weight, pooled_weight)
+            subtracted = Subtracted(jnp.zeros_like(lift, bool), 0 * lift, lift, 0 * lift)
+            variance = variance + lift
         widening: Scalar = 0.0
         if observed.prediction_variance is not None:
             widening = _ratio(observed.prediction_variance, variance, 0.0)
-        weighted = observed.counts.variance is not None
         share = 1 / (pooled_weight + widening)
         return PoissonMisfit(observed.counts.counts, weight, pooled_weight, share, off, subtracted, weighted)
 
@@ -101,6 +111,29 @@ def _mean_weights(observed: Observed) -> tuple[Array, Array]:
     pooled = jnp.minimum(pooled, own * HIDDEN_EVENTS / jnp.maximum(effective, 1e-10))
     pooled = jnp.where(effective < ENOUGH_EVENTS, pooled, own)
     return jnp.where(known > 0, own, pooled), pooled
+
+
+def _lifted(observed: Observed, weight: Array, pooled_weight: Array) -> tuple[Array, Array, Array]:
+    """For data sets with a cancelled bin: c to add to counts g and their means, and the two weights v / (g + c).
+
+    The variance v is the bin's own for its error. For its weight in a fit it is the geometric mean of its
+    neighbours', since a bin's own rises with its count, and would cost it one event.
+    """
+    counts, own = observed.counts.counts, observed.counts.variances()
+    chosen = Windows.whole(observed.sizes).sum(1.0 * observed.counts.cancelled()) > 0
+    known = 1.0 * (own > 0)
+    logs = jnp.log(jnp.where(own > 0, own, 1.0))
+    windows = Windows.holding(known, known + NEIGHBOURS, observed.sizes)
+    others = windows.sum(known) - known
+    pooled = jnp.where(others > 0, (windows.sum(logs) - logs) / jnp.maximum(others, 1.0), logs)
+    # More than a factor of two is a peak or an edge, not noise.
+    pooled = jnp.exp(jnp.where(own > 0, jnp.clip(pooled, logs - np.log(2), logs + np.log(2)), pooled))
+    lifted = jnp.abs(counts) + LIFT * jnp.sqrt(pooled)
+    return (
+        chosen * (lifted - counts),
+        jnp.where(chosen, jnp.where(own > 0, own, pooled) / lifted, weight),
+        jnp.where(chosen, pooled / lifted, pooled_weight),
+    )
 
 
 def _ratio(above: Array, below: Array, otherwise: float) -> Array:
