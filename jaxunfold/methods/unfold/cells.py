@@ -97,6 +97,8 @@ class _Outer(NamedTuple):
 def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     """The cells for a result on `bins`, or on the response's own; and the binning of those inside the true range."""
     reported = bins or response.true_bins
+    if bins is not None and bins.size > MOST_CELLS:
+        raise InputError(f"unfold reports on up to {MOST_CELLS:,} bins, but bins makes {bins.size:,}")
     source = (_merged(response, bins) if response.fine is None else response.fine).folding
     reco, size = source.shape
     if size > MOST_CELLS or reco * size > MOST_ENTRIES:

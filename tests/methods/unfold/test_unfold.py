@@ -297,3 +297,8 @@ def test_eight_neutron_readings_unfold_into_many_more_bins(public_data):
 def test_bins_that_the_data_cannot_tell_apart_are_named():
     with pytest.warns(ju.UnfoldingWarning, match="cannot tell true bins 0, 1 apart"):
         ju.unfold(ju.Response([[0.5, 0.25], [0.3, 0.15]]), [150, 90])
+
+
+def test_too_many_reported_bins_are_refused_at_once():
+    with pytest.raises(ju.InputError, match="up to 4,096 bins, but bins makes 20,000"):
+        ju.unfold(ju.Response(np.eye(2), [0, 1, 2]), [5, 5], bins=np.linspace(0, 2, 20_001))
