@@ -90,7 +90,7 @@ def scale(result: Estimate, factor: ArrayLike, quantity: str | None) -> Derivati
 
 def density(result: Estimate) -> Derivation:
     factors = 1 / _widths_to_divide_by(result)
-    unit = _divided(result.unit, *_axis_units(result)) if result.unit or all(_axis_units(result)) else ""
+    unit = _per_width(result.unit, result) if result.unit or all(_axis_units(result)) else ""
     labels = result.labels._replace(quantity=f"{result.quantity} / bin width", per_width=True, unit=unit)
     return Derivation(Step(_diagonal(factors)), result.bins, labels, _blind_variance(factors == 0))
 
@@ -216,11 +216,12 @@ def flux(
     if relative_errors is not None:
         variance = xp.where(blind, np.inf, (result.values * factors * relative_errors) ** 2)
     differential = per_width or result.per_width
-    divisors = ["m2", "s", *["sr"] * (solid_angle is not None), *_axis_units(result) * differential]
+    unit = "m-2 s-1" + " sr-1" * (solid_angle is not None)
+    unit = _per_width(unit, result) if differential else unit
     labels = result.labels._replace(
         quantity="differential flux" if differential else "flux",
         per_width=differential,
-        unit=_divided("", *divisors) if area_unit else "",
+        unit=unit if area_unit else "",
     )
     return Derivation(Step(_diagonal(factors)), result.bins, labels, variance)
 
@@ -260,8 +261,10 @@ def _axis_units(result: Estimate) -> tuple[str | None, ...]:
     return () if result.bins is None else result.bins.axis_units
 
 
-def _divided(unit: str, *divisors: str | None) -> str:
-    """A unit in the form that astropy and FITS read."""
+def _per_width(unit: str, result: Estimate) -> str:
+    """A unit over those of the axes: in the form that astropy and FITS read, or in words if the edges have none."""
+    if not any(divisors := _axis_units(result)):
+        return f"{unit} per unit of bin width"
     powers = [f"{name[:-1]}-{name[-1]}" if name[-1].isdigit() else f"{name}-1" for name in divisors if name]
     return " ".join(filter(None, [unit, *powers]))
 
