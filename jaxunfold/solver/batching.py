@@ -99,6 +99,7 @@ def map_batched(
     size = lanes * rounds * devices
     shared = _placed(shared, mesh, PartitionSpec())
     rows = jax.tree.map(np.asarray, rows)
+    x64 = jax.enable_x64.value
 
     def inputs(start: int) -> Rows:
         return _placed(_padded(rows, start, size), mesh, PartitionSpec("rows"))
@@ -107,7 +108,9 @@ def map_batched(
         nonlocal lanes
         while True:
             try:
-                return jax.tree.map(np.asarray, _run(function, lanes, mesh, shared, inputs(start)))
+                # A caller's `with jax.enable_x64(True)` holds for its own thread only.
+                with jax.enable_x64(x64):
+                    return jax.tree.map(np.asarray, _run(function, lanes, mesh, shared, inputs(start)))
             except jax.errors.JaxRuntimeError as error:
                 if lanes == 1 or "RESOURCE_EXHAUSTED" not in str(error):
                     raise

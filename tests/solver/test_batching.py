@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -102,3 +103,14 @@ def test_two_processes_with_two_devices_each_equal_one_device(tmp_path):
         for name, values in expected.items():
             np.testing.assert_allclose(found[name], values, rtol=1e-6, err_msg=name)
         np.testing.assert_allclose(found["own devices"], expected["scan"], rtol=1e-6)
+
+
+def test_the_callers_64_bit_mode_reaches_the_worker_threads(monkeypatch):
+    monkeypatch.setattr(batching, "cores", lambda: 2)
+    jax.config.update("jax_enable_x64", False)
+    try:
+        with jax.enable_x64(True):
+            found = map_batched(lambda shared, row: shared + row, np.array(1e-12), np.ones(4), lanes=1)
+    finally:
+        jax.config.update("jax_enable_x64", True)
+    np.testing.assert_equal(found, np.full(4, 1 + 1e-12))

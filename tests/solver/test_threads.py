@@ -50,6 +50,7 @@ def test_threads_may_leave_in_any_order(before):
 
 FORKING = """
 import multiprocessing
+import jax
 import jaxunfold as ju
 
 response = ju.Response([[0.9, 0.3], [0.1, 0.7]], [1, 2, 3])
@@ -73,6 +74,7 @@ calls = {
 }
 
 def call(name):
+    jax.device_put = None  # on a GPU, the first transfer would abort the process
     calls[name]()
 
 with multiprocessing.get_context("fork").Pool(1) as pool:
