@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -95,7 +96,7 @@ def spectrum(
     Args:
         truth: an array or a histogram, in the units of the values. A new figure then gets a ratio panel.
         ratio_ax: for that panel, beside your own `ax`.
-        power: weights the spectrum by `x**power`.
+        power: weights the spectrum by `x**power`. Of two axes, x is the energy, told by its name, unit or edges.
         density: divides by the bin widths. By default it does with a `power`, and where the bins look unequal and
             none is open. An open bin has no density.
         level: of the intervals.
@@ -103,8 +104,8 @@ def spectrum(
     require_single(result)
     runs = series(result.bins)
     if result.bins is not None and len(runs) > max(MOST_SERIES, len(result.bins.species)):
-        if truth is None and not power and len(result.bins.species) == 1:
-            return _map(result, given_or_new(ax), runs, density)
+        if truth is None and len(result.bins.species) == 1:
+            return _map(result, given_or_new(ax), runs, power, density)
         runs = []
     runs = runs or [Series("", BinAxis.of(result.bins, len(result.values)), slice(None))]
     marks = _Marks.of(result, truth, runs, power, density, level)
@@ -280,19 +281,32 @@ def _weighting(
     if density and not result.per_width:
         factors = np.where(is_open, np.nan, 1 / sizes)
         quantity = f"{quantity} / bin width"
-    if power:
-        factors = factors * np.concatenate([each.axis.centers for each in runs]) ** power
-    return factors, _weighted(quantity, power)
+    if not power:
+        return factors, quantity
+    assert result.bins is not None and result.bins.ends is not None
+    centers = np.concatenate([each.axis.centers for each in runs])[: len(factors)]
+    if result.bins.ndim == 1:
+        return factors * centers**power, _weighted(quantity, power)
+    outer, inner = plane(result.bins)
+    if (energy := max(inner, outer, key=_like_energy)) is outer:
+        centers = outer.centers[np.searchsorted(outer.edges[1:], result.bins.ends[0][:, 0], "right")]
+    return factors * centers**power, _weighted(quantity, power, f"[{energy.label}]$")
 
 
-def _weighted(quantity: str, power: float) -> str:
-    return rf"$x^{{{power:g}}}\,\times$ {quantity}" if power else quantity
+def _like_energy(axis: BinAxis) -> tuple[bool, ...]:
+    """The signs of an energy, strongest first: its name or unit, logarithmic bins, and values that no cosine has."""
+    return bool(re.search(r"[Ee]nerg|eV|^E\b", axis.label)), axis.scale == "log", axis.edges[-1] > 1
 
 
-def _map(result: Estimate, ax: Axes, runs: Sequence[Series], density: bool | None) -> Axes:
+def _weighted(quantity: str, power: float, base: str = "$x") -> str:
+    """`base` ends in mathematics that the exponent continues."""
+    return rf"{base}^{{{power:g}}}\,\times$ {quantity}" if power else quantity
+
+
+def _map(result: Estimate, ax: Axes, runs: Sequence[Series], power: float, density: bool | None) -> Axes:
     assert result.bins is not None
     x, y = plane(result.bins)
-    marks = _Marks.of(result, None, [*runs, Series("", x, slice(0))], 0, density, ONE_SIGMA)
+    marks = _Marks.of(result, None, [*runs, Series("", x, slice(0))], power, density, ONE_SIGMA)
     index = index_image(result.bins, x, y)
     cells = np.where(index < 0, np.nan, marks.heights[index])
     colour_map(ax, x.edges, y.edges, cells, marks.quantity, norm=scale_for(cells))

@@ -215,3 +215,12 @@ def test_an_effective_area_and_the_weights_of_a_systematic():
     np.testing.assert_allclose(curves[:, [0, -1]], [[[0.9, 0.9], [1.2, 1.2]], [[0.9, 1.2], [1.2, 0.6]]])
     with pytest.raises(ju.InputError, match="does not weight the signal"):
         plot.systematic_weights(ju.Systematic.background("top", 0.1))
+
+
+@pytest.mark.parametrize("labels", [None, ("energy", "cos(zenith)")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_power_falls_on_the_energy_whichever_axis_it_is(labels, order):
+    grid = ju.Grid(*([1, 100, 1e4], [-1, 0, 1])[::order], labels=labels and labels[::order])
+    ax = plot.spectrum(ju.Estimate(np.ones(4), 0.01 * np.eye(4), grid, "given"), power=2.7, density=False)
+    heights = np.array([line.get_ydata() for line in ax.lines])
+    np.testing.assert_allclose(heights.T if order == 1 else heights, [[10**2.7, 1000**2.7]] * 2)
