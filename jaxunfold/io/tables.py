@@ -144,6 +144,8 @@ def _from_text(address: Address, layout: Layout, kind: _Kind) -> Float[np.ndarra
         table.refuse_thousands(".,")
     numeric = table.numeric()
     positions = list(table.positions)
+    if len(positions) == 1:
+        table.refuse_gaps()
     not_text = [position for position in positions if not table.is_text(position)]
     if address.name:
         positions = [positions[table.names.index(table.find(address.name))]]
@@ -156,6 +158,12 @@ def _from_text(address: Address, layout: Layout, kind: _Kind) -> Float[np.ndarra
         blocks.append(block)
         check_size(sum(block.size for block in blocks))
     array = np.concatenate(blocks)
+    # Separators at the ends of lines look like an empty column. A square matrix is taken to be whole.
+    has_margin = len(table.positions) < table.width and not table.has_header and layout.get("index") is None
+    if kind == "matrix" and has_margin and len(array) != len(positions):
+        raise InputError(
+            "its first or last column is empty: fill it or, if it is no part of the matrix, say index=False"
+        )
     if kind != "matrix" and min(array.shape) > 1:
         if table.width == 2 and table.separator == "," and not table.has_header and (array % 1 == 0).all():
             raise InputError(f"line {table.first_line} has two cells: name one as file:1 or, {DECIMAL_HINT}")

@@ -50,6 +50,7 @@ class TextTable(Table):
         rows = [self._cells(line) for line in sample.values()]
         start = _count_headings(rows, header)
         self.first_line = list(sample)[start]
+        self.top = list(sample)[max(start - 1, 0)]
         self.width = len(rows[start])
         self.rows = dict(list(zip(sample, rows, strict=True))[start:])
         for number, cells in self.rows.items():
@@ -60,9 +61,11 @@ class TextTable(Table):
         names = max(headings, key=lambda cells: sum(cell[:1].isalnum() for cell in cells), default=[])
         self.has_header = _filled(names) > (self.width > 2)  # one filled cell of many is a title
         if header is None and not (start and self.has_header):
-            if len(self.rows) > 1 and _counts_up(rows[start]):
+            # pandas heads a Series with 0, and would write a zero among floats as 0.0.
+            heads_series = rows[start] == ["0"] and all(row[0].endswith(".0") for row in rows[start + 1 :])
+            if len(self.rows) > 1 and (heads_series or _counts_up(rows[start])):
                 raise InputError(
-                    f"line {self.first_line} counts upward, so it may be a header of column numbers: "
+                    f"line {self.first_line} counts upward or is a lone 0, so it may be a header of column numbers: "
                     "delete it, or say header=True or header=False"
                 )
             if start and self.separator != " " and _filled(rows[start - 1]) > 1:
@@ -131,6 +134,14 @@ class TextTable(Table):
                 f"line {number}: {cell!r} may be a fraction or a count of thousands; save the file "
                 f"without thousands separators, or say decimal={cell[-4]!r} if it is a fraction"
             )
+
+    def refuse_gaps(self) -> None:
+        """Refuse a single column whose cells may not be its bins, since one of them is empty."""
+        lines = enumerate(line for line in _lines(self.path) if line[0] >= self.top)
+        rows, blanks_above = np.transpose([(n, n - k) for k, (n, line) in lines if not _is_comment(line)])
+        # A blank line after every row comes from doubled line ends.
+        if (gaps := np.diff(blanks_above)).any() and (len(gaps) == 1 or (gaps != 1).any()):
+            raise InputError(f"above line {rows[gaps.argmax() + 1]} a cell is empty: fill it, or delete its line")
 
     def _clear_fraction(self) -> str:
         cells = itertools.chain(*self.columns)
@@ -228,7 +239,7 @@ def _count_headings(rows: list[list[str]], header: bool | None) -> int:
                 break
         elif _NUMBER.fullmatch(cells[0]) or re.match(r"[-+]?[.,]?\d(?!\d*[-:/]\d)", cells[0]):  # but for a date
             break
-        is_spacer = k > 0 and set(cells) <= {"", "-"} and cells != ["-"]  # the units of columns that have none
+        is_spacer = k > 0 and set(cells) <= {"", "-"} and len(cells) > 1  # the units of columns that have none
         # A title may hold a number, but only above the names.
         if (any(words) or is_spacer) and not any(map(_NUMBER.fullmatch, cells)):
             start = k + 1

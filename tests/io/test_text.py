@@ -185,3 +185,29 @@ def test_a_table_is_read_right_or_refused(tmp_path_factory, rows, marks, top, st
         assert read_matrix(path).tolist() == [list(map(float, row)) for row in cells]
     except ju.InputError as error:
         assert "may " in str(error)
+
+
+def test_an_empty_cell_in_a_single_column_is_no_bin_to_drop(file):
+    for content in ("15\n7\n\n3\n", "counts\n\n15\n7\n", "15,\n7,\n,\n3,\n", "15\n\n7\n"):
+        with pytest.raises(ju.InputError, match=r"above line \d a cell is empty"):
+            read_counts(file(content))
+    for content in ("Run\n\ncounts\n15\n# remark\n7\n3\n\n# end\n", "15\r\r\n7\r\r\n3\r\r\n"):
+        assert read_counts(file(content)).tolist() == [15, 7, 3]
+
+
+def test_an_empty_outer_column_of_a_matrix_is_not_dropped_in_silence(file):
+    for position in (0, 2):
+        frame = pd.DataFrame(np.insert(np.array(MATRIX)[:, 1:], position, np.nan, axis=1))
+        path = file(frame.to_csv(header=False, index=False))
+        with pytest.raises(ju.InputError, match="first or last column is empty"):
+            read_matrix(path)
+        assert read_matrix(path, index=False).shape == (3, 2)
+
+
+def test_the_header_of_a_series_is_never_unfolded_as_a_count(file):
+    for counts in ([150, 150], [150.0, 150.0]):
+        path = file(pd.Series(counts).to_csv(index=False))
+        with pytest.raises(ju.InputError, match="header=True"):
+            ju.unfold(ju.Response(np.eye(2)), read_counts(path))
+        assert read_counts(path, header=True).tolist() == counts
+    assert read_counts(file("0\n150\n")).tolist() == [0, 150]
