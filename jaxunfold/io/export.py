@@ -72,9 +72,14 @@ def assumption(result: Estimate) -> str:
     return result.assume and f'assume="{result.assume}": {ASSUMPTIONS[result.assume]}'
 
 
+def sources(result: Estimate, by: str) -> dict[str, Float[Array, "bin bin"]]:
+    """`Estimate.breakdown`, without the parts that only mark bins as unmeasured, or hold nothing."""
+    return {name: part for name, part in result.breakdown(by).items() if part[np.isfinite(part)].any()}
+
+
 def covariance_by_group(result: Estimate) -> dict[str, Float[Array, "bin bin"]]:
     """Parts that add up to the covariance; nothing if it has only one."""
-    parts = result.breakdown("group")
+    parts = sources(result, "group")
     if len(parts) > MOST_PARTS:
         alone = [parts.pop(each.name) for each in result.labels.nuisances if each.group == each.name in parts]
         parts |= {UNGROUPED: sum(alone, parts.get(UNGROUPED, 0 * alone[0]))} if alone else {}
@@ -133,9 +138,10 @@ def to_csv(result: Estimate, path: FilePath) -> None:
 
 
 def _inert(cell: object) -> object:
-    """Text that a spreadsheet would take for a formula gets the apostrophe that marks it as text."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell
+    """Text on one line. What a spreadsheet would take for a formula gets the apostrophe that marks it as text."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + " ".join(cell.splitlines())
 
 
 def to_hist(result: Estimate) -> hist.Hist:
@@ -172,7 +178,7 @@ def to_root(result: Estimate, path: FilePath) -> None:
     for number, axis in enumerate(found := axes(result)):
         add(f"edges/low{number}", axis.low, axis.titled(" low"))
         add(f"edges/high{number}", axis.high, axis.titled(" high"))
-    if len(found) > len(grid) and not bin_names(result):
+    if len(found) == 2 > len(grid) and not bin_names(result):
         outer, inner = found
         for number, low in enumerate(np.unique(outer.low)):
             bins = outer.low == low

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import filecmp
+import itertools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,8 +27,6 @@ MAX_MATRIX_BINS = 250
 KEYWORDS = ("cmenergies", "observables", "phrases", "reactions")
 LONGEST_KEYWORD = 128
 LONGEST_LOCATION = 256
-
-OWN_FILES = re.compile(r"(shifts|smearing|comparison|(comparison_)?covariance|covariance_part_\d+)\.yaml")
 
 
 class Table(NamedTuple):
@@ -55,6 +54,8 @@ def to_hepdata(
     Every source is stretched alike on each side of a value, so that in quadrature they give its 68% interval.
     What is not finite, such as a bin with an infinite error, is written as "-".
 
+    A submission that the folder holds already is kept, and gains the tables "Spectrum (2)" and so on.
+
     Args:
         name: of the values; by default the result's own.
         units: likewise.
@@ -79,27 +80,38 @@ def to_hepdata(
         raise InputError(f"cannot write a submission into {folder}: it is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
 
+    with io_extra():
+        import yaml
+
+    listing = folder / "submission.yaml"
+    earlier = yaml.safe_load_all(listing.read_bytes() if listing.exists() else "")
+    index: dict[object, Entry] = {entry.get("data_file"): entry for entry in filter(None, earlier)}
+    lines = f"{index.get(None, {}).get('comment', '')}\n{comment}".strip().splitlines()
+    index.setdefault(None, {})["comment"] = "\n".join(dict.fromkeys(lines))
+
     with tempfile.TemporaryDirectory(dir=folder) as draft:
-        index: list[Entry] = [{"comment": str(comment)}]
+        drafts = {}
         for table in _tables(result, spectrum, units, matrices):
-            file = f"{table.name.lower().replace(' ', '_')}.yaml"
-            variables: Entry = {"independent_variables": table.independent, "dependent_variables": table.dependent}
-            _write(Path(draft, file), [variables])
-            text = table.description + assumption
-            index.append({"name": table.name, "description": text, "data_file": file} | shared)
-        _write(Path(draft, "submission.yaml"), index)
-        written = os.listdir(draft)
-        for file in written:
-            os.replace(Path(draft, file), folder / file)
-    # An earlier result's tables would not belong.
-    for file in filter(OWN_FILES.fullmatch, set(os.listdir(folder)) - set(written)):
-        (folder / file).unlink()
+            path = Path(draft, f"{table.name.lower().replace(' ', '_')}.yaml")
+            _write(path, [{"independent_variables": table.independent, "dependent_variables": table.dependent}])
+            drafts[path] = table.name, table.description + assumption
+        # The first set of names under which no other table would be lost.
+        for number in itertools.count(1):
+            files = {path: folder / f"{path.stem}{f'-{number}' * (number > 1)}.yaml" for path in drafts}
+            if all(filecmp.cmp(path, file, shallow=False) for path, file in files.items() if file.exists()):
+                break
+        mark = f" ({number})" * (number > 1)
+        for path, (title, text) in drafts.items():
+            text = re.sub("table (Spectrum|Comparison)", rf"\g<0>{mark}", text)
+            file = path.replace(files[path]).name
+            index[file] = {"name": title + mark, "description": text, "data_file": file} | shared
+        _write(path := Path(draft, listing.name), list(index.values()))
+        path.replace(listing)
     return folder
 
 
 def _write(path: Path, documents: list[Entry]) -> None:
-    with io_extra():
-        import yaml
+    import yaml
 
     with open(path, "w", encoding="utf-8") as file:
         yaml.dump_all(documents, file, yaml.CSafeDumper, default_flow_style=None, sort_keys=False, explicit_start=True)
@@ -121,17 +133,18 @@ def _tables(result: Estimate, spectrum: Table, units: str, matrices: bool) -> It
         yield Table("Shifts", text, spectrum.independent, columns)
     if not matrices:
         return
+    squared = units and f"({units})^2"
     text = f"Covariance of the unfolded values ({result.covariance_kind})."
-    yield _matrix(result, "Covariance", text, result.full_covariance)
+    yield _matrix(result, "Covariance", text, result.full_covariance, squared)
     for number, (group, part) in enumerate(export.covariance_by_group(result).items(), 1):
         text = f"The part of the covariance that comes from: {group}."
-        yield _matrix(result, f"Covariance part {number}", text, part, qualifiers={"group": group})
+        yield _matrix(result, f"Covariance part {number}", text, part, squared, qualifiers={"group": group})
     recipe = Recipe.of(result)
     if recipe.smeared:
         text = "Smearing matrix: the derivative of each unfolded value with respect to each true value."
-        yield _matrix(result, "Smearing", text, recipe.smearing, ("unfolded", "true"))
+        yield _matrix(result, "Smearing", text, recipe.smearing, "", ("unfolded", "true"))
     text = "The covariance of the values less a smeared theory; see the table Comparison."
-    yield _matrix(result, "Comparison covariance", text, recipe.covariance)
+    yield _matrix(result, "Comparison covariance", text, recipe.covariance, squared)
     columns = [_column("offset", recipe.offset, units), _column("poisson", recipe.poisson, units)]
     yield Table("Comparison", export.chi2_formula(result), spectrum.independent, columns)
 
@@ -149,7 +162,8 @@ def _spectrum(result: Estimate, name: str, units: str, description: str, given: 
 def _errors(result: Estimate) -> list[list[Entry]]:
     """Each bin's errors by source. "plus" is the shift for a higher nuisance, and so may be negative."""
     measured = np.isfinite(result.errors)
-    parts = {name: np.where(measured, diagonal(part), 0).clip(0) for name, part in result.breakdown().items()}
+    found = export.sources(result, "source")
+    parts = {name: np.where(measured, diagonal(part), 0).clip(0) for name, part in found.items()}
     total = sum(parts.values())
     reach = np.where(measured, np.array(result.interval()) - result.values, 0)
     shifts = result.shifts
@@ -169,6 +183,7 @@ def _matrix(
     name: str,
     description: str,
     matrix: Float[Array, "bin bin"],
+    units: str,
     sides: tuple[str, str] = ("row", "column"),
     qualifiers: Qualifiers | None = None,
 ) -> Table:
@@ -178,7 +193,7 @@ def _matrix(
         numbers = [_variable(f"bin ({side})", "", [{"value": i} for i in index.tolist()])]
         independent += _bins(result, index, f" ({side})") if by_edges else numbers
     text = description if by_edges else f"{description} Bins are counted from 0, in the order of the table Spectrum."
-    return Table(name, text, independent, [_column(name.lower(), matrix.ravel(), "", qualifiers)])
+    return Table(name, text, independent, [_column(name.lower(), matrix.ravel(), units, qualifiers)])
 
 
 def _bins(result: Estimate, index: Int[np.ndarray, " row"], suffix: str = "") -> list[Entry]:

@@ -89,8 +89,7 @@ def test_hepdata_is_valid_and_its_errors_add_up_to_the_interval(tmp_path, bins, 
     assert [cell["value"] for cell in smearing] == result().smearing.ravel().tolist()
 
 
-def test_hepdata_leaves_an_unmeasured_bin_blank_and_can_be_rewritten(tmp_path):
-    result().to_hepdata(tmp_path)
+def test_hepdata_leaves_an_unmeasured_bin_blank(tmp_path):
     result(covariance=np.diag([1e-80, np.inf, 1e-80, 1e-80])).to_hepdata(tmp_path, matrices=False)
     assert submission(tmp_path, "spectrum")["dependent_variables"][0]["values"][1] == {"value": "-"}
 
@@ -187,9 +186,6 @@ def test_shifts_are_signed_and_the_groups_add_up(measurements, tmp_path):
     with uproot.open(tmp_path / "out.root") as file:
         np.testing.assert_equal({each.title: each.values() for each in file["shifts"].values()}, fit.shifts)
         np.testing.assert_equal(file["covariances/jets"].values(), fit.breakdown("group")["jets"])
-    (tmp_path / "mine.yaml").write_text("")
-    result().to_hepdata(tmp_path, matrices=False)
-    assert {path.stem for path in tmp_path.glob("*.yaml")} == {"mine", "spectrum", "submission"}
 
 
 def test_an_open_bin_is_exported_with_its_events_and_without_a_density(measurements, tmp_path):
@@ -271,3 +267,42 @@ def test_readers_pass_on_fakes_and_reco_weights(tmp_path):
     np.testing.assert_allclose(ju.Model(response).fold([100, 100]), [150, 90])
     with pytest.raises(ju.InputError, match="measured needs a histogram"):
         io.read_response(tmp_path / "matrix.root", true_axis="y", entries="units", measured=[150, 90])
+
+
+def test_a_second_export_into_one_folder_loses_nothing(tmp_path):
+    result().to_hepdata(tmp_path, comment="First.")
+    first = {path: path.read_text() for path in tmp_path.iterdir() if path.stem != "submission"}
+    for _ in range(2):
+        result("plane").to_hepdata(tmp_path, comment="Second.", units="pb")
+    assert first == {path: path.read_text() for path in first}
+    head, *tables = yaml.safe_load_all((tmp_path / "submission.yaml").read_text())
+    assert head == {"comment": "First.\nSecond."} and len(tables) == 2 * len(first)
+    assert {"Spectrum", "Spectrum (2)"} < {table["name"] for table in tables}
+    assert "table Spectrum (2)" in tables[len(first) + 1]["description"]
+    for name, units in (("covariance", "(pb)^2"), ("covariance_part_1", "(pb)^2"), ("smearing", None)):
+        assert submission(tmp_path, f"{name}-2")["dependent_variables"][0]["header"].get("units") == units
+
+
+def test_a_density_with_an_open_bin_has_no_source_called_area(measurements, tmp_path):
+    measurements["empty and unmeasured bins"].density().to_hepdata(tmp_path)
+    assert not any("area" in path.read_text() for path in tmp_path.iterdir())
+
+
+def test_labels_with_line_breaks_can_be_read_back(tmp_path):
+    for bins in (ju.Grid([0, 1, 3, 7, 15], labels=["true\nenergy"]), Stacked({"p\r\nand n": 2, "d": 2})):
+        ju.Estimate(VALUES, COVARIANCE, bins, "given").to_csv(tmp_path / "out.csv")
+        np.testing.assert_equal(io.read_vector(tmp_path / "out.csv:value"), VALUES)
+
+
+def test_a_grid_of_four_axes_goes_to_root_on_bin_numbers(tmp_path):
+    ju.Estimate(VALUES, COVARIANCE, ju.Grid([0, 1, 2], [0, 1], [3, 4], [5, 6, 9]), "given").to_root(tmp_path / "4.root")
+    with uproot.open(tmp_path / "4.root") as file:
+        np.testing.assert_equal(file["values"].values(), VALUES)
+        assert file["edges/high3"].values().tolist() == [6, 9, 6, 9]
+
+
+def test_a_differential_flux_on_edges_without_a_unit_says_per_what():
+    from astropy.units import m
+
+    for flux in (result().flux(2 * m**2, 1, per_width=True), result().flux(2 * m**2, 1, per_width=False).density()):
+        assert set(flux.to_pandas()["unit"]) == {"m-2 s-1 per unit of bin width"}
