@@ -15,6 +15,7 @@ from jaxunfold import io
 from jaxunfold._core import ArrayLike, Float, InputError
 from jaxunfold.io.files import Layout, locate, reading
 from jaxunfold.io.storage import is_saved
+from jaxunfold.model import BackgroundLike
 
 MAX_BINS = 100_000  # more is a slip of the keyboard, and would exhaust the memory
 
@@ -34,7 +35,7 @@ class Problem(NamedTuple):
 
     response: ju.Response
     counts: ArrayLike
-    background: ArrayLike | ju.OffRegion | None
+    background: BackgroundLike | None
     likelihood: ju.Poisson | ju.Gaussian
     bins: ju.Grid | None
     files: list[Path]

@@ -1,5 +1,6 @@
 import gzip
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -354,3 +355,120 @@ def test_the_responses_of_x_ray_observatories(public_data):
         np.testing.assert_allclose(response.efficiency, sums * (fits.getdata(arf)["SPECRESP"] if arf else np.ones(1)))
         line = np.searchsorted(response.true_bins.edges, 1.5) - 1
         assert response.reco_bins.centers[response.matrix[:, line].argmax()] == pytest.approx(1.5, abs=0.02)
+
+
+def test_a_modelled_background_is_read_with_its_errors_also_beside_off_counts(tmp_path):
+    path = write(tmp_path)
+    header = {"EXPOSURE": 200, "BACKSCAL": 2, "POISSERR": False}
+    columns = {"RATE": ("D", np.arange(1, 6) / 300), "STAT_ERR": ("D", [0.001] * 5)}
+    replace(tmp_path / "model.pha", table("SPECTRUM", header, **columns))
+    modelled = read_ogip(path, background=tmp_path / "model.pha").background
+    np.testing.assert_allclose(modelled.counts, 0.125 * 200 * np.arange(2, 6) / 300)
+    np.testing.assert_allclose(modelled.variance, (0.125 * 200 * 0.001) ** 2)
+    (tmp_path / "again.pha").write_bytes(path.read_bytes())
+    both = read_ogip([path, tmp_path / "again.pha"], background=[tmp_path / "model.pha", None])
+    means = ju.Model(both.response, background=both.background).backgrounds.means.sum(axis=0)
+    np.testing.assert_allclose(means, [*modelled.counts, *0.125 * np.arange(2, 6)])
+
+
+@pytest.mark.filterwarnings("ignore:poor goodness of fit")
+def test_the_published_index_and_peak_energy_of_a_burst(public_data):
+    src, rsp, bkg = ([public_data / "burst" / f"{n}.{end}" for n in ("me", "he")] for end in ("src", "rsp", "bkg"))
+    data = read_ogip(src, rmf=rsp, background=bkg, energy_range=[(8, 900), (300, 38_000)])
+    fit = data.fit(ju.shapes.CutoffPowerLaw(), {"norm": 100, "index": 1.5, "inverse_cutoff": 0.003})
+    _, index, inverse_cutoff = fit.shape_params
+    np.testing.assert_allclose([index, np.log10((2 - index) / inverse_cutoff)], [1.562, 2.331], atol=0.002)
+    assert fit.shape_errors["index"] == pytest.approx(0.010, abs=0.001)
+
+
+def test_another_lowest_edge_units_in_capitals_and_an_unused_correction_are_read(tmp_path):
+    path = write(tmp_path, CORRFILE="more.pha", CORRSCAL=0)
+    with edit(tmp_path / "r.rmf") as file:
+        file[1].data["ENERG_LO"][0] = 0
+    with edit(tmp_path / "a.arf") as file:
+        file[1].header.update(TUNIT1="KEV", TUNIT3="CM**2")
+    assert_as_written(data := read_ogip(path))
+    assert data.response.true_bins.edges[0] == 1
+
+
+def test_rows_are_put_in_the_order_of_their_channels(tmp_path):
+    path = write(tmp_path)
+    order = np.array([3, 0, 4, 1, 2])
+    for name, extension in (("on.pha", 1), ("off.pha", 1), ("r.rmf", 2)):
+        with edit(tmp_path / name) as file:
+            old = file[extension]
+            columns = {column.name: (column.format, old.data[column.name][order]) for column in old.columns}
+            file[extension] = table(old.name, old.header.copy(strip=True), CHANNEL=("J", order + 1), **columns)
+    assert_as_written(read_ogip(path))
+
+
+def test_channels_whose_first_number_is_unknown_are_not_shifted_in_silence(tmp_path):
+    def read(length, numbers):
+        rows = {"N_GRP": ("I", [1]), "F_CHAN": ("I", [1]), "N_CHAN": ("I", [length]), "MATRIX": ("3E", [[0.25] * 3])}
+        bounds = table("EBOUNDS", CHANNEL=("I", numbers), E_MIN=("E", [0, 1, 2]), E_MAX=("E", [1, 2, 3]))
+        replace(tmp_path / "r.rmf", table("MATRIX", ENERG_LO=("E", [1]), ENERG_HI=("E", [2]), **rows), bounds)
+        return (4 * read_rmf(tmp_path / "r.rmf").matrix[:, 0]).tolist()
+
+    assert [read(2, [0, 1, 2]), read(2, [1, 2, 3]), read(3, [0, 0, 0])] == [[0, 1, 1], [1, 1, 0], [1, 1, 1]]
+    with pytest.raises(ju.InputError, match="start at 0 or 1"):
+        read(2, [0, 0, 0])
+
+
+def test_written_files_have_what_the_memos_and_other_readers_ask_for(tmp_path):
+    path = simulate(tmp_path, "run", EDGES, (1, 16, 6), 1e9, 1e3, alpha=0.2)
+    shared = {"TELESCOP", "INSTRUME", "FILTER", "HDUCLASS", "HDUCLAS1", "HDUCLAS2", "HDUVERS", "CHANTYPE", "DETCHANS"}
+    for file in tmp_path.iterdir():
+        assert shared <= set(fits.getheader(file, 1))
+    own = {"EXPOSURE", "AREASCAL", "BACKFILE", "CORRFILE", "CORRSCAL", "RESPFILE", "ANCRFILE", "POISSERR", "OBS_ID"}
+    assert own <= set(fits.getheader(path, 1)) and not fits.getdata(path)["QUALITY"].any()
+    assert len(fits.getdata(path, "EBOUNDS")) == 5
+    assert [row["F_CHAN"][0] for row in fits.getdata(tmp_path / "run.rmf")] == [0] * 4
+
+
+def gammapy_dataset(name="run", **parts):
+    """The interface of a spectrum dataset in Gammapy 2, for the observation of `write`."""
+
+    def on_axis(values, edges=CHANNELS, unit=1):
+        data = np.reshape(values, (-1, 1, 1))
+        axis = SimpleNamespace(edges=edges * 1000 * units.eV)
+        return SimpleNamespace(data=data, quantity=data * unit, geom=SimpleNamespace(axes=[axis]))
+
+    maps = {key: on_axis(values) for key, values in parts.items()}
+    return SimpleNamespace(
+        name=name,
+        counts=on_axis([9, 8, 7, 6, 5]),
+        mask=on_axis(np.arange(5) > 0),
+        exposure=on_axis(AREA / 100, EDGES, units.m**2 * units.s),
+        edisp=SimpleNamespace(get_edisp_kernel=lambda: SimpleNamespace(pdf_matrix=RMF.T)),
+        npred_background=lambda: maps["background"],
+        **{"background": None} | maps,
+    )
+
+
+def test_gammapy_datasets_stand_in_place_of_files(tmp_path):
+    on_off = gammapy_dataset(counts_off=range(1, 6), alpha=[0.125] * 5)
+    assert_as_written(read_ogip(on_off))
+    assert read_ogip(on_off, background=False).background is read_ogip(gammapy_dataset()).background is None
+    data = read_ogip([gammapy_dataset("cash", background=[0.5] * 5), write(tmp_path)], energy_range=(2, 8))
+    assert data.names == ("cash", "on") and data.counts.tolist() == [8, 7, 6] * 2
+    np.testing.assert_allclose(data.response.matrix[:3], data.response.matrix[3:])
+    exact = data.background["modelled"]
+    assert exact.counts.tolist() == [0.5] * 3 + [0] * 3 and not exact.variance.any()
+    with pytest.raises(ju.InputError, match="its own response"):
+        read_ogip(on_off, rmf=tmp_path / "r.rmf")
+
+
+def test_energy_bins_can_be_told_apart_and_hold_all_of_the_signal(tmp_path):
+    edges = np.geomspace(0.5, 50, 41)
+    centers = np.sqrt(edges[1:] * edges[:-1])
+
+    def suggested(resolution, truth, efficiency=1):
+        matrix = efficiency * np.diff(scipy.stats.norm.cdf(np.log(edges[:, None] / centers) / resolution), axis=0)
+        counts = np.random.default_rng(0).poisson(matrix @ truth)
+        path = write_ogip(tmp_path, ju.Response(matrix, edges, edges), counts, area=1, live_time=1)
+        return read_ogip(path).energy_bins()
+
+    sizes = [len(suggested(resolution, 1e4 / centers)) - 1 for resolution in (0.05, 1, 3)]
+    assert sizes[0] == 30 and 4 <= sizes[1] <= 7 and sizes[2] <= 3
+    assert suggested(0.03, 1e5 * np.eye(40)[-2], 1 / (1 + (centers / 10) ** 2))[-1] >= edges[-2]
+    assert suggested(0.03, 1e5 * np.eye(40)[1], 1 / (1 + (3 / centers) ** 2))[0] <= edges[1]

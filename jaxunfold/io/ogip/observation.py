@@ -10,10 +10,11 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 from scipy.sparse import diags_array
 
-from jaxunfold._core import ArrayLike, Bool, Float, InputError, as_floats, as_numbers, warn
-from jaxunfold.detector import Response, entries
+from jaxunfold._core import ArrayLike, Bool, Float, InputError, as_floats, as_numbers, ratio, warn
+from jaxunfold.detector import Counts, Response, entries
 from jaxunfold.io.files import FilePath
 from jaxunfold.io.flux_points import FluxPoints
+from jaxunfold.io.ogip.gammapy import Dataset, read_dataset
 from jaxunfold.io.ogip.joining import common_edges, rescaled, shares
 from jaxunfold.io.ogip.reading import (
     MOST_DENSE_CELLS,
@@ -28,6 +29,7 @@ from jaxunfold.io.ogip.reading import (
 )
 from jaxunfold.methods.fit import fit
 from jaxunfold.model import BoundsLike, InitialLike, Model, OffRegion, ShapedSplines, ShapeLike, Systematic, edges_of
+from jaxunfold.model.backgrounds import Background, as_backgrounds
 from jaxunfold.results import Estimate, Fit
 
 Range: TypeAlias = Sequence[float] | None
@@ -36,6 +38,10 @@ Range: TypeAlias = Sequence[float] | None
 LARGEST_SCALE_ERROR = 0.5
 # The usual safe range of an instrument: where its area is at least this share of its peak.
 LEAST_AREA = 0.1
+# In standard deviations: an excess that is not to be missed, and a point that is worth its bin.
+CLEAR = 3.0
+# Overlaps that raise a point's variance by no more than this are no reason for wider bins.
+LEAST_INFLATION = 4.0
 
 
 class Observation(NamedTuple):
@@ -44,7 +50,7 @@ class Observation(NamedTuple):
     Attributes:
         response: area x redistribution x time / `exposure`. Several runs are its data sets, in the order of `names`.
         counts: the on counts of every run's channels, one run after another.
-        background: the off counts of the same channels; None where no run has any.
+        background: of the same channels: an `OffRegion`, `Counts` that are modelled, a dict of both, or None.
         exposure: the largest column sum of area x redistribution x time, in cm2 s. Unfolded values are
             photons per true bin on this exposure.
         unit: of the energies.
@@ -54,7 +60,7 @@ class Observation(NamedTuple):
 
     response: Response
     counts: Float[np.ndarray, " reco"]
-    background: OffRegion | None
+    background: Background | dict[str, Background] | None
     exposure: float
     unit: str
     files: tuple[Path, ...]
@@ -65,23 +71,39 @@ class Observation(NamedTuple):
         return FluxPoints.on_exposure(result.density(), self.exposure, self.unit)
 
     def energy_bins(self) -> Float[np.ndarray, " edge"]:
-        """Edges for flux points, equal in ln E, across the energies that some run both sees and has channels for.
+        """Edges for flux points, equal in ln E, across the energies that some run sees well or has an excess at.
 
-        There is a bin for every two standard deviations of the whole excess, from 4 up to 30.
+        There is a bin for every two standard deviations of the whole excess, from 4 up to 30; but no more than the
+        resolution tells apart.
         """
-        own = edges_of(self.response.true_bins)
+        own = np.asarray(edges_of(self.response.true_bins))
+        matrix = entries(self.response.matrix).to_scipy().tocsr()
         channels = self.response.reco_bins
+        parts = as_backgrounds(self.background, channels, False).values()
+        excess = self.counts - sum(part.mean if isinstance(part, OffRegion) else part.counts for part in parts)
+        variance = self.counts + sum(part.alpha * part.mean for part in parts if isinstance(part, OffRegion))
         ends = []
-        for rows, part in zip(channels.slices.values(), channels.species, strict=True):
-            area = self.response.matrix.T @ np.isin(np.arange(channels.size), range(rows.start, rows.stop))
-            seen = np.flatnonzero(area >= LEAST_AREA * area.max())
+        for rows, run in zip(channels.slices.values(), channels.species, strict=True):
+            area = matrix[rows].sum(axis=0)
+            # Each channel's counts, shared among the true bins that feed it.
+            held = ratio(np.array([excess, variance])[:, rows], matrix[rows].sum(axis=1)) @ matrix[rows]
+            below = held.cumsum(axis=1)
+            amid = [sums > CLEAR * np.sqrt(abs(squares) + 1) for sums, squares in (below, below[:, -1:] - below + held)]
+            seen = np.flatnonzero((area >= LEAST_AREA * area.max()) | np.all(amid, axis=0))
             reach = own[[seen[0], seen[-1] + 1]]
-            inside = reach if part.ends is None else reach.clip(part.ends[0].min(), part.ends[1].max())
+            inside = reach if run.ends is None else reach.clip(run.ends[0].min(), run.ends[1].max())
             ends += list(inside if inside[0] < inside[1] else reach)
-        off = self.background or OffRegion(0 * self.counts, 0.0)
-        significance = np.sum(self.counts - off.mean) / np.sqrt(np.sum(self.counts + off.alpha * off.mean) + 1)
-        size = min(int(np.clip(significance / 2, 4, 30)), len(own) - 1)
-        return (np.geomspace if min(ends) > 0 else np.linspace)(min(ends), max(ends), size + 1)
+        significance = excess.sum() / np.sqrt(variance.sum() + 1)
+        for size in range(min(int(np.clip(significance / 2, 4, 30)), len(own) - 1), 0, -1):
+            edges = (np.geomspace if min(ends) > 0 else np.linspace)(min(ends), max(ends), size + 1)
+            columns = (matrix @ shares(edges, own).T).toarray()
+            information = columns.T / (variance + 1) @ columns
+            scale = np.sqrt(information.diagonal())
+            # How much the overlap with the other bins inflates each one's variance.
+            inflation = np.linalg.inv(ratio(information, np.outer(scale, scale)) + 1e-12 * np.eye(size)).diagonal()
+            if np.median(inflation) <= max(significance**2 / (CLEAR**2 * size), LEAST_INFLATION):
+                break
+        return edges
 
     def fit(
         self,
@@ -139,11 +161,11 @@ class _Run(NamedTuple):
     on: Float[np.ndarray, " reco"]
     off: Float[np.ndarray, " reco"]
     alpha: Float[np.ndarray, " reco"]
-    files: list[Path]
+    modelled: Counts
 
 
 def read_ogip(
-    pha: FilePath | Iterable[FilePath],
+    pha: FilePath | Dataset | Iterable[FilePath | Dataset],
     *,
     arf: Link | Sequence[Link] = None,
     rmf: Link | Sequence[Link] = None,
@@ -161,23 +183,31 @@ def read_ogip(
 
     Args:
         pha: the on counts: a file, or several. Each keeps its own exposure, channels and background.
+            Gammapy's spectrum datasets may stand in place of files, each with its own mask and response.
         arf: one file for all runs, or a list with one for each. None stands for the file that the PHA's header
             names, and False goes without.
         rmf: likewise, but it is always needed.
-        background: the off counts, as for `arf`.
+        background: the off counts, or a modelled background with its STAT_ERR, as for `arf`.
         energy_range: (low, high) for all runs, or a list with a pair for each; in `unit`, or astropy quantities.
         unit: of the range and the bins.
         grouped: as for `OffRegion`; False gives the W statistic of published fits.
     """
     check_unit(unit)
-    is_single = isinstance(pha, str | os.PathLike)
-    paths = [existing(path) for path in ([pha] if isinstance(pha, str | os.PathLike) else pha)]
-    names = _names(paths)
-    arfs = _links("arf", arf, len(paths))
-    rmfs = _links("rmf", rmf, len(paths))
-    backgrounds = _links("background", background, len(paths))
-    ranges = _ranges(energy_range, len(paths), unit)
-    runs = [_read_run(path, arfs[k], rmfs[k], backgrounds[k], ranges[k], unit) for k, path in enumerate(paths)]
+    is_single = isinstance(pha, str | os.PathLike) or hasattr(pha, "counts")
+    sources = [each if hasattr(each, "counts") else existing(each) for each in cast(list, [pha] if is_single else pha)]
+    names = _names([each if isinstance(each, Path) else Path(each.name) for each in sources])
+    links = [_links(*pair, len(names)) for pair in (("arf", arf), ("rmf", rmf), ("background", background))]
+    ranges = _ranges(energy_range, len(names), unit)
+    files: list[Path] = []
+    runs = []
+    for source, ends, own_arf, own_rmf, own_background in zip(sources, ranges, *links, strict=True):
+        if isinstance(source, Path):
+            parts = _read_files(source, own_arf, own_rmf, own_background, unit, files)
+        elif own_arf is None and own_rmf is None and not own_background:
+            parts = read_dataset(source, unit, own_background is None)
+        else:
+            raise InputError(f"the dataset {source.name} has its own response and background: give None for its files")
+        runs.append(_chosen(*parts, ends, unit))
 
     edges = common_edges([run.response.edges for run in runs])
     matrices = [run.response.matrix @ shares(run.response.edges, edges) for run in runs]
@@ -189,13 +219,18 @@ def read_ogip(
         for name, run, matrix in zip(names, runs, matrices, strict=True)
     }
     alpha = np.concatenate([run.alpha for run in runs])
+    backgrounds: dict[str, Background] = {}
+    if alpha.any():
+        backgrounds["off region"] = OffRegion(np.concatenate([run.off for run in runs]), alpha, grouped)
+    if (modelled := Counts.join([run.modelled for run in runs])).any():
+        backgrounds["modelled"] = modelled
     return Observation(
         response=responses[names[0]] if is_single else Response.join_datasets(responses),
         counts=counts,
-        background=OffRegion(np.concatenate([run.off for run in runs]), alpha, grouped) if alpha.any() else None,
+        background=backgrounds if len(backgrounds) > 1 else next(iter(backgrounds.values()), None),
         exposure=exposure,
         unit=unit,
-        files=tuple(dict.fromkeys(path for run in runs for path in run.files)),
+        files=tuple(dict.fromkeys(files)),
         names=names,
     )
 
@@ -236,9 +271,10 @@ def _ranges(given: Range | Sequence[Range], runs: int, unit: str) -> Float[np.nd
     return ranges
 
 
-def _read_run(
-    path: Path, arf: Link, rmf: Link, background: Link, energy_range: Float[np.ndarray, " 2"], unit: str
-) -> _Run:
+def _read_files(
+    path: Path, arf: Link, rmf: Link, background: Link, unit: str, files: list[Path]
+) -> tuple[Spectrum, Spectrum | None, Redistribution]:
+    """The on counts, the background and the response. Their paths are added to `files`."""
     on = read_spectrum(path)
     arf_path = on.linked("ANCRFILE", arf)
     rmf_path = on.linked("RESPFILE", rmf)
@@ -254,7 +290,14 @@ def _read_run(
     for other, channels in ((rmf_path, len(response.low)), (off_path, len((off or on).counts))):
         if channels != len(on.counts):
             raise InputError(f"{path} has {len(on.counts)} channels, but {other} has {channels}")
+    files += filter(None, (path, arf_path, rmf_path, off_path))
+    return on, off, response
 
+
+def _chosen(
+    on: Spectrum, off: Spectrum | None, response: Redistribution, energy_range: Float[np.ndarray, " 2"], unit: str
+) -> _Run:
+    path = on.path
     least, most = energy_range
     inside = (response.low >= least * (1 - ROUNDING)) & (response.high <= most * (1 + ROUNDING))
     used = on.good & (off or on).good & inside
@@ -277,13 +320,13 @@ def _read_run(
         )
         used &= ~unreached
     nothing = np.zeros(used.sum())
-    return _Run(
-        response=_exposed(response, on, used),
-        on=on.counts[used],
-        off=off.counts[used] if off else nothing,
-        alpha=_alpha(on, off, used) if off else nothing,
-        files=[file for file in (path, arf_path, rmf_path, off_path) if file],
-    )
+    run = _Run(_exposed(response, on, used), on.counts[used], nothing, nothing, Counts(nothing))
+    if off is None:
+        return run
+    alpha = _alpha(on, off, used)
+    if off.variance is None:
+        return run._replace(off=off.counts[used], alpha=alpha)
+    return run._replace(modelled=Counts(alpha * off.counts[used], alpha**2 * off.variance[used]))
 
 
 def _exposed(response: Redistribution, on: Spectrum, used: Bool[np.ndarray, " channel"]) -> Redistribution:

@@ -29,6 +29,8 @@ _MOST_PROBABILITY = 1.1
 _MOST_FACTOR = 2.0
 # Fitted matrices undershoot zero: XMM-Newton's EPIC-pn by 12% of a true bin's sum. Far more is damage.
 _MOST_NEGATIVE = 0.5
+# Older missions wrote their headers in capitals.
+_ENERGY_UNITS = {unit.upper(): unit for unit in ("eV", "keV", "MeV", "GeV", "TeV")}
 _LINKS = ("ANCRFILE", "RESPFILE", "BACKFILE", "CORRFILE")
 
 
@@ -42,6 +44,7 @@ class Spectrum(NamedTuple):
         systematic: SYS_ERR, a relative error.
         links: the names of other files, by keyword, where one is set.
         holds_background: whether the same file has the off counts in another extension.
+        variance: of a background that is modelled; None for Poisson counts.
     """
 
     path: Path
@@ -52,6 +55,7 @@ class Spectrum(NamedTuple):
     systematic: Float[np.ndarray, " channel"]
     links: dict[str, str]
     holds_background: bool
+    variance: Float[np.ndarray, " channel"] | None
 
     def linked(self, key: str, given: Link) -> Path | None:
         """The `given` file, or the one that the header names. Archives pack files but leave the names in headers."""
@@ -79,46 +83,59 @@ def read_spectrum(path: Path, *, off: bool = False) -> Spectrum:
                 "it must have one SPECTRUM extension, or a second with HDUCLAS2 = BKG, "
                 f"but has {[hdu.name for hdu in file]}"
             )
-        return _from_table(path, tables[0], holds_background)
+        return _from_table(path, tables[0], holds_background, off)
 
 
-def _from_table(path: Path, table: BinTableHDU, holds_background: bool) -> Spectrum:
+def _from_table(path: Path, table: BinTableHDU, holds_background: bool, off: bool) -> Spectrum:
     columns = _column_names(table)
     content = "COUNTS" if "COUNTS" in columns else "RATE"
     if table.data[content].ndim > 1 and len(table.data) > 1:
         raise InputError(f"it holds {len(table.data)} spectra (PHA type II); save each one to unfold as type I")
+
+    order = _channel_order(table)
 
     def stored(name: str, default: float | str) -> np.ndarray:
         """What is the same in every channel may be a keyword. In type II a keyword may be a column."""
         return np.ravel(table.data[name] if name in columns else table.header.get(name, default))
 
     def per_channel(name: str, default: float) -> Float[np.ndarray, " channel"]:
-        return np.broadcast_to(stored(name, default).astype(np.float64), table.data[content].size)
+        return np.broadcast_to(stored(name, default).astype(np.float64), table.data[content].size)[order]
 
     exposure = per_channel("EXPOSURE", 0)
     if not (exposure > 0).all():
         raise InputError("its EXPOSURE must be a positive number of seconds")
     seconds = exposure * per_channel("AREASCAL", 1)
     good = (per_channel("QUALITY", 0) == 0) & (seconds > 0)
-    counts = per_channel(content, 0) * (exposure if content == "RATE" else 1)
+    counts, errors = (per_channel(name, 0) * (exposure if content == "RATE" else 1) for name in (content, "STAT_ERR"))
+    variance = None
     if _keyword(table, "HDUCLAS2") == "NET":
         raise InputError("it is background-subtracted (HDUCLAS2 = NET), so holds no Poisson counts")
     # POISSERR false often means only that the errors were written out. Rates are in single precision.
     if np.allclose(counts[good], np.round(counts[good]), rtol=1e-6, atol=0):
         counts = np.round(counts)
     elif not table.header.get("POISSERR", content == "COUNTS"):
-        raise InputError("it has POISSERR false and fractional counts, so holds no Poisson counts")
+        if not (off and errors.any()):
+            raise InputError(
+                "it has POISSERR false and fractional counts, so holds no Poisson counts" + ", and no STAT_ERR" * off
+            )
+        # A fitted polynomial can dip below zero where there is hardly any background.
+        counts, variance = counts.clip(0), errors**2
     if not (counts[good] >= 0).all():
         raise InputError("it has negative or undefined counts in good channels, so holds no Poisson counts")
     names = {key: str(stored(key, "")[0]).strip() for key in _LINKS}
     links = {key: name for key, name in names.items() if name.lower() not in ("", "none")}
-    if "CORRFILE" in links:
+    if "CORRFILE" in links and per_channel("CORRSCAL", 1).any():
         raise InputError(
             f"its CORRFILE {links['CORRFILE']!r} cannot be subtracted from Poisson counts: set it to 'none', "
             "and give the correction as a background"
         )
     region = per_channel("BACKSCAL", 1)
-    return Spectrum(path, counts, good, seconds, region, per_channel("SYS_ERR", 0), links, holds_background)
+    return Spectrum(path, counts, good, seconds, region, per_channel("SYS_ERR", 0), links, holds_background, variance)
+
+
+def _channel_order(table: BinTableHDU) -> np.ndarray | slice:
+    """The rows by their channel numbers, to which the matrix refers."""
+    return np.argsort(table.data["CHANNEL"], None, "stable") if "CHANNEL" in _column_names(table) else slice(None)
 
 
 class Redistribution(NamedTuple):
@@ -159,6 +176,8 @@ def read_redistribution(rmf: Path, arf: Path | None, unit: str, *, needs_area: b
         table = _extension(file, "MATRIX", "SPECRESP MATRIX", "RSP_MATRIX")
         bounds = _extension(file, "EBOUNDS")
         low, high = np.sort([_quantity(bounds, name, "keV", unit) for name in ("E_MIN", "E_MAX")], axis=0)
+        order = _channel_order(bounds)
+        low, high = low[order], high[order]
         rows, edges = _true_bins(table, unit)
         matrix = _without_negatives(_unpack(table, bounds)[:, rows])
         # The extension's name does not tell: many that are called SPECRESP MATRIX hold probabilities.
@@ -175,7 +194,9 @@ def read_redistribution(rmf: Path, arf: Path | None, unit: str, *, needs_area: b
         area = _quantity(table, "SPECRESP", "cm2", "cm2")[rows]
         if not (np.isfinite(area) & (area >= -ROUNDING * area.max())).all():
             raise InputError("its areas must be finite, and zero or more")
-        if area_edges.shape != edges.shape or not np.allclose(area_edges, edges, rtol=ROUNDING, atol=0):
+        # XMM-Newton's software moves a lowest edge of zero up, in one of the two files.
+        area_edges[0] = max(area_edges[0], edges[0])
+        if area_edges.shape != edges.shape or not np.allclose(area_edges[1:], edges[1:], rtol=ROUNDING, atol=0):
             raise InputError(f"its true energies differ from those of {rmf}")
         if largest > _MOST_FACTOR and area.max() > _MOST_FACTOR:
             raise InputError(f"{rmf} holds an effective area already; to leave the ARF out, say arf=False")
@@ -206,21 +227,24 @@ def _unpack(table: BinTableHDU, bounds: BinTableHDU) -> csc_array:
         numbers.append(np.repeat(starts + lengths - np.cumsum(lengths), lengths) + np.arange(lengths.sum()))
         values.append(np.atleast_1d(entries)[: lengths.sum()])
     channels = np.concatenate(numbers)
-    size = len(bounds.data)
     pointers = np.cumsum([0, *map(len, numbers)])
-    for first in _first_channels(table, bounds):
-        if ((channels >= first) & (channels < first + size)).all():
-            parts = np.concatenate(values).astype(np.float64), channels - first, pointers
-            return csc_array(parts, shape=(size, len(numbers)))
-    raise InputError(f"its channels {channels.min()} to {channels.max()} do not fit {size} that start at {first}")
+    first = _first_channel(table, bounds, channels)
+    parts = np.concatenate(values).astype(np.float64), channels - first, pointers
+    return csc_array(parts, shape=(len(bounds.data), len(numbers)))
 
 
-def _first_channels(table: BinTableHDU, bounds: BinTableHDU) -> list[int]:
-    """The number of the first channel is F_CHAN's TLMIN. Where that is missing, these are tried in turn."""
+def _first_channel(table: BinTableHDU, bounds: BinTableHDU, channels: np.ndarray) -> int:
+    """The number of the first channel: F_CHAN's TLMIN, else as EBOUNDS counts, else whichever of 0 and 1 alone fits."""
+    size = len(bounds.data)
     stated = table.header.get(f"TLMIN{_column_names(table).index('F_CHAN') + 1}")
-    if stated is not None:
-        return [int(stated)]
-    return [int(bounds.data["CHANNEL"][0]), 0, 1] if "CHANNEL" in _column_names(bounds) else [1, 0]
+    listed = np.unique(bounds.data["CHANNEL"] if "CHANNEL" in _column_names(bounds) else [])
+    for choices in [[*listed[:1]] * (len(listed) == size), [0, 1]] if stated is None else [[stated]]:
+        fitting = [first for first in map(int, choices) if ((channels >= first) & (channels < first + size)).all()]
+        if len(fitting) > 1:
+            raise InputError("neither TLMIN nor EBOUNDS says whether its channels start at 0 or 1: set F_CHAN's TLMIN")
+        if fitting:
+            return fitting[0]
+    raise InputError(f"its channels {channels.min()} to {channels.max()} do not fit {size} that start at {choices[-1]}")
 
 
 def _without_negatives(matrix: csc_array) -> csc_array:
@@ -284,7 +308,7 @@ def _quantity(table: BinTableHDU, name: str, default_unit: str, unit: str) -> Fl
     from astropy import units
 
     stored = table.columns[name].unit or default_unit
-    stored = "keV" if stored.lower() == "kev" else stored  # older missions wrote headers in capitals
+    stored = _ENERGY_UNITS.get(stored.upper(), stored.lower() if stored.isupper() else stored)
     return np.array(table.data[name], np.float64).ravel() * units.Unit(stored).to(unit)
 
 

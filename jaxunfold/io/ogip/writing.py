@@ -1,4 +1,4 @@
-"""Simulated observations as OGIP files, for examples and tests."""
+"""Simulated observations as OGIP files, which Gammapy and Sherpa read too."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ from jaxunfold.model import OffRegion
 
 if TYPE_CHECKING:
     from astropy.io.fits import BinTableHDU
+
+# What the memos ask of every extension, and of every spectrum, and is the same in all that is written here.
+_SHARED = {"HDUCLASS": "OGIP", "TELESCOP": "UNKNOWN", "INSTRUME": "UNKNOWN", "FILTER": "NONE", "CHANTYPE": "PI"}
+_SPECTRUM = {"POISSERR": True, "AREASCAL": 1.0, "CORRFILE": "none", "CORRSCAL": 0.0, "GROUPING": 0, "HDUCLAS3": "COUNT"}
 
 
 def write_ogip(
@@ -42,6 +46,7 @@ def write_ogip(
     check_unit(unit)
     from astropy import units
     from astropy.io import fits
+    from astropy.table import Table
 
     if not (isinstance(response.true_bins, Grid) and isinstance(response.reco_bins, Grid)):
         raise InputError("response must have true and reco edges")
@@ -55,41 +60,45 @@ def write_ogip(
         raise InputError("counts are weighted, but an OGIP spectrum holds Poisson counts")
     efficiency = response.efficiency
     energies = {"ENERG_LO": true[:-1] * units.keV, "ENERG_HI": true[1:] * units.keV}
-    channels = {"CHANNEL": np.arange(1, size + 1, dtype=np.int32)}
-    ones = np.ones(true_size, np.int32)  # each row is one run of all channels
-    rows = {"N_GRP": ones, "F_CHAN": ones, "N_CHAN": size * ones}
+    # Gammapy counts channels from 0, and needs lists of runs: each row has one of all channels, and an unused one.
+    channels = {"CHANNEL": np.arange(size, dtype=np.int32)}
+    runs = np.tile(np.array([1, 0], np.int32), (true_size, 1))
+    rows = {"N_GRP": runs[:, 0], "F_CHAN": 0 * runs, "N_CHAN": size * runs}
     matrix = ratio(dense(response.matrix), efficiency).T
 
-    def spectrum(kind: str, values: ArrayLike, region: ArrayLike, **links: str) -> list[BinTableHDU]:
-        columns = {"COUNTS": as_floats("counts", values, (size,), nonnegative=True), "BACKSCAL": np.full(size, region)}
-        header = {"HDUCLAS1": "SPECTRUM", "HDUCLAS2": kind, "EXPOSURE": live_time, "POISSERR": True, "DETCHANS": size}
-        return [_table("SPECTRUM", channels | columns, header | links)]
+    def table(title: str, columns: Mapping[str, ArrayLike], version: str, **header: object) -> BinTableHDU:
+        usual = {"EXTNAME": title, "HDUCLAS1": "RESPONSE", "HDUCLAS2": title, "HDUVERS": version, "DETCHANS": size}
+        return fits.table_to_hdu(Table(dict(columns), meta=_SHARED | usual | header))
 
-    links = {
-        "RESPFILE": f"{name}.rmf",
-        "ANCRFILE": f"{name}.arf",
-        "BACKFILE": f"{name}_bkg.pha" if background else "none",
-    }
+    def bounds() -> BinTableHDU:
+        return table("EBOUNDS", channels | {"E_MIN": reco[:-1] * units.keV, "E_MAX": reco[1:] * units.keV}, "1.2.0")
+
+    def spectrum(kind: str, values: ArrayLike, region: ArrayLike, **links: str) -> list[BinTableHDU]:
+        columns = {
+            "COUNTS": as_floats("counts", values, (size,), nonnegative=True),
+            "BACKSCAL": np.full(size, region),
+            "QUALITY": np.zeros(size, np.int16),
+        }
+        header = {"HDUCLAS1": "SPECTRUM", "HDUCLAS2": kind, "EXPOSURE": live_time, "OBS_ID": name, "TLMIN1": 0}
+        return [table("SPECTRUM", channels | columns, "1.2.1", **_SPECTRUM | header | links), bounds()]
+
+    # Gammapy would look for a BACKFILE that is called none.
+    links = {"RESPFILE": f"{name}.rmf", "ANCRFILE": f"{name}.arf"} | (
+        {"BACKFILE": f"{name}_bkg.pha"} if background else {}
+    )
     files = {
         f"{name}.pha": spectrum("TOTAL", on.counts, background.alpha if background else 1.0, **links),
-        f"{name}.arf": [_table("SPECRESP", energies | {"SPECRESP": area * efficiency * units.cm**2}, {})],
+        f"{name}.arf": [table("SPECRESP", energies | {"SPECRESP": area * efficiency * units.cm**2}, "1.1.0")],
         f"{name}.rmf": [
-            _table("MATRIX", energies | rows | {"MATRIX": matrix}, {"TLMIN4": 1, "DETCHANS": size}),
-            _table("EBOUNDS", channels | {"E_MIN": reco[:-1] * units.keV, "E_MAX": reco[1:] * units.keV}, {}),
+            table("MATRIX", energies | rows | {"MATRIX": matrix}, "1.3.0", HDUCLAS2="RSP_MATRIX", TLMIN4=0),
+            bounds(),
         ],
     }
     if background:
-        files[f"{name}_bkg.pha"] = spectrum("BKG", background.counts, 1.0)
+        files[f"{name}_bkg.pha"] = spectrum("BKG", background.counts, 1.0, **dict.fromkeys(links, "none"))
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     for file, tables in files.items():
         with replacing(folder / file) as draft:
             fits.HDUList([fits.PrimaryHDU(), *tables]).writeto(draft)
     return folder / f"{name}.pha"
-
-
-def _table(name: str, columns: Mapping[str, ArrayLike], header: Mapping[str, object]) -> BinTableHDU:
-    from astropy.io import fits
-    from astropy.table import Table
-
-    return fits.table_to_hdu(Table(dict(columns), meta={"EXTNAME": name, "HDUCLASS": "OGIP", **header}))
