@@ -22,8 +22,6 @@ ENOUGH_EVENTS = 100.0
 HIDDEN_EVENTS = 400.0
 # Counts with a cancelled bin are lifted by so many of their errors, which makes each Poisson term a normal one.
 LIFT = 1000.0
-# So many bins set the weight of one among them. A total then comes out 0.15 of its error too high, or less.
-NEIGHBOURS = 4
 # The most that NumPy's Poisson sampler takes.
 LARGEST_MEAN = 1e18
 
@@ -116,16 +114,19 @@ def _mean_weights(observed: Observed) -> tuple[Array, Array]:
 def _lifted(observed: Observed, weight: Array, pooled_weight: Array) -> tuple[Array, Array, Array]:
     """For data sets with a cancelled bin: c to add to counts g and their means, and the two weights v / (g + c).
 
-    The variance v is the bin's own for its error. For its weight in a fit it is the geometric mean of its
-    neighbours', since a bin's own rises with its count, and would cost it one event.
+    The variance v is the bin's own for its error. For its weight in a fit it is the geometric mean of its four
+    neighbours', since a bin's own rises with its count, and would cost it one event. A total then comes out about
+    0.15 of its error too high, or less.
     """
     counts, own = observed.counts.counts, observed.counts.variances()
     chosen = Windows.whole(observed.sizes).sum(1.0 * observed.counts.cancelled()) > 0
     known = 1.0 * (own > 0)
     logs = jnp.log(jnp.where(own > 0, own, 1.0))
-    windows = Windows.holding(known, known + NEIGHBOURS, observed.sizes)
+    windows = Windows(*(ends[2] for ends in Windows.ladder(observed.sizes)))
     others = windows.sum(known) - known
-    pooled = jnp.where(others > 0, (windows.sum(logs) - logs) / jnp.maximum(others, 1.0), logs)
+    # Far from any event, an empty bin takes the least variance there is.
+    alone = jnp.where(own > 0, logs, jnp.where(own > 0, logs, logs.max()).min())
+    pooled = jnp.where(others > 0, (windows.sum(logs) - logs) / jnp.maximum(others, 1.0), alone)
     # More than a factor of two is a peak or an edge, not noise.
     pooled = jnp.exp(jnp.where(own > 0, jnp.clip(pooled, logs - np.log(2), logs + np.log(2)), pooled))
     lifted = jnp.abs(counts) + LIFT * jnp.sqrt(pooled)
