@@ -129,16 +129,11 @@ def count_events(
     **layout: Unpack[Layout],
 ) -> Counts:
     """`response.count` for a table of any length. The arguments are as for `response_from_events`."""
-    counts = np.zeros(response.shape[0])
-    variance = np.zeros(response.shape[0])
-    left_out = 0.0
+    total = Counts(np.zeros(response.shape[0]))
     for events in _chunks(source, rows, layout, reco=reco, weights=weights):
         with reading(source, "events"):
-            chunk = response.count(events["reco"], events.get("weights"))
-        counts += chunk.counts
-        variance += chunk.variances()
-        left_out += float(chunk.left_out)
-    return Counts(counts, None if np.array_equal(variance, counts) else variance, left_out)
+            total += response.count(events["reco"], events.get("weights"))
+    return total
 
 
 def _chunks(
