@@ -80,7 +80,7 @@ def strict_bounds(start: Unfolding, cells: Cells, inner: Binning) -> Estimate:
     if (sizes := model.response.true_bins.widths) is not None:
         runs = [run[np.isfinite(sizes) @ cells.to_true[:, run] > 0.5] for run in runs]
     report = np.pad(dense(model.bins.overlap(inner)), ((0, 0), (0, len(contents) - inner.size)))
-    signed = model.likelihood.signed
+    signed = model.likelihood.signed or (model.off is None and start.experiment.measured.cancelled().any())
     for _ in range(MOST_ROUNDS):
         inputs = _inputs(model.bare, cells, start.experiment, contents)
         bounds = StrictBounds(
