@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxunfold._core import (
     Array,
@@ -39,7 +38,7 @@ from jaxunfold.results.estimate import TOO_LARGE, Estimate
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
 from jaxunfold.results.laplace import Laplace, fitted_dof, laplace, probed_dof
-from jaxunfold.results.limits import Minima, bounded_interval, limits
+from jaxunfold.results.limits import Minima, bounded_interval, detected, limits, significance
 from jaxunfold.results.linearisation import STATISTICAL, Linearisation, deviance_relief, noise_of
 from jaxunfold.results.propagation import Propagation, covariance_times, nuisance_errors, to_values, unfitted_counts
 from jaxunfold.results.record import Labels, Record, Refolding
@@ -123,7 +122,7 @@ class Fit(Fitted):
         statistic = deviance.value + 2 * terms.constraint
         covariance = errors = None
         if model.hessian_free:
-            dof = probed_dof(*lax.stop_gradient((problem, x)))
+            dof = probed_dof(problem, x)
         else:
             normal = normal or laplace(problem, x)
             propagation = Propagation(problem, x, normal)
@@ -197,22 +196,30 @@ class Fit(Fitted):
     @property
     def minima(self) -> Minima:
         parameter_errors = diagonal(self._parameter_covariance) ** 0.5
+        converged = self.status == Status.CONVERGED
         return Minima(
-            self.experiment, self.params, parameter_errors, self.values, self.errors, self.status == Status.CONVERGED
+            self.experiment, self.params, parameter_errors, self.values, self.errors, converged, self.record.efficiency
         )
 
     def interval(self, level: float = ONE_SIGMA) -> Ends:
         """`values` -+ z `errors`, cut at zero.
 
-        A bin within its error of zero gets its upper end from the profile likelihood.
+        With few counts the upper end is at least the classical limit. Near zero it comes from the profile likelihood.
         """
         return bounded_interval(self.model, self.minima, level)
+
+    @memoized
+    def significance(self) -> Float[Array, "... bin"]:
+        """The root of twice the objective's rise, if each bin in turn is empty and all else is fitted again."""
+        return significance(self.model, self.minima)
 
     @property
     def is_limit(self) -> Bool[Array, "... bin"]:
         # The upper ends, which may need a profile, have no say in this.
         measured = (self.errors > 0) & (self.errors < np.inf)
-        return (self.values <= sigmas(LIMIT_LEVEL) * self.errors) & measured & self.model.spectrum.nonnegative_values
+        return (
+            ~detected(self.model, self.minima, sigmas(LIMIT_LEVEL)) & measured & self.model.spectrum.nonnegative_values
+        )
 
     def profile_interval(self, level: float = ONE_SIGMA, nuisance: str | None = None) -> Ends:
         """Where the objective, minimised over all else, rises by z^2 / 2: for each bin, or for one `nuisance`.

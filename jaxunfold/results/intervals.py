@@ -15,6 +15,7 @@ from jaxunfold._core import (
     Float,
     InputError,
     Pytree,
+    Scalar,
     along_last_axis,
     finite_part,
     is_traced,
@@ -22,6 +23,7 @@ from jaxunfold._core import (
     times,
     xp,
 )
+from jaxunfold.model import Model
 from jaxunfold.results.steps import Step
 
 Ends: TypeAlias = tuple[Float[Array, "... bin"], Float[Array, "... bin"]]
@@ -31,6 +33,8 @@ ONE_SIGMA = 0.6827
 LIMIT_LEVEL = 0.95
 # No detector rules out that a tenth of a count came from elsewhere, so one count alone is never a detection.
 LEAST_BACKGROUND = 0.1
+# From so many errors above zero on, a bin of a fit or a classic method has a normal upper end.
+NORMAL_PULL = 7.0
 
 
 def sigmas(level: float) -> float:
@@ -64,22 +68,85 @@ def normal_significance(values: Array, errors: Array) -> Array:
     return xp.maximum(values, 0.0) / xp.maximum(errors, np.finfo(float).tiny)
 
 
+def zero_decided(low: Array, values: Array, detected: Array) -> Array:
+    """The lower end: zero unless the likelihood ratio has `detected` a signal, and then above it, if only just."""
+    return xp.where(detected, xp.maximum(low, 1e-9 * values), 0.0)
+
+
+def _gamma_quantile(z: float, skew: Array) -> Array:
+    """In standard deviations from the mean, for a shape of 1 / skew^2 (Wilson and Hilferty, PNAS 17 (1931) 684)."""
+    root = z / 3 - skew / 9
+    return root * (3 + 3 * skew * root + (skew * root) ** 2)
+
+
+def _poisson_reach(z: float, skew: Array) -> Array:
+    """By how many errors the classical limit at z lies above a count of 1 / skew^2: that of one more count."""
+    wider = xp.sqrt(1 + skew**2)
+    return skew + wider * _gamma_quantile(z, skew / wider)
+
+
+def upper_end(values: Array, errors: Array, one_count: Scalar, level: float) -> Array:
+    """values + z errors; with few counts, each worth `one_count`, at least their classical one-sided limit."""
+    z = sigmas(level)
+    error = finite_part(errors)
+    pull = ratio(values, error)
+    skew = xp.minimum(ratio(one_count, error), 1 / xp.maximum(pull, 1.0))
+    # The cube-root form falls short of the limit by up to a fiftieth of a count.
+    more = _poisson_reach(NormalDist().inv_cdf(level), skew) + 0.02 * skew - z
+    return values + z * errors + error * xp.maximum(more, 0.0) * xp.clip(NORMAL_PULL - pull, 0.0, 1.0)
+
+
+def _deviance_share(x: Array) -> Array:
+    """The Poisson deviance of a count that is 1 + x times its mean, over Pearson's chi2."""
+    small = xp.abs(x) < 1e-4
+    safe = xp.where(small, 1.0, xp.maximum(x, 1e-15 - 1))
+    return xp.where(small, 1 - x / 3, 2 * ((1 + 1 / safe) * xp.log1p(safe) - 1) / safe)
+
+
 class CountIntervals(Intervals):
     """For a weighted sum of counts, `centre`, whose variance grows with the bin's own content.
 
     Each bin is taken as a Poisson count n = (error / slope)^2 in units of slope = d variance / d content. Its ends
-    are Garwood's, in the cube-root form of Wilson and Hilferty (PNAS 17 (1931) 684). With no slope they are normal.
+    are Garwood's. With no slope they are normal.
 
     Attributes:
         gain: d centre / d counts.
         growth: d (variance of the counts) / d content.
         one_count: the content that gives one count. No upper end lies below the limit for none seen.
+        alpha: the ratio of on to off exposure of the on/off bin that each bin is most like.
     """
 
     centre: Float[Array, "... bin"]
     gain: Float[Array, "... bin reco"]
     growth: Float[Array, "... bin reco"]
     one_count: Float[Array, "... bin"]
+    alpha: Float[Array, "... bin"] | float = 0.0
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        centre: Array,
+        gain: Array,
+        folding: Array,
+        dispersion: Scalar,
+        noise: Array,
+        one_count: Array,
+    ) -> CountIntervals:
+        """An on/off bin's background is 1 - alpha times as skewed as its signal. A negative gain acts as off counts do.
+
+        Args:
+            folding: d counts / d content.
+            dispersion, noise: the variance for each count, and that of the counts less any measured background.
+        """
+        growth = dispersion * folding.T
+        signal = gain**2 * growth
+        # A trace of the signal says where a background would be if none was seen.
+        rest = xp.maximum(gain**2 * noise - signal * centre[:, None], 0.0) + 1e-3 * signal * signal.sum(1)[:, None]
+        skew = ratio((rest * gain * (1 if model.off is None else 1 - model.off.alpha)).sum(1), rest.sum(1))
+        alpha = 1 - ratio(skew * signal.sum(1), (signal * gain).sum(1))
+        # A prior that shrinks the excess does not shrink the background which could explain it.
+        return cls(centre, gain, growth, one_count, xp.abs(ratio(xp.maximum(alpha, 0.0), (gain * folding.T).sum(1))))
 
     @property
     def slope(self) -> Float[Array, "... bin"]:
@@ -93,29 +160,23 @@ class CountIntervals(Intervals):
     def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
         z = sigmas(level)
         error, skew = self._scales(errors)
-
-        def quantile(z: float, skew: Array) -> Array:
-            """Of a gamma distribution, in standard deviations from its mean."""
-            root = z / 3 - skew / 9
-            return root * (3 + 3 * skew * root + (skew * root) ** 2)
-
-        low = self.centre + error * quantile(-z, skew)
-        low = xp.where(self.significance(values, errors) > z, xp.maximum(low, 0.0), 0.0)
-        # The upper end is that of one more count. A deficit does not lower it, so that no limit is ever empty.
-        wider = xp.sqrt(1 + skew**2)
-        high = xp.maximum(self.centre, 0.0) + error * (skew + wider * quantile(z, skew / wider))
+        low = self.centre + error * _gamma_quantile(-z, skew)
+        low = zero_decided(low, self.centre, self.significance(values, errors) > z)
+        # A deficit does not lower the upper end, so that no limit is ever empty.
+        high = xp.maximum(self.centre, 0.0) + error * _poisson_reach(z, skew)
         high = xp.maximum(high, -np.log1p(-level) * self.one_count)
         return xp.minimum(low, values), xp.where(xp.isinf(errors), np.inf, xp.maximum(high, values))
 
     def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
-        """The z at which the lower end reaches zero."""
+        """Li and Ma's (ApJ 272 (1983) 317, eq. 17) for the on/off bin with this excess, variance and skew."""
         error, skew = self._scales(errors)
+        alpha = self.alpha
         pull = xp.maximum(self.centre, 0.0) / error
-        # The share of n that is not this bin's signal.
-        rest = xp.maximum(1 - pull * skew, LEAST_BACKGROUND * skew**2)
-        pull = xp.minimum(pull, (1 - LEAST_BACKGROUND * skew**2) / xp.maximum(skew, TINY))
-        root = xp.cbrt(rest + TINY)
-        return xp.where(xp.isinf(errors), 0.0, xp.maximum(3 * pull / (1 + root + root**2) - skew / 3, 0.0))
+        # The excess, and the variance that it would have with no signal, as shares of the variance.
+        excess = pull * skew
+        null = xp.maximum(xp.maximum(1 - excess, 0.0) + alpha * excess, LEAST_BACKGROUND * skew**2)
+        on, off = (_deviance_share(side * excess / null) for side in (1, -alpha))
+        return xp.where(xp.isinf(errors), 0.0, pull * xp.sqrt((on + alpha * off) / (1 + alpha) / null))
 
     def mapped(self, step: Step, values: Float[Array, "... bin"]) -> Intervals | None:
         if step.shift is not None:
@@ -125,18 +186,32 @@ class CountIntervals(Intervals):
         centre = step(values) + step.push(values, (self.centre - values)[..., None, :])[..., 0, :]
         gain = step.push(values, self.gain.mT).mT
         spread = step.lift(values).mT
-        return CountIntervals(centre, gain, spread @ self.growth, ratio(1.0, times(spread, ratio(1.0, self.one_count))))
+        one_count = ratio(1.0, times(spread, ratio(1.0, self.one_count)))
+        alpha = ratio(times(spread, self.alpha + 0 * values), spread.sum(-1))
+        return CountIntervals(centre, gain, spread @ self.growth, one_count, alpha)
 
 
 class EmptyBinIntervals(Intervals):
-    """Normal, but for the bins `at_zero`: their error is one event, and they get the limit for none seen."""
+    """Normal, but for the bins `at_zero`: their error is one event, and they get the limit for none seen.
+
+    Attributes:
+        excess: for Poisson counts, the part of the values that these give beyond the background. Unlike what the
+            method's prior adds, it is evidence of a signal.
+    """
 
     at_zero: Bool[Array, "... bin"]
+    excess: CountIntervals | None = None
 
     def ends(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"], level: float) -> Ends:
-        half = sigmas(level) * errors
-        limit = -np.log1p(-level) * errors
-        return xp.where(self.at_zero, 0.0, values - half), xp.where(self.at_zero, limit, values + half)
+        z = sigmas(level)
+        low, high = values - z * errors, values + z * errors
+        if self.excess is not None:
+            low = zero_decided(low, values, self.significance(values, errors) > z)
+            high = upper_end(values, errors, self.excess.slope, level)
+        return xp.where(self.at_zero, 0.0, low), xp.where(self.at_zero, -np.log1p(-level) * errors, high)
+
+    def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
+        return (self.excess.significance if self.excess else normal_significance)(values, errors)
 
 
 class DrawIntervals(Intervals):

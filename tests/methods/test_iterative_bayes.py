@@ -6,6 +6,7 @@ import pytest
 import jaxunfold as ju
 from jaxunfold import Counts
 from jaxunfold.detector.outside import Outside
+from jaxunfold.results import ONE_SIGMA, EmptyBinIntervals
 
 BASE = ju.Response([[0.9, 0.3], [0.1, 0.7]])
 RNG = np.random.default_rng(0)
@@ -33,7 +34,9 @@ def test_many_iterations_reach_the_inverse():
 def test_the_stored_coverage_and_score(stored, name):
     data = stored(name)
     response, truth = ju.Response(data["response"], simulated=data["simulated"]), data["truth"]
-    low, high = np.array(jax.vmap(lambda toy: ju.iterative_bayes(response, toy).interval())(data["toys"]))
+    results = jax.vmap(lambda toy: ju.iterative_bayes(response, toy))(data["toys"])
+    # The stored numbers are those of normal ends, which at few counts lie below the classical limit.
+    low, high = np.array(EmptyBinIntervals(results.at_zero).ends(results.values, results.errors, ONE_SIGMA))
     distance = np.maximum(low - truth, 0) + np.maximum(truth - high, 0)
     np.testing.assert_allclose((distance == 0).mean(axis=0), data["ibu_coverage"])
     np.testing.assert_allclose((high - low + 2 / 0.3173 * distance).mean(axis=0), data["ibu_score"], rtol=1e-4)

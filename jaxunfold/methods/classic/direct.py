@@ -11,6 +11,7 @@ from jaxunfold.model import Deviance, Model
 from jaxunfold.results import (
     SIMULATION,
     STATISTICAL,
+    CountIntervals,
     EmptyBinIntervals,
     Estimate,
     Goodness,
@@ -74,6 +75,9 @@ def direct_estimate(
     sources = {STATISTICAL: sandwich(found.gain, covariance) + xp.diag(one_event), **_sources(model, found)}
     linear = Linearisation(sources).with_gain(found.gain, found.values, matrix, counts - expected)
     variance = diagonal_of(covariance) if model.likelihood.signed else expected
+    centre = found.gain @ (counts - background_of(model))
+    noise = diagonal_of(covariance)
+    excess = CountIntervals.of(model, centre, found.gain, matrix, ratio(noise.sum(), counts.sum()), noise, 0 * centre)
     record = Record(
         converged=xp.isfinite(found.values).all(),
         unmeasured=efficiency == 0,
@@ -81,7 +85,7 @@ def direct_estimate(
         efficiency=efficiency,
         refolding=Refolding(counts, expected, variance, Goodness.of(deviance, xp.trace(linear.smearing))),
         linearisation=linear,
-        intervals=EmptyBinIntervals(found.at_zero),
+        intervals=EmptyBinIntervals(found.at_zero, None if model.likelihood.signed else excess),
     )
     return Estimate(found.values, linear.covariance(), None, "propagated", record=record)
 

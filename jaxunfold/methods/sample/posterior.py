@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxunfold._core import Array, Bool, Float, InputError, compiled
 from jaxunfold.model import Model
-from jaxunfold.results import ONE_SIGMA, Estimate
+from jaxunfold.results import ONE_SIGMA, Estimate, Fit
 
 # The usual bars (Vehtari et al., arXiv:1903.08008, ask more of long runs): past them no quantile is good to 0.1 sigma.
 MOST_R_HAT = 1.05
@@ -26,6 +26,7 @@ class Posterior(Estimate):
         ess: the effective sample size for each bin.
         nuisance_r_hat: the same for each of `names`.
         nuisance_ess: likewise.
+        mode: the fit that the chains started from. Its likelihood ratio is the `significance`.
     """
 
     model: Model
@@ -38,6 +39,11 @@ class Posterior(Estimate):
     nuisance_ess: Float[Array, " name"]
     method: str = eqx.field(static=True)
     warmup: int = eqx.field(static=True)
+    mode: Fit | None = None
+
+    @property
+    def significance(self) -> Float[Array, " bin"]:
+        return self.mode.significance if self.mode else super().significance
 
     @property
     def converged(self) -> bool:

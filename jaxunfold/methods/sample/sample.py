@@ -138,6 +138,7 @@ def _posterior(
         nuisance_ess=ess[size:],
         method=method,
         warmup=warmup,
+        mode=mode,
     )
 
 
