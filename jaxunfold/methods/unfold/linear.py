@@ -141,11 +141,12 @@ class Unfolding(Fitted):
     model: LinearModel = eqx.field(kw_only=True, default=None)
 
     def labelled(self, model: Model, experiment: Experiment) -> Self:
-        assert isinstance(model, LinearModel)
+        intervals = self.record.intervals
+        assert isinstance(model, LinearModel) and isinstance(intervals, CountIntervals)
         unmeasured = model.design.unmeasured
         record = self.record._replace(
             unmeasured=unmeasured,
-            at_zero=((self.values <= 0) | (self.significance == 0)) & ~unmeasured,
+            at_zero=((self.values <= 0) | (intervals.centre <= intervals.slope / 3)) & ~unmeasured,
             efficiency=model.design.folding.sum(axis=0),
             reco_bins=model.response.reco_bins,
         )
@@ -254,7 +255,8 @@ def linear_fit(model: Model, design: Design, misfit: Misfit, status: Array | int
         up, down = (model.nuisance_steps(side * nuisance_errors, *fit.spectrum) - fit.expected for side in (1, -1))
         errors = errors._replace(same_sign_shifts=same_sign_shifts_of(values, gain, up, down))
 
-    intervals = CountIntervals(values, gain, misfit.dispersion * design.folding.T, design.one_count)
+    scatter = diagonal_of(noise[STATISTICAL])
+    intervals = CountIntervals.of(model, values, gain, design.folding, misfit.dispersion, scatter, design.one_count)
     # No bin is known to better than one event.
     least = jnp.maximum(intervals.slope**2 - diagonal(errors.covariance()), 0.0)
     errors = errors.adding(REGULARISATION, jnp.diag(jnp.where(design.unmeasured, jnp.inf, least)))
