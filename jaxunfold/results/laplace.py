@@ -22,8 +22,8 @@ from jaxunfold._core import (
 )
 from jaxunfold.model import Problem
 from jaxunfold.solver import barrier
-from jaxunfold.solver.implicit import exact_hessian
-from jaxunfold.solver.steps import ROUGH_TOLERANCE, solve_free
+from jaxunfold.solver.implicit import differentiable_solve, exact_hessian
+from jaxunfold.solver.steps import ROUGH_TOLERANCE
 
 # A variance this many times that with all else fixed has no correct digit left.
 SINGULAR_INFLATION = 1e13
@@ -105,5 +105,7 @@ def probed_dof(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, 
     signs = np.random.default_rng(0).choice([-1.0, 1.0], len(x)) * free
     penalised = jax.jvp(jax.grad(problem.model.penalty), (x,), (signs,))[1] + _logarithm_curvature(problem, x) * signs
     size = problem.model.spectrum.size
-    held = solve_free(hessian, signs, free, ROUGH_TOLERANCE) @ penalised
+    frozen = exact_hessian(*jax.lax.stop_gradient((problem, x)))[0]
+    assert isinstance(hessian, Operator)
+    held = differentiable_solve(hessian.product, frozen, signs, free, ROUGH_TOLERANCE) @ penalised
     return jnp.clip(free[:size].sum() - held, 0, size) + _unconstrained(problem, free)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxunfold._core import Array, Bool, Float, Objective, Operator, formed, hessian_diagonal
 from jaxunfold.solver.barrier import barrier_gradient, barrier_hessian
 from jaxunfold.solver.newton import EXACT_GOAL, Minimum, minimize
-from jaxunfold.solver.steps import solve_free
+from jaxunfold.solver.steps import FULL_TOLERANCE, solve_free
 
 
 def minimum(
@@ -38,12 +38,13 @@ def differentiable_solve(
     hessian: Array | Operator,
     vector: Float[Array, " parameter"],
     free: Bool[Array, " parameter"],
+    tolerance: float = FULL_TOLERANCE,
 ) -> Float[Array, " parameter"]:
     """`solve_free`, with the derivatives of the matrix that `product` multiplies by."""
     return lax.custom_linear_solve(
         lambda v: jnp.where(free, product(jnp.where(free, v, 0.0)), v),
         jnp.where(free, vector, 0.0),
-        lambda _, b: jnp.where(free, solve_free(hessian, b, free), b),
+        lambda _, b: jnp.where(free, solve_free(hessian, b, free, tolerance), b),
         symmetric=True,
     )
 
