@@ -17,6 +17,7 @@ SAVED = Path(make.__file__).parent
 FILES = sorted(f"{path.parent.name}/{path.stem}" for path in SAVED.glob("version*/*.npz") if path.stem != "readings")
 # Version 1 found its quantiles only to 1e-4 of their chance, and its p-values from a table with other ends.
 TOLERANCES = {"interval": 2e-4, "p_value": 1e-3, "refit": 1e-5}
+FEW_COUNTS = ("fit_at_zero", "fits_mapped", "own_regularizer")
 
 
 @functools.cache
@@ -24,11 +25,22 @@ def all_readings(version):
     return dict(np.load(SAVED / version / "readings.npz"))
 
 
+def was_wrong(name, reading):
+    """Numbers that are computed on loading, and that versions 1 and 2 got wrong; test_limits.py has the right ones.
+
+    Their significance was no likelihood ratio. In three fits a bin holds one or two events, and its limit of
+    value + z errors covered too seldom: see `test_an_old_fit_with_few_counts_only_gains_in_its_upper_ends`.
+    """
+    return reading == "significance" or (name in FEW_COUNTS and reading.startswith(("interval", "is_limit")))
+
+
 def expected_of(file):
     version, name = file.split("/")
     own = {key.partition("/")[2]: value for key, value in all_readings(version).items() if key.startswith(f"{name}/")}
     if file == "version1/fits_mapped":
         del own["unmeasured"]  # It was summed over the wrong axis.
+    if int(version[-1]) < 3:
+        own = {key: value for key, value in own.items() if not was_wrong(name, key)}
     return {re.sub("breakdown/(statistics|counts)", "breakdown/statistical", key): value for key, value in own.items()}
 
 
@@ -74,6 +86,16 @@ def test_a_result_reads_back_without_its_code(tmp_path, file):
     assert "goodness of fit" in str(loaded)
     with pytest.raises(ju.InputError, match="your own"):
         ju.fit(loaded.model, loaded.counts)
+
+
+@pytest.mark.parametrize("file", [f"version{version}/{name}" for version in (1, 2) for name in FEW_COUNTS])
+def test_an_old_fit_with_few_counts_only_gains_in_its_upper_ends(file):
+    version, name = file.split("/")
+    fit = ju.load(SAVED / f"{file}.npz", own=make.OWN)
+    old, new = all_readings(version)[f"{name}/interval 0.95"], np.array(fit.interval(0.95))
+    kept = (fit.values < fit.errors) | (fit.values > 7 * fit.errors)
+    np.testing.assert_allclose([new[0], kept * new[1]], [old[0], kept * old[1]], 2e-4, 1e-7)
+    assert (new[1] > old[1] * (1 - 2e-4)).all() and (new[1] > 1.4 * old[1]).any()
 
 
 def test_every_version_has_files():

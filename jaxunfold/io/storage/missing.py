@@ -110,6 +110,7 @@ class Answers(NamedTuple):
     facts: tuple[tuple[str, str], ...] = ()
     shape_params: Float[Array, "... shape"] | None = None
     shape_covariance: Float[Array, "... shape shape"] | None = None
+    significance: Float[Array, "... bin"] | None = None
 
     @classmethod
     def of(cls, fit: Fit) -> Answers:
@@ -117,7 +118,9 @@ class Answers(NamedTuple):
             return fit.answers
         answers = cls(nonnegative=fit.model.spectrum.nonnegative_values, facts=tuple(fit.facts().items()))
         if fit.covariance is not None:
-            answers = answers._replace(levels=LEVELS, ends=np.array([fit.interval(level) for level in LEVELS]))
+            answers = answers._replace(
+                levels=LEVELS, ends=np.array([fit.interval(level) for level in LEVELS]), significance=fit.significance
+            )
         with contextlib.suppress(InputError):  # most fits have no shape
             answers = answers._replace(shape_params=fit.shape_params, shape_covariance=fit.shape_covariance)
         return answers
@@ -143,9 +146,15 @@ class RecordedFit(Fit):
         if level in answers.levels:
             low, high = ends[answers.levels.index(level)]
             return low, high
-        if not np.allclose(ends[0, 1], self.values + sigmas(answers.levels[0]) * self.errors, 1e-9, 0, equal_nan=True):
+        if not np.allclose(
+            ends[-1, 1], self.values + sigmas(answers.levels[-1]) * self.errors, 1e-9, 0, equal_nan=True
+        ):
             raise self.model.lack  # Some upper end is from the profile likelihood.
         return np.maximum(low, 0.0) if answers.nonnegative else low, high
+
+    @property
+    def significance(self) -> Float[Array, "... bin"]:
+        return super(Fit, self).significance if self.answers.significance is None else self.answers.significance
 
     @property
     def is_limit(self) -> Bool[Array, "... bin"]:

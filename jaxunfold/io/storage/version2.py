@@ -18,6 +18,8 @@ def migrated(old: Node) -> Node:
         return node
     if node.get("linearisation"):
         node["linearisation"] = _with_all_sources(node["linearisation"], node["covariance"])
+    if node.get("refolding") and "growth" in (node.get("intervals") or ()):
+        node["intervals"]["alpha"] = _alpha(node)
     if node["kind"] == "model":
         return _model(node)
     if node["kind"] == "fit" and node["model"]["kind"] == "linear model":
@@ -27,6 +29,14 @@ def migrated(old: Node) -> Node:
 
 def _without(node: Node, *entries: str) -> Node:
     return {name: entry for name, entry in node.items() if name not in entries}
+
+
+def _alpha(node: Node) -> np.ndarray | float:
+    """The mean one of the off region which a result's model may have, as count intervals now hold it."""
+    if "alpha" in node:
+        return node["alpha"].mean(-1, keepdims=True)
+    parts = node.get("values", ()) if node["kind"] == "mapping" else map(node.get, ("parent", "model", "background"))
+    return sum(map(_alpha, filter(None, parts)), 0.0)
 
 
 def _with_all_sources(old: Node, covariance: np.ndarray) -> Node:
