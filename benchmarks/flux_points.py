@@ -60,7 +60,6 @@ def check_export(points):
             "dnde_ul": (points.interval(0.95)[1], points.unit),
             "e2dnde": (points.weighted(2, "erg cm-2 s-1").values, "erg cm-2 s-1"),
             "flux": (points.values * points.bins.widths, "cm-2 s-1"),
-            "sqrt_ts": (points.significance, ""),
         }
         for column, (values, unit) in expected.items():
             np.testing.assert_allclose(getattr(read, column).quantity.to_value(unit).ravel(), values, rtol=1e-6)

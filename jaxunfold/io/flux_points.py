@@ -165,8 +165,8 @@ class FluxPoints(Derived):
         for kind, factors, power in (("dnde", 1, 0), ("e2dnde", self.energies**2, 2), ("flux", np.diff(edges), 1)):
             for suffix, values in numbers.items():
                 table[kind + suffix] = Column(measured * factors * values, unit=self._weighted_unit(power))
-        table["ts"] = self.significance**2
-        table["sqrt_ts"] = self.significance
+        # Not sqrt_ts: Gammapy's tests the channels of a range of measured energy, and counts what spills into them.
+        table["significance"] = self.significance
         table["is_ul"] = self.is_limit
         table["success"] = np.isfinite(measured) & self.converged
         return table

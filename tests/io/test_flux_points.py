@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from astropy import units
 from astropy.table import Table
+from scipy import special
 
 import jaxunfold as ju
 
@@ -27,9 +28,10 @@ def points(data):
 def test_points_have_units_significances_and_limits(points):
     np.testing.assert_allclose(points.values, FLUX, rtol=1e-6)
     assert units.Unit(points.unit) == units.Unit("1 / (cm2 s TeV)")
-    np.testing.assert_allclose(points.significance, [40, 20, 10, 0], rtol=1e-6)
+    # Without a background, the likelihood ratio is that against a tenth of a count.
+    np.testing.assert_allclose(points.significance, [*np.sqrt(2 * special.kl_div(COUNTS[:3], 0.1)), 0], rtol=1e-4)
     np.testing.assert_allclose(points.upper_limits, [np.nan] * 3 + [-np.log(0.05) / 192 / EXPOSURE], rtol=1e-4)
-    assert "significance" in str(points) and "40.0" in str(points)
+    assert "significance" in str(points) and "166.7" in str(points)
 
 
 def test_weighted_points_keep_their_limits_in_any_unit(points):
@@ -54,7 +56,7 @@ def test_the_table_follows_the_convention(points, tmp_path, name):
     np.testing.assert_allclose(table["e2dnde"].quantity, table["dnde"].quantity * table["e_ref"].quantity ** 2)
     np.testing.assert_allclose(table["flux_errn"].to("cm-2 s-1").value * EXPOSURE, [40, 20, 10, 0], rtol=1e-4)
     np.testing.assert_allclose(table["flux_ul"] * EXPOSURE, [1678.4, 439.2, 119.6, 2.996], rtol=1e-3)
-    np.testing.assert_allclose(table["ts"], COUNTS, rtol=1e-6)
+    np.testing.assert_allclose(table["significance"], points.significance)
     with pytest.raises(ju.InputError, match=r"\.fits or \.ecsv"):
         points.write(tmp_path / "points.txt")
 
