@@ -261,7 +261,7 @@ _TABLE = [
     Kind(
         "posterior",
         Posterior,
-        _ESTIMATE + "model names other_draws diverging r_hat ess nuisance_r_hat nuisance_ess method warmup",
+        _ESTIMATE + "model names other_draws diverging r_hat ess nuisance_r_hat nuisance_ess method warmup mode",
     ),
     Kind("prior average", PriorAverage, _ESTIMATE + "model weights failures"),
     Kind("derived", Derived, _ESTIMATE + "parent step area_variance"),
@@ -275,9 +275,9 @@ _TABLE = [
         """sources slopes nuisance_covariance same_sign_shifts unresolved_shifts shift_noise
         gain smearing offset scatter""",
     ),
-    Kind("answers", Answers, "levels ends nonnegative facts shape_params shape_covariance"),
-    Kind("count intervals", intervals.CountIntervals, "centre gain growth one_count"),
-    Kind("empty-bin intervals", intervals.EmptyBinIntervals, "at_zero"),
+    Kind("answers", Answers, "levels ends nonnegative facts shape_params shape_covariance significance"),
+    Kind("count intervals", intervals.CountIntervals, "centre gain growth one_count alpha"),
+    Kind("empty-bin intervals", intervals.EmptyBinIntervals, "at_zero excess"),
     Kind("draw intervals", intervals.DrawIntervals, "draws"),
     Kind("mixture intervals", intervals.MixtureIntervals, "weights log_modes widths powers detection one_event"),
     Kind("strict intervals", StrictIntervals, "bounds factors"),
