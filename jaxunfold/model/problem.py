@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -27,6 +28,7 @@ from jaxunfold._core import (
     dense,
     diagonal_of,
     in_any_lane,
+    ratio,
     replace,
     sandwich,
     weigh,
@@ -154,7 +156,8 @@ class Problem(Objective):
         reco, true = model.response.shape
         fixed = model.spectrum.is_binned and model.sources.matrix_change(model.sources.centres, true) is None
         diagonal = jax.eval_shape(self.misfit.curvature, jnp.ones(reco)).ndim == 1
-        if not (fixed and diagonal and self.has_costly_hessian):
+        # Old weights cost a few more steps, which pays only if the part that is kept is most of the Hessian.
+        if not (fixed and diagonal and self.has_costly_hessian and 2 * true**2 > model.size**2):
             return None
         return Memory(jnp.zeros((true, true)), jnp.zeros(reco), jnp.zeros(()))
 
@@ -173,11 +176,14 @@ class Problem(Objective):
             weights = jnp.where(exact.all(), weights, jnp.maximum(weights, least))
         xi = model.nuisances(x)
         (pull,) = jax.vjp(lambda values: model.smear(values, xi), model.values(x))[1](slope)
+        if memory is not None:
+            squares = model.signal_weights(xi) ** 2
+            memory = _refreshed(memory, weights * squares, partial(self._data, x, weights), wanted)
+            # Along a valley the blocks of the Hessian nearly cancel, so all must be made with the same weights.
+            weights = ratio(memory.weights, squares)
         rows = self._nuisance_rows(x, slope, weights, exact[size:].all()) if model.size > size else None
         if model.hessian_free:
             return Expansion(value, gradient, self._operator(x, weights, pull, exact[:size], rows)), None
-        if memory is not None:
-            memory = _refreshed(memory, weights * model.signal_weights(xi) ** 2, lambda: self._data(x, weights), wanted)
         data = (lambda: self._data(x, weights)) if memory is None else (lambda: memory.part)
         hessian = model.spectrum.hessian(x[:size], model.penalizer, data, pull, exact[:size])
         hessian = hessian if rows is None else jnp.block([[hessian, rows[:, :size].T], [rows]])
