@@ -39,6 +39,9 @@ ROUGH_GOAL = 3e-9
 # iterations its steps are therefore straight in f, and take at most this share of a bin.
 PATIENCE = 3
 DEEPEST_FALL = 0.95
+# Nuisances that the spectrum can absorb make valleys that are curved. A whole step ends high on the wall, and the next
+# comes down far along the floor, so a search may go on from this many points that lie above its best one.
+MOST_RISES = 4
 
 # What is added to the diagonal of the Hessian's stand-in, relative to it, at each level of caution.
 RIDGES = np.array([0, 1e-12, 1e-8, 1e-4, 1e-2, 1, 1e2, 1e5])
@@ -73,7 +76,10 @@ class Minimum(NamedTuple):
 
 
 class _State(NamedTuple):
-    """The best point so far, and the share `length` of `step` to try from it."""
+    """The best point so far, and the share `length` of `step` to try from it.
+
+    The next point is a `move` from `origin`, which is x, or else the last of the `rises` that were made since.
+    """
 
     x: Array
     value: Array
@@ -85,6 +91,9 @@ class _State(NamedTuple):
     memory: Memory | None
     status: Array
     iterations: Array
+    origin: Array
+    move: Array
+    rises: Array
 
 
 def minimize(
@@ -106,11 +115,11 @@ def minimize(
     lower, upper, longest, logarithms, inequalities = domain
 
     def iterate(state: _State) -> _State:
-        move = state.length * state.step
+        move = state.move
         if logarithms.any():
             straight = logarithms & (state.iterations > PATIENCE)
             move = jnp.where(straight, jnp.log1p(jnp.maximum(move, -DEEPEST_FALL)), move)
-        trial = jnp.clip(state.x + move, lower, upper)
+        trial = jnp.clip(state.origin + move, lower, upper)
         running = state.status == _RUNNING
         (value, gradient, hessian), memory = objective.expand_recalling(trial, state.exact, state.memory, running)
         ceiling = state.value + 1e-10 * (10 + jnp.abs(state.value))
@@ -121,13 +130,19 @@ def minimize(
             gradient += barrier.barrier_gradient(inequalities, trial, moved.weight)
             hessian = formed(hessian) + barrier.barrier_hessian(inequalities, trial, moved.forces)
         accepted = (value <= ceiling) & jnp.isfinite(value)
+        # An early step that empties a bin may rise on a pole of the likelihood, which takes many steps to leave.
+        emptied = (domain.at_bound(trial) & ~domain.at_bound(state.origin)).any() & (state.iterations <= PATIENCE)
+        may_rise = jnp.isfinite(value) & (state.rises < MOST_RISES) & ~emptied
 
         ridge = jnp.where(state.exact, 0.0, jnp.take(RIDGES, state.caution, mode="clip"))
         hessian = damped(hessian, ridge * jnp.abs(hessian_diagonal(hessian)) + LEAST_CURVATURE)
-        step = bounded_step(hessian, gradient, trial, domain, accepted)
+        step = bounded_step(hessian, gradient, trial, domain, accepted | may_rise)
         decrement = -gradient @ step
         usable = jnp.isfinite(decrement) & (decrement > -TOLERANCE)
         step = jnp.where(usable, step, 0.0)
+        # A hint has no value to beat, but it went too far if the objective is not convex there.
+        misled = accepted & state.exact & ~usable & (state.iterations == 0)
+        accepted &= ~misled
         length = 1 / jnp.maximum(jnp.max(jnp.abs(step) / longest), 1.0)
         near = decrement < TOLERANCE
         if goal and not isinstance(hessian, Operator):
@@ -145,32 +160,44 @@ def minimize(
         caution = jnp.where(state.exact, state.caution, jnp.maximum(state.caution + 1 - 2 * usable, 0))
         status = jnp.where(caution >= len(RIDGES), Status.STALLED, _RUNNING)
         status = jnp.where(converged, Status.CONVERGED, status)
-        forward = _State(trial, value, step, length, exact, caution, moved, None, status, state.iterations + 1)
+        move, zero = length * step, jnp.zeros((), int)
+        forward = _State(trial, value, step, length, exact, caution, moved, None, status, zero, trial, move, zero)
+
+        # The decrement is twice the fall that the step promises, so this asks it to undo half of the rise.
+        promising = may_rise & usable & (value - length * decrement < ceiling)
+        onward = state._replace(origin=trial, move=move, exact=decrement < 1, rises=state.rises + 1, memory=None)
 
         # A step that fails even when short came from a poor Hessian: stay, and take a more cautious one.
         hopeless = state.length < 1e-6
         stuck = jnp.where(jnp.isfinite(state.value), Status.STALLED, Status.NOT_FINITE)
+        shorter = jnp.where(hopeless, 0.0, 0.3 * state.length)
         back = state._replace(
-            length=jnp.where(hopeless, 0.0, 0.3 * state.length),
-            exact=state.exact & ~hopeless,
+            length=shorter,
+            origin=state.x,
+            move=shorter * state.step,
+            exact=state.exact & ~hopeless & ~misled,
             memory=None,
             caution=jnp.where(hopeless, jnp.minimum(state.caution + 3, len(RIDGES) - 1), state.caution),
             status=jnp.where(state.length == 0, stuck, _RUNNING),
-            iterations=state.iterations + 1,
         )
-        return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), forward, back)._replace(memory=memory)
+        chosen = jax.tree.map(lambda a, b, c: jnp.where(accepted, a, jnp.where(promising, b, c)), forward, onward, back)
+        return chosen._replace(memory=memory, iterations=state.iterations + 1)
 
     hint = jnp.zeros_like(start) if hint is None else hint
+    length = jnp.ones(()) if inequalities is None else barrier.reach(inequalities, start, 2 * hint)
     first = _State(
         start,
         jnp.asarray(jnp.inf, float),
         hint,
-        jnp.ones(()) if inequalities is None else barrier.reach(inequalities, start, 2 * hint),
+        length,
         jnp.asarray(warm, bool),
         jnp.asarray(0, int),
         None if inequalities is None else Barrier.at(inequalities, start),
         objective.empty_memory() if memory is None else memory,
         jnp.asarray(_RUNNING, int),
+        jnp.asarray(0, int),
+        start,
+        length * hint,
         jnp.asarray(0, int),
     )
     last = lax.while_loop(lambda s: (s.status == _RUNNING) & (s.iterations < MOST_ITERATIONS), iterate, first)
