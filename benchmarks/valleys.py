@@ -13,6 +13,7 @@ import jaxunfold as ju
 from benchmarks.coverage import header, row
 from jaxunfold.methods.minimum import optimum
 from jaxunfold.model import Experiment
+from jaxunfold.solver.newton import Status
 from jaxunfold.solver.threads import blas_threads_for
 
 # Reco bins, true bins and weights. Each compiles once for each regularizer.
@@ -40,11 +41,11 @@ def draw(random, reco, true, count, regularizer):
 def _search(model, experiment):
     problem = experiment.problem(model)
     x, status, steps = optimum(problem)
-    return ju.Fit.at(problem, x, status).converged, steps
+    return ju.Fit.at(problem, x, status).status, steps
 
 
 def search(model, counts):
-    """Whether `fit` converges, and how many points it evaluates."""
+    """The `Status` that `fit` ends with, and how many points it evaluates."""
     with blas_threads_for(model.size):
         return jax.device_get(_search(model.bare, Experiment.single(model, counts)))
 
@@ -57,10 +58,19 @@ def main() -> None:
     kinds = list(itertools.product(SHAPES, REGULARIZERS))
 
     def report(found, *labels):
-        converged, steps = np.transpose(found)
-        row(*labels, len(steps), (converged == 0).sum(), f"{np.median(steps):g}", steps.max())
+        status, steps = np.transpose(found)
+        # These have reached a minimum, but the counts leave some bins undetermined, which `fit` reports as a failure.
+        singular = (status == Status.SINGULAR).sum()
+        row(
+            *labels,
+            len(steps),
+            (status != Status.CONVERGED).sum() - singular,
+            singular,
+            f"{np.median(steps):g}",
+            steps.max(),
+        )
 
-    header("Bins", "Weights", "Regularizer", "Fits", "Failures", "Median steps", "Most")
+    header("Bins", "Weights", "Regularizer", "Fits", "No minimum", "Singular", "Median steps", "Most")
     everything = []
     for kind, (shape, regularizer) in enumerate(kinds):
         randoms = (np.random.default_rng([options.seed, number]) for number in range(kind, options.fits, len(kinds)))
