@@ -114,6 +114,9 @@ def minimize(
     domain = objective.domain
     lower, upper, longest, logarithms, inequalities = domain
 
+    # Bins alone make no curved valley, and their straight steps gain nothing by rising.
+    most_rises = 0 if logarithms.all() else MOST_RISES
+
     def iterate(state: _State) -> _State:
         move = state.move
         if logarithms.any():
@@ -132,7 +135,7 @@ def minimize(
         accepted = (value <= ceiling) & jnp.isfinite(value)
         # An early step that empties a bin may rise on a pole of the likelihood, which takes many steps to leave.
         emptied = (domain.at_bound(trial) & ~domain.at_bound(state.origin)).any() & (state.iterations <= PATIENCE)
-        may_rise = jnp.isfinite(value) & (state.rises < MOST_RISES) & ~emptied
+        may_rise = jnp.isfinite(value) & (state.rises < most_rises) & ~emptied
 
         ridge = jnp.where(state.exact, 0.0, jnp.take(RIDGES, state.caution, mode="clip"))
         hessian = damped(hessian, ridge * jnp.abs(hessian_diagonal(hessian)) + LEAST_CURVATURE)
