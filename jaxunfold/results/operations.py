@@ -80,7 +80,7 @@ def with_unseen_flagged(result: Result, has_limits: bool) -> Result:
     values = result.values
     efficiency = result.record.efficiency
     assert efficiency is not None
-    faint = efficiency < FAINT * efficiency.max()
+    faint: Array = efficiency < FAINT * efficiency.max()
     if not is_traced(faint) and not faint.any() and not np.any(result.record.unmeasured):
         return result
     z = sigmas(LIMIT_LEVEL)
