@@ -76,7 +76,8 @@ def test_nor_does_it_in_a_scan_a_posterior_or_replicas():
         best = ju.scan(model, counts, tau=np.geomspace(1e-7, 1e-1, 7)).best("marginal_likelihood")
     for result in (best, ju.sample(model, counts, draws=400), fitted(counts, replicas)):
         total, error = total_and_error(result)
-        assert total == pytest.approx(1.05e6, rel=0.02) and error == pytest.approx(53_000, rel=0.15)
+        # The two sets of 80,000 events know their 5% to a tenth of itself.
+        assert total == pytest.approx(1.05e6, rel=0.02) and error == pytest.approx(53_000, rel=0.25)
 
 
 def test_a_parameter_without_an_effect_keeps_its_prior():
@@ -189,7 +190,10 @@ def test_validate_fails_a_method_that_takes_an_empty_bin_of_a_background_for_zer
 
 def test_unfold_keeps_the_counts_of_reco_bins_that_a_small_simulation_left_empty():
     random = np.random.default_rng(11)
+    generated = np.round(150 * SHAPE).astype(int)
+    fates = random.multinomial(generated, np.c_[MATRIX.T, 1 - MATRIX.sum(axis=0)], (40, 10))
+    responses = [ju.Response.from_migrations(each[:, :-1].T, generated) for each in fates]
     with quietly():
-        results = [ju.unfold(sampled(random, 1.0, 150), random.poisson(3000 * MATRIX @ SHAPE)) for _ in range(40)]
+        results = [ju.unfold(response, random.poisson(3000 * MATRIX @ SHAPE)) for response in responses]
     totals, errors = np.transpose(list(map(total_and_error, results)))
     assert abs(np.mean((totals - 3000) / errors)) < 0.5
