@@ -22,10 +22,10 @@ from jaxunfold.results.linearisation import (
     SIMULATION,
     STATISTICAL,
     Linearisation,
-    deviance_relief,
     noise_of,
     propagated,
     same_sign_shifts_of,
+    unfitted_step,
     with_nuisances_apart,
 )
 from jaxunfold.results.operations import (

@@ -39,7 +39,7 @@ from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
 from jaxunfold.results.laplace import Laplace, fitted_dof, laplace, probed_dof
 from jaxunfold.results.limits import Minima, bounded_interval, detected, limits, significance
-from jaxunfold.results.linearisation import STATISTICAL, Linearisation, deviance_relief, noise_of
+from jaxunfold.results.linearisation import STATISTICAL, Linearisation, noise_of, unfitted_step
 from jaxunfold.results.operations import with_unseen_flagged
 from jaxunfold.results.propagation import Propagation, covariance_times, nuisance_errors, to_values, unfitted_counts
 from jaxunfold.results.record import Labels, Record, Refolding
@@ -133,8 +133,9 @@ class Fit(Fitted):
             errors = nuisance_errors(problem, normal)
             if propagation.unfitted is not None:
                 linear = (misfit.information(expected), propagation.jacobian, normal.covariance)
-                statistic -= deviance_relief(propagation.unfitted, misfit.slope(expected), *linear)
-                statistic = jnp.maximum(statistic, 0.0)
+                step, cost = unfitted_step(propagation.unfitted, misfit.slope(expected), *linear)
+                moved = expected + (step if misfit.is_quadratic else jnp.maximum(step, -0.9 * jnp.abs(expected)))
+                statistic = jnp.clip(misfit.deviance(moved).value + 2 * terms.constraint + cost, 0.0, statistic)
         variance = sum(map(diagonal_of, noise_of(model, misfit, values, expected).values()), jnp.zeros(()))
         record = Record(
             converged=status == Status.CONVERGED,

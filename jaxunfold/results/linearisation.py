@@ -180,19 +180,21 @@ def same_sign_shifts_of(
     return jnp.sign(even) * square_root(even**2 - linear((down - up) / 2 @ gain.T) ** 2)
 
 
-def deviance_relief(
+def unfitted_step(
     unfitted: Float[Array, "source reco"],
     slope: Float[Array, " reco"],
     weights: Array,
     jacobian: Float[Array, "reco parameter"],
     covariance: Float[Array, "parameter parameter"],
-) -> Float[Array, ""]:
-    """By how much the deviance would fall if the `unfitted` shifts U of the counts were fitted too.
+) -> tuple[Float[Array, " reco"], Float[Array, ""]]:
+    """How the expected counts would move if the `unfitted` shifts U were fitted too, and the priors' chi2 for it.
 
-    With the misfit's `slope` s that is (U s)' (1 + U (W - W J C J' W) U')^-1 (U s).
+    With the misfit's `slope` s the amplitudes are -(1 + U (W - W J C J' W) U')^-1 (U s).
     """
     weighted = weigh(weights, unfitted.T)
     hessian = unfitted @ weighted - sandwich(weighted.T @ jacobian, covariance)
     prior = 1 + CANCELLATION * (unfitted * weighted.T).sum(axis=1)
     pull = unfitted @ slope
-    return jnp.nan_to_num(pull @ inverse_and_logdet(add_diagonal(hessian, prior))[0] @ pull)
+    amplitudes = -inverse_and_logdet(add_diagonal(hessian, prior))[0] @ pull
+    step = amplitudes @ unfitted - jacobian @ (covariance @ (weighted @ amplitudes @ jacobian))
+    return jnp.nan_to_num(step), jnp.nan_to_num(pull @ amplitudes - step @ (2 * slope + weigh(weights, step)))

@@ -80,17 +80,17 @@ def with_unseen_flagged(result: Result, has_limits: bool) -> Result:
     values = result.values
     efficiency = result.record.efficiency
     assert efficiency is not None
-    faint: Array = efficiency < FAINT * efficiency.max()
+    faint = efficiency < FAINT * efficiency.max()
     if not is_traced(faint) and not faint.any() and not np.any(result.record.unmeasured):
         return result
     z = sigmas(LIMIT_LEVEL)
     variance = 0 * values if result.covariance is None else diagonal(result.covariance)
     doubt = xp.maximum(variance, ratio(1.0, efficiency) ** 2)
-    faint = faint & (values * abs(values) < z**2 * doubt)
+    faint = faint & (values * xp.abs(values) < z**2 * doubt)
     signal = xp.where(faint, 0.0, values).sum(axis=-1, keepdims=True)
     noise = xp.where(faint, 0.0, finite_part(variance)).sum(axis=-1, keepdims=True)
     # Without a signal there is no scale, and the limits of faint bins are as good as any.
-    hardly = faint & (doubt > signal**2) & (signal * abs(signal) > z**2 * noise)
+    hardly = faint & (doubt > signal**2) & (signal * xp.abs(signal) > z**2 * noise)
     unmeasured = result.record.unmeasured | hardly
     record = result.record._replace(unmeasured=unmeasured)
     if not has_limits and record.linearisation is not None:

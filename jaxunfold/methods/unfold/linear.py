@@ -50,10 +50,10 @@ from jaxunfold.results import (
     Linearisation,
     Record,
     Refolding,
-    deviance_relief,
     noise_of,
     propagated,
     same_sign_shifts_of,
+    unfitted_step,
     with_unseen_flagged,
 )
 from jaxunfold.solver.newton import Status
@@ -361,13 +361,15 @@ def linear_fit(
     errors = errors.with_gain(gain, values, design.folding, misfit.counts - fit.expected - model.off_mean)
 
     slope = weigh(fit.weights, model.merged(fit.expected - fit.excess))
-    deviance = misfit.deviance(fit.expected) if misfit.is_quadratic else _pearson(model, misfit, design, fit)
+    shifts = model.merged(jnp.concatenate(unfitted).T).T
+    step, cost = unfitted_step(shifts, slope, fit.weights, fit.jacobian, fit.covariance)
+    moved = fit.expected + step
     if misfit.is_quadratic:
-        deviance = deviance._replace(value=slope @ (fit.expected - fit.excess))
-    relief = deviance_relief(
-        model.merged(jnp.concatenate(unfitted).T).T, slope, fit.weights, fit.jacobian, fit.covariance
-    )
-    statistic = jnp.maximum(deviance.value + sources.precision @ design.held**2 - relief, 0.0)
+        residual = moved - fit.excess
+        deviance = misfit.deviance(moved)._replace(value=weigh(fit.weights, residual) @ residual)
+    else:
+        deviance = _pearson(model, misfit, design, fit._replace(expected=moved))
+    statistic = jnp.maximum(deviance.value + sources.precision @ design.held**2 + cost, 0.0)
     goodness = Goodness.of(deviance._replace(value=statistic), jnp.maximum(len(fit.x) - jnp.trace(fit.covariance), 0.0))
     variance = sum(map(diagonal_of, noise.values()), jnp.zeros(()))
     status = jnp.where((status == Status.CONVERGED) & ~fit.regular, Status.SINGULAR, status)
