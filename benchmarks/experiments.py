@@ -17,7 +17,7 @@ import jaxunfold as ju
 from benchmarks.coverage import header, row
 from jaxunfold import Systematic, datasets
 
-SIZES = ["0.1:1", "0.1:10", "1:3", "1:10", "10:1", "100:3"]
+SIZES = ["100:3", "10:1", "1:3", "0.1:10"]
 
 
 class Toy(NamedTuple):
