@@ -10,6 +10,7 @@ from jaxunfold._core.arrays import (
     as_floats,
     as_numbers,
     assembled,
+    constant,
     is_traced,
     memoized,
     name_bins,

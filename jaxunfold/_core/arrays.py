@@ -43,6 +43,11 @@ def is_traced(*trees: object) -> bool:
     return bool(kinds) and any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
+def constant(array: Array) -> Array:
+    """Without a derivative, and still NumPy's if it was."""
+    return jax.lax.stop_gradient(array) if is_traced(array) else array
+
+
 class _Dispatch:
     """`xp.where(...)` is NumPy's function for concrete arguments, and JAX's if any is traced."""
 

@@ -17,6 +17,7 @@ from jaxunfold._core import (
     Pytree,
     add_diagonal,
     as_floats,
+    constant,
     diagonal,
     finite_part,
     is_traced,
@@ -141,9 +142,11 @@ def chi_squared(
     weights = xp.where(usable, xp.where(usable, variance, 1.0) ** -0.5, 0.0)
     broken = xp.isnan(covariance).any(axis=(-2, -1))
     correlation = xp.nan_to_num(finite_part(covariance)) * weights[..., None] * weights[..., None, :]
-    inverse = xp.linalg.pinv(correlation, rtol=RANK_TOLERANCE, hermitian=True)
+    inverse = xp.linalg.pinv(constant(correlation), rtol=RANK_TOLERANCE, hermitian=True)
     pulls = xp.where(usable, residual, 0.0) * weights
+    # The derivative of pinv loses its digits. A step of refinement, and a chi2 that is stationary, need none.
     solved = times(inverse, pulls)
+    solved = solved + times(inverse, pulls - times(correlation, solved))
     rank = xp.rint((inverse * correlation).sum(axis=(-2, -1))).astype(int)
-    chi2 = xp.where(broken, np.nan, (pulls * solved).sum(axis=-1))[()]
+    chi2 = xp.where(broken, np.nan, ((2 * pulls - times(correlation, solved)) * solved).sum(axis=-1))[()]
     return chi2, rank, abs(pulls - times(correlation, solved)).max(axis=-1)

@@ -51,7 +51,7 @@ def bayes(t):
 
 def wiener(t):
     response, counts, background = inputs(t)
-    return ju.wiener_svd(response, counts, counts, np.array([70.0, 40.0, 25.0]) * (1 + t), 0, background)
+    return ju.wiener_svd(response, counts, counts, np.array([70.0, 40.0, 25.0]) * (1 + t), background=background)
 
 
 def readings(result):

@@ -62,18 +62,19 @@ def test_what_the_prior_of_iterative_bayes_adds_is_no_evidence():
     assert result.values > 10 * result.errors and result.significance == 0 and result.is_limit
 
 
-@pytest.mark.filterwarnings("ignore:poor goodness")
 @pytest.mark.parametrize("grouped", [False, True])
 def test_bins_without_a_source_are_seldom_significant(grouped):
     random = np.random.default_rng(0)
     response = ju.Response(np.eye(40))
-    found = [
-        ju.unfold(response, on, ju.OffRegion(off, alpha, grouped)).significance
+    results = [
+        ju.unfold(response, on, ju.OffRegion(off, alpha, grouped))
         for mean in (0.2, 1, 3, 10, 100)
         for alpha in (0.1, 1, 3)
         for on, off in random.poisson([[alpha * mean], [mean]], (5, 2, 40))
     ]
-    assert np.mean(np.array(found) > 3) <= 0.002 and np.max(found) < 4.5
+    found = np.array([result.significance for result in results])
+    assert np.mean(found > 3) <= 0.002 and found.max() < 4.5
+    assert min(result.ndof for result in results) > 0 and np.mean([result.p_value < 0.05 for result in results]) < 0.1
 
 
 @pytest.mark.parametrize("method", METHODS)

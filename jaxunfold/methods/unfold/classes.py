@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from jax import lax
-
-from jaxunfold._core import Array, Bool, add_diagonal, dense, diagonal, is_traced, ratio, xp
+from jaxunfold._core import Array, Bool, add_diagonal, constant, dense, diagonal, ratio, xp
 from jaxunfold.detector import Response
 
 # Below this condition number, plain inversion costs little.
@@ -21,5 +19,5 @@ def has_classes(response: Response) -> Bool[Array, ""] | bool:
     # A low efficiency confuses no classes, so columns of length 1 are tried too.
     scale = ratio(1.0, diagonal(gram)) ** 0.5
     both = xp.stack([gram, add_diagonal(gram * scale * scale[:, None], scale == 0)])
-    squares = xp.linalg.eigvalsh(lax.stop_gradient(both) if is_traced(both) else both)
+    squares = xp.linalg.eigvalsh(constant(both))
     return (squares[:, -1] < WELL_CONDITIONED**2 * squares[:, 0]).any()

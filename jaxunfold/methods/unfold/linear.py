@@ -367,10 +367,11 @@ def linear_fit(
     if misfit.is_quadratic:
         residual = moved - fit.excess
         deviance = misfit.deviance(moved)._replace(value=weigh(fit.weights, residual) @ residual)
+        dof: Array = jnp.maximum(len(fit.x) - jnp.trace(fit.covariance), 0.0)
     else:
-        deviance = _pearson(model, misfit, design, fit._replace(expected=moved))
+        deviance, dof = _pearson(model, misfit, design, fit._replace(expected=moved))
     statistic = jnp.maximum(deviance.value + sources.precision @ design.held**2 + cost, 0.0)
-    goodness = Goodness.of(deviance._replace(value=statistic), jnp.maximum(len(fit.x) - jnp.trace(fit.covariance), 0.0))
+    goodness = Goodness.of(deviance._replace(value=statistic), dof)
     variance = sum(map(diagonal_of, noise.values()), jnp.zeros(()))
     status = jnp.where((status == Status.CONVERGED) & ~fit.regular, Status.SINGULAR, status)
     record = Record(
@@ -386,8 +387,8 @@ def linear_fit(
     return Unconstrained(result, design.folding, normalisation, design.classes)
 
 
-def _pearson(model: LinearModel, misfit: Misfit, design: Design, fit: LeastSquares) -> Deviance:
-    """Pearson's statistic, with the pilot's variance or the fit's, whichever is larger."""
+def _pearson(model: LinearModel, misfit: Misfit, design: Design, fit: LeastSquares) -> tuple[Deviance, Array]:
+    """Pearson's statistic, with the pilot's variance or the fit's, whichever is larger; and the fitted dof."""
     fitted, pilot = (model.merged(1 / misfit.information(at)) for at in (jnp.maximum(fit.expected, 0.0), design.pilot))
     weights = jnp.minimum(fit.weights, 1 / fitted)
     # A bin with far less than one count expected adds next to nothing, and is that share of a degree of freedom.
@@ -396,4 +397,6 @@ def _pearson(model: LinearModel, misfit: Misfit, design: Design, fit: LeastSquar
     each = 1.0 if model.groups is None else 1 / jnp.bincount(model.groups, length=len(weights))[model.groups]
     kurtosis = jnp.minimum(misfit.dispersion**2 * weights * each, 10.0)
     value = weights @ model.merged(fit.expected - fit.excess) ** 2
-    return Deviance(value, jnp.sum(each * shares), each * shares @ (2 * shares + kurtosis), jnp.sum(each * shares))
+    bins = jnp.sum(each * shares)
+    leverage = fit.weights * (fit.jacobian @ fit.covariance * fit.jacobian).sum(axis=1)
+    return Deviance(value, bins, each * shares @ (2 * shares + kurtosis), bins), shares @ leverage

@@ -94,11 +94,11 @@ def nonnegative(
     spare = (efficiency * is_limit) @ values
     share = jnp.clip(ratio(efficiency @ (values - centre), spare), 0.0, 1.0)
     values *= 1 - is_limit * share
+    goodness = found.refolding.goodness
+    released = jnp.minimum(jnp.sum(forces > 0), goodness.fitted_dof)
     refolding = found.refolding._replace(
         expected=found.expected + folding @ (values - centre),
-        goodness=Goodness(
-            found.refolding.goodness.numbers + jnp.array([forces @ moves, 0, 0, 0, -jnp.sum(forces > 0)])
-        ),
+        goodness=Goodness(goodness.numbers + jnp.array([forces @ moves, 0, 0, 0, -released])),
     )
     linear = linear._replace(offset=linear.offset + values - centre)
     return replace(found, values=values, record=record._replace(refolding=refolding, linearisation=linear))

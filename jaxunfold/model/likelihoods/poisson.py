@@ -6,7 +6,6 @@ import functools
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -271,7 +270,7 @@ def _moment_table() -> Float[np.ndarray, "2 mean"]:
 
 def deviance_moments(means: Float[Array, " reco"]) -> Float[Array, "2 reco"]:
     """The mean and variance of a Poisson bin's deviance, which with few counts is far from a chi2."""
-    logs = jnp.log(jnp.maximum(jax.lax.stop_gradient(means), TINY))
+    logs = jnp.log(jnp.maximum(means, TINY))
     place = jnp.clip((logs - _LOG_MEANS[0]) / (_LOG_MEANS[1] - _LOG_MEANS[0]), 0, len(_LOG_MEANS) - 1)
     below = jnp.minimum(place.astype(int), len(_LOG_MEANS) - 2)
     table = jnp.asarray(_moment_table())

@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jax import lax
 
-from jaxunfold._core import Array, Float, dense, is_traced, ratio, square_root, xp
+from jaxunfold._core import Array, Float, constant, dense, ratio, square_root, xp
 from jaxunfold.detector import MAX_DENSE_CELLS, Response
 from jaxunfold.model.systematics.effects import Bound, Sampled, Terms
 
@@ -97,10 +96,8 @@ def _denoised(variations: Sequence[Terms], coarse: Array, fine: Array) -> list[t
     stacked = zip(
         *((each.matrices @ each.amounts, each.rates @ each.amounts, each.noise) for each in variations), strict=True
     )
-    shifts, rates, noise = map(xp.concatenate, stacked)
-    if is_traced(shifts, rates, noise, coarse, fine):
-        # Which parts are kept is a choice, and has no derivative.
-        shifts, rates, noise, coarse, fine = lax.stop_gradient((shifts, rates, noise, coarse, fine))
+    # Which parts are kept is a choice, and has no derivative.
+    shifts, rates, noise, coarse, fine = map(constant, (*map(xp.concatenate, stacked), coarse, fine))
     errors = square_root(noise.sum(axis=0))
     scale = ratio(1.0, errors)
     shifts, rates, noise = shifts * scale, rates * scale, noise * scale**2
