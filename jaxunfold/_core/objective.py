@@ -85,6 +85,11 @@ class Objective(Pytree):
         """What `expand_recalling` starts with, or None if nothing is worth keeping from one point to the next."""
         return None
 
+    @property
+    def has_valleys(self) -> bool:
+        """Whether a search gains by rising at times. Without curved valleys it could only get lost."""
+        return True
+
     def expand_recalling(
         self, x: Float[Array, " parameter"], exact: Bool[Array, ...], memory: Memory | None, wanted: Bool[Array, ""]
     ) -> tuple[Expansion, Memory | None]:

@@ -161,6 +161,10 @@ class Problem(Objective):
             return None
         return Memory(jnp.zeros((true, true)), jnp.zeros(reco), jnp.zeros(()))
 
+    @property
+    def has_valleys(self) -> bool:
+        return self.model.size > self.model.spectrum.size
+
     def expand_recalling(
         self, x: Float[Array, " parameter"], exact: Bool[Array, ...], memory: Memory | None, wanted: Bool[Array, ""]
     ) -> tuple[Expansion, Memory | None]:

@@ -114,8 +114,7 @@ def minimize(
     domain = objective.domain
     lower, upper, longest, logarithms, inequalities = domain
 
-    # Bins alone make no curved valley, and their straight steps gain nothing by rising.
-    most_rises = 0 if logarithms.all() else MOST_RISES
+    most_rises = MOST_RISES * objective.has_valleys
 
     def iterate(state: _State) -> _State:
         move = state.move

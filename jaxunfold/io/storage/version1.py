@@ -392,7 +392,7 @@ def _linearise(model: Model, experiment: Experiment, x: Array, covariance: Array
     problem = experiment.problem(model)
     misfit = problem.misfit
     if isinstance(misfit, PoissonMisfit):
-        misfit = replace(misfit, share=share, weighted=False)
+        misfit = replace(misfit, share=share, padding=misfit.padding._replace(counts=0.0, variance=0.0), weighted=False)
     elif isinstance(misfit, GaussianMisfit):
         # In counts of zero the likelihood finds no normalisation to leave out.
         nothing = 0 * misfit.counts

@@ -68,6 +68,10 @@ class Pilot(Objective):
         return cls(misfit, matrix, background, reference, cells.trends.pilot, jnp.maximum(events / MOST_EVENTS, 1.0))
 
     @property
+    def has_valleys(self) -> bool:
+        return False
+
+    @property
     def domain(self) -> Domain:
         return Domain.between(-np.inf, np.inf, self.modes.shape[1], LONGEST_STEP)
 
