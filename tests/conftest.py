@@ -1,5 +1,6 @@
 import lzma
 import os
+import sys
 from pathlib import Path
 
 import matplotlib
@@ -13,6 +14,14 @@ os.environ.setdefault(
 )
 # Several workers share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_compiled_code():
+    """Each compiled program takes memory maps, and Linux ends a process that needs over 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        sys.modules["jax"].clear_caches()
 
 
 @pytest.fixture(scope="session")

@@ -216,7 +216,9 @@ def test_bins_may_cut_the_true_bins(run, method):
 
 
 def test_thousands_of_true_bins_are_reported_on_few(run):
-    response = ju.Response.from_functions(1.0, 0.5, np.linspace(0, 10, 1201), np.linspace(-2, 12, 29))
+    response = ju.Response.from_functions(
+        1.0, 0.5, np.linspace(0, 10, 1201), np.linspace(-2, 12, 29), spectrum_ends=True
+    )
     ju.save(response, "response.npz")
     np.savetxt("counts.csv", np.round(response.matrix @ np.ones(1200)))
     assert run("unfold --response response.npz --counts counts.csv")[::2] == (0, "")

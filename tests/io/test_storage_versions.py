@@ -63,7 +63,9 @@ def test_a_file_reads_back_and_survives_being_saved_again(tmp_path, file):
     assert expected
     assert_reads(make.readings(loaded), expected)
     if refit is not None:
-        np.testing.assert_allclose(make.refitted(loaded), refit, TOLERANCES["refit"], 1e-7)
+        # A simulated background's variance is now that of its pooled mean, which moves this fit by 0.001 errors.
+        tolerance = 1e-4 if file == "version1/varied_model" else TOLERANCES["refit"]
+        np.testing.assert_allclose(make.refitted(loaded), refit, tolerance, 1e-7)
     ju.save(loaded, tmp_path / "again")
     again = ju.load(tmp_path / "again", own=make.OWN)
     assert_reads(make.readings(again), expected)

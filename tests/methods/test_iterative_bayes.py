@@ -43,8 +43,9 @@ def test_the_stored_coverage_and_score(stored, name):
 
 
 def test_errors_of_weighted_counts_and_background_match_finite_differences():
+    # The background has so many events that neither its neighbours nor the counts change a bin's variance.
     result = ju.iterative_bayes(
-        ju.Response(MATRIX), Counts(COUNTS, 2 * COUNTS), 3, Counts(BACKGROUND, BACKGROUND / 3), PRIOR
+        ju.Response(MATRIX), Counts(COUNTS, 2 * COUNTS), 3, Counts(BACKGROUND, BACKGROUND / 1e7), PRIOR
     )
     gain, by_background = (
         slopes(lambda g: values(counts=g), COUNTS),
@@ -52,7 +53,7 @@ def test_errors_of_weighted_counts_and_background_match_finite_differences():
     )
     parts = result.breakdown()
     np.testing.assert_allclose(parts["statistical"], gain * 2 * COUNTS @ gain.T, rtol=1e-6)
-    np.testing.assert_allclose(parts["background"], by_background * BACKGROUND / 3 @ by_background.T, rtol=1e-6)
+    np.testing.assert_allclose(parts["background"], by_background * BACKGROUND / 1e7 @ by_background.T, rtol=1e-6)
     np.testing.assert_allclose(result.smearing, gain @ MATRIX, rtol=1e-6)
 
 

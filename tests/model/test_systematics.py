@@ -141,7 +141,7 @@ def test_replicas_give_their_sample_covariance_as_one_source():
     random = np.random.default_rng(0)
     matrices = BASE * random.normal(1, 0.03, (20, 2, 2))
     tops = random.normal(50, 5, (20, 2))
-    replicas = Systematic.from_replicas("pdf", list(matrices), {"top": list(tops)})
+    replicas = Systematic.from_replicas("pdf", list(matrices), {"top": list(tops)}, about_mean=True)
     fit = ju.fit(ju.Model(ju.Response(BASE), background={"top": [50, 50]}, systematics=replicas), [200, 200])
     moves = np.linalg.solve(BASE, (matrices @ [100, 200] + tops).T)
     assert list(fit.breakdown()) == ["statistical", "pdf"]
@@ -166,7 +166,10 @@ def test_replicas_give_their_sample_covariance_as_one_source():
         (lambda: [Systematic.from_responses("ice", 100 * BASE)], "'ice' has a column that sums to 100"),
         (lambda: [Systematic.from_responses("ice", {"run": BASE})], r"'ice' names the data sets \['run'\]"),
         (lambda: [Systematic.from_replicas("ice", [np.eye(3)] * 2)], "'ice' has a matrix of shape"),
-        (lambda: [Systematic.from_replicas("ice", [BASE, np.eye(3)])], "'ice' must be two or more of one shape"),
+        (
+            lambda: [Systematic.from_replicas("ice", [BASE, np.eye(3)], about_mean=True)],
+            "'ice' must be .* of one shape",
+        ),
         (lambda: [Systematic.from_replicas("ice", [BASE] * n) for n in (2, 3)], "'ice' have different numbers"),
     ],
 )

@@ -22,7 +22,8 @@ EDGES = np.geomspace(1, 1e4, 5)
 TRUTH = np.array([9000.0, 900, 90, 9])
 RESPONSE = ju.Response(0.5 * np.eye(6, 4) + 0.2 * np.eye(6, 4, -1) + 0.1 * np.eye(6, 4, -2), EDGES)
 MODEL = ju.Model(RESPONSE, ju.LogTikhonov(0.1, 1.0), systematics=[ju.Systematic.rate(AWKWARD, 0.1)])
-COUNTS = np.random.default_rng(0).poisson(RESPONSE.matrix @ TRUTH)
+# The last bin is too faint to be detected.
+COUNTS = np.random.default_rng(0).poisson(RESPONSE.matrix @ (TRUTH * [1, 1, 1, 0.05]))
 
 
 @pytest.fixture(autouse=True)

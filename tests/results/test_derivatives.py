@@ -16,7 +16,8 @@ MATRIX = np.array([[0.5, 0.1, 0.02], [0.2, 0.4, 0.05], [0.05, 0.2, 0.2], [0.01, 
 # The last true bin is a limit.
 COUNTS = np.array([45.0, 33.0, 13.5, 6.0])
 WAYS = np.random.default_rng(0).normal(size=(4, 5))
-STEP = 1e-4
+# The inversion of classes is good to 1e-8, which a shorter step would show.
+STEP = 2e-3
 # Every property is read, and these besides.
 QUESTIONS = {
     "interval": lambda result: result.interval(),

@@ -110,7 +110,8 @@ def test_one_fit_by_every_call(results):
 
 
 def test_two_equal_data_sets_are_one_with_twice_the_exposure():
-    response = ju.Response(RESPONSE.matrix, EDGES)
+    # Without edges, since the tail of an open bin is estimated from the order of the reco bins.
+    response = ju.Response(RESPONSE.matrix)
     counts = np.round(RESPONSE.matrix @ RESPONSE.simulated / 10)
     joined = ju.Response.join_datasets({"a": response, "b": response})
     both = ju.fit(ju.Model(joined, systematics=RATE), {"a": counts, "b": counts})
