@@ -385,7 +385,7 @@ def _linearisation(
 
 @compiled
 def _linearise(model: Model, experiment: Experiment, x: Array, covariance: Array, share: Array) -> tuple[Node, ...]:
-    """The derivatives of a fit, which its file does not hold, with the weights and the covariance that it had.
+    """The derivatives of a fit, which its file does not hold, with the weights, variances and covariance that it had.
 
     It was fitted with all of a Gaussian covariance and a `share` of each Poisson term, and no same-sign shifts.
     """
@@ -399,7 +399,7 @@ def _linearise(model: Model, experiment: Experiment, x: Array, covariance: Array
         variance = model.prediction_variance(problem.estimate)
         whole = model.likelihood.given(Observed(Counts(nothing), model.off, nothing, variance, model.dataset_sizes))
         misfit = replace(whole, counts=misfit.counts)
-    problem = replace(problem, misfit=misfit, information=None)
+    problem = replace(problem, model=experiment.applied(model), misfit=misfit, information=None)
     propagation = Propagation(problem, x, laplace(problem, x))
     found = propagation.scatter()._replace(same_sign_shifts=None)
     size = model.spectrum.size
