@@ -75,10 +75,14 @@ def test_every_reading_has_the_derivative_of_finite_differences(method):
     (below, _), (found, slopes), (above, _) = (run(t) for t in (-STEP, 0.0, STEP))
     assert len(slopes) > 15 and (method is wiener or found["['upper_limits']"][-1] > 0)
     differences = {name: (above[name] - below[name]) / (2 * STEP) for name in slopes}
+    # The offset is a difference of two spectra, so it has the smearing's rounding times their events.
+    floors = {name: 1e-3 if "smearing_offset" in name else 1e-5 for name in slopes}
     wrong = {
         name: (slopes[name], expected)
         for name, expected in differences.items()
-        if not np.allclose(jnp.where(np.isnan(above[name]), np.nan, slopes[name]), expected, 2e-3, 1e-5, equal_nan=True)
+        if not np.allclose(
+            jnp.where(np.isnan(above[name]), np.nan, slopes[name]), expected, 2e-3, floors[name], equal_nan=True
+        )
     }
     assert not wrong
 
