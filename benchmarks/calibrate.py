@@ -10,34 +10,32 @@ from unittest import mock
 
 import numpy as np
 
-import jaxunfold as ju
-from benchmarks import features, trials
+from benchmarks import features, measurements, trials
 from benchmarks.coverage import header, held_out, row
 
 FACTORS = (2 / 3, 1.5)
 
 
 def resolved(options):
-    """Worst bins and widths. "Blurred" is a resolution of 1.5 bins, and "ends" are the stresses of `validate`."""
+    """Worst bins and widths. Lines and steps are at resolutions up to 0.8 bins."""
 
     def measured(make):
-        cases = [case for seed in options.seeds for case in make(seed)]
-        outcomes = [trials.measure(trials.of_case(case), options.toys, seed) for seed, case in enumerate(cases)]
-        is_smooth = np.array([case.kind == "smooth" for case in cases])
-        return trials.Outcome(*np.array(outcomes).T), is_smooth, np.array([case.resolution > 1 for case in cases])
+        listed = [trial for seed in options.seeds for trial in make(seed)]
+        found = [trials.measure(trial, options.toys, seed) for seed, trial in enumerate(listed)]
+        return trials.Outcome(*np.array(found).T)
 
-    wide, is_smooth, blurred = measured(features.cases)
-    sharp, _, sharp_blurred = measured(lambda seed: [*features.sharp_cases(seed), *features.crowded_cases(seed)])
-    validations = [ju.validate(each.response, each.expected, n=options.toys) for each in held_out()[:3]]
+    def of_cases(make, keep=lambda case: case.resolution < 1):
+        return measured(lambda seed: map(trials.of_case, filter(keep, make(seed))))
+
+    real = measured(measurements.real_shapes)
     return {
-        "Worst bin, 68%": wide.worst_68.min(),
-        "ends": min(study.coverage.min() for each in validations for study in each.studies.values()),
-        "Worst bin, 95%": wide.worst_95.min(),
-        "sharp": sharp.worst_95[~sharp_blurred].min(),
-        "sharp, blurred": sharp.worst_95[sharp_blurred].min(),
-        "Width: smooth": wide.width[is_smooth].max(),
-        "widest": wide.width[~blurred].max(),
-        "widest, blurred": wide.width[blurred].max(),
+        "Worst bin at 95%: real shapes": real.worst_95.min(),
+        "sharp": of_cases(features.sharp_cases).worst_95.min(),
+        "faint": of_cases(features.faint_cases).worst_95.min(),
+        "patterns": measured(measurements.patterns).worst_95.min(),
+        "few readings": measured(measurements.few_readings).worst_95.min(),
+        "Width: smooth": of_cases(features.cases, lambda case: case.kind == "smooth").width.max(),
+        "widest real shape": real.width.max(),
     }
 
 
@@ -67,6 +65,7 @@ def main() -> None:
     ]
     changes = changes or [{key: value * factor} for key, value in vars(prior).items() for factor in FACTORS]
     for change in [{}, *changes]:
+        change = {key: round(value) if key == "updates" else value for key, value in change.items()}
         with mock.patch.object(module, name, dataclasses.replace(prior, **change)):
             figures = {"resolved": resolved, "smooth": smooth}[options.prior](options)
         if not change:

@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 
-from benchmarks import features, scenarios, trials
+from benchmarks import features, measurements, scenarios, trials
 
 
 def row(*cells) -> None:
@@ -38,7 +38,8 @@ def by_resolution(cases, options) -> None:
 
 
 def one_by_one(listed, options, **settings) -> None:
-    header("Spectrum", "Worst bin, 68%", "Worst bin, 95%", "Mean, 68%", "Width", "Score", "Bayes, worst", "Failed")
+    coverages = ("Worst bin, 68%", "Worst bin, 95%", "Mean, 68%")
+    header("Spectrum", *coverages, "Width", "Score", "Bayes, worst", "Failed", "Spread", "worst")
     for trial in listed:
         row(trial.name, *trials.measure(trial, options.toys, **settings))
 
@@ -55,6 +56,25 @@ def own(seed):
     return itertools.chain(trials.power_laws(seed), trials.grids(seed))
 
 
+def of_each_seed(make, options) -> None:
+    one_by_one(itertools.chain.from_iterable(map(make, options.seeds)), options)
+
+
+def blind(options) -> None:
+    """With the prior fixed on the counts that the simulation expects."""
+
+    def fixed(case):
+        trial, counts = trials.of_case(case), case.matrix @ case.simulated
+        return trial._replace(options=trial.options | {"prior_counts": counts * case.expected.sum() / counts.sum()})
+
+    header("Resolution", "Feature, up to", "Worst bin, 68%", "Worst bin, 95%", "Width")
+    cases = [case for seed in options.seeds for case in features.cases(seed)]
+    for resolution, (low, high) in itertools.product((0.4, 0.8), itertools.pairwise((-1, 0, 3, 8, 40))):
+        own = [case for case in cases if case.resolution == resolution and low < case.significance <= high]
+        found = trials.Outcome(*np.array([trials.measure(fixed(case), options.toys) for case in own]).T)
+        row(str(resolution), f"{high} sigma", found.worst_68.min(), found.worst_95.min(), np.median(found.width))
+
+
 TABLES = {
     "features": lambda options: by_resolution(features.cases, options),
     "sharp": lambda options: by_resolution(features.sharp_cases, options),
@@ -64,6 +84,11 @@ TABLES = {
     "bare": lambda options: one_by_one(held_out(simulated=False), options),
     "others": lambda options: one_by_one(own(options.seeds[0]), options),
     "slopes": lambda options: one_by_one(trials.other_slopes(options.seeds[0]), options),
+    "real": lambda options: one_by_one(measurements.real_shapes(options.seeds[0]), options),
+    "patterns": lambda options: of_each_seed(measurements.patterns, options),
+    "rough": lambda options: one_by_one(measurements.rough_simulations(options.seeds[0]), options),
+    "readings": lambda options: of_each_seed(measurements.few_readings, options),
+    "blind": blind,
     "smooth": lambda options: one_by_one(stored(), options, assume="smooth"),
 }
 

@@ -21,7 +21,10 @@ class Trial(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Coverage of the worst bin and on average; width and score relative to four iterations of iterative Bayes."""
+    """Coverage of the worst bin and on average; width and score relative to four iterations of iterative Bayes.
+
+    `spread` is the 90th over the 10th percentile of a bin's error between toys, in the median bin and in the worst.
+    """
 
     worst_68: float
     worst_95: float
@@ -30,6 +33,8 @@ class Outcome(NamedTuple):
     score: float
     bayes_worst_68: float
     failures: int
+    spread: float
+    worst_spread: float
 
 
 def measure(trial: Trial, toys: int, seed: int = 0, **options) -> Outcome:
@@ -47,6 +52,7 @@ def measure(trial: Trial, toys: int, seed: int = 0, **options) -> Outcome:
     with np.errstate(divide="ignore"):
         widths = np.median(high[0] - low[0], axis=0) / np.median(2 * bayes.errors, axis=0)
     scores = interval_score(low[0], high[0], trial.truth) / interval_score(*ends, trial.truth)
+    spreads = np.divide(*np.percentile(study.errors, [90, 10], axis=0))
     return Outcome(
         *covered.min(axis=1),
         covered[0].mean(),
@@ -54,6 +60,8 @@ def measure(trial: Trial, toys: int, seed: int = 0, **options) -> Outcome:
         np.exp(np.log(scores).mean()),
         ((ends[0] <= trial.truth) & (trial.truth <= ends[1])).mean(axis=0).min(),
         study.failures,
+        np.median(spreads),
+        spreads.max(),
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxunfold._core import ROUNDING, TINY, Array, Bool, Float, InputError, Int, Pytree, dense, is_traced, ratio, xp
 from jaxunfold.detector import Binning, Grid, Response, scaled, subdivide
 from jaxunfold.methods.unfold.classes import has_classes
-from jaxunfold.methods.unfold.geometry import Geometry, Parts, Trends, axis_count
+from jaxunfold.methods.unfold.geometry import Geometry, Parts, axis_count, trends, waves
 
 # What the slope inside a cell does falls with the square of its width: to 1/16 on one axis, and to 1/4 on several.
 WAYS_ON_ONE_AXIS = 4
@@ -50,7 +50,8 @@ class Cells(Pytree):
         positions, species: from -1 to 1 along each axis of a cell's species, and a row of ones for each species.
         sides: for each side of the true range, the relative uncertainty of its cells.
         own_variance: the relative variance that each cell has on its own.
-        steps, borders: for each place where the spectrum may have a step, the cells beyond it and those at it.
+        trends, waves: relative changes of the spectrum; see the functions of these names.
+        structure: the logarithm of the simulated density, less its trends.
         interpolated: the part of `matrix` that is interpolated inside the response's finest bins, and so not known.
         moments: what a slope of one across each of the response's finest bins does to its column.
         slopes: the slope of each of the pilot's trends across those bins.
@@ -70,11 +71,11 @@ class Cells(Pytree):
     report: Float[Array, "bin cell"]
     positions: Float[Array, "cell axis"]
     species: Float[Array, "species cell"]
-    trends: Trends
+    trends: Float[Array, "cell mode"]
     sides: Float[Array, "side cell"]
     own_variance: Float[Array, " cell"]
-    steps: Float[Array, "cell step"]
-    borders: Float[Array, "cell step"]
+    waves: Float[Array, "cell wave"]
+    structure: Float[Array, " cell"]
     interpolated: Float[Array, "reco cell"]
     moments: Float[Array, "reco source axis"]
     slopes: Float[Array, "mode source axis"]
@@ -151,18 +152,15 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     from_anchors = ratio(from_anchors, from_anchors.sum(axis=1, keepdims=True))
     positions, others = _positions(fine, species, outer, from_anchors)
     species = xp.concatenate([species, species @ from_anchors.T], axis=1)
-    trends = Trends.of(
+    modes = trends(
         positions,
         others if response.simulated is None else None,
         species,
         list(map(axis_count, source.true_bins.species)),
     )
-    steps, borders = _steps(fine, positions, species)
-    # With under one reco bin for two reported ones, most of the spectrum's freedom is out of the counts' sight.
-    # The cells that share one reco bin are then free, together, by that share of their content.
-    unseen = max(1 - 2 * reco / reported.size, 0.0) ** 2 * inner.parts.bins.size / reco
+    inside = modes[: inner.parts.bins.size]
     noise = 0 * reference if source.generated_variance is None else xp.minimum(source.generated_variance, 1.0)
-    own_variance = xp.concatenate([noise[inner.parts.parents] + unseen, outer.sides.sum(axis=0) ** 2])
+    own_variance = xp.concatenate([noise[inner.parts.parents], outer.sides.sum(axis=0) ** 2])
     # Real counts need all of the correction, and those folded with the matrix itself none. Without `simulated` the
     # matrix may hold up to one and a half times the slope already. Parts of bins hold all of the correction.
     mean, spread = (0.3, 0.9) if source.simulated is None else (0.6, 0.7)
@@ -174,16 +172,14 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         report=report,
         positions=positions,
         species=species,
-        trends=trends,
+        trends=modes,
         sides=xp.pad(outer.sides, ((0, 0), (len(inner.reference), 0))),
         own_variance=own_variance + (alike @ xp.abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
-        steps=steps,
-        borders=borders,
+        waves=padded(waves(inner.parts.bins).T).T,
+        structure=padded(_beyond(inside, xp.log(inner.reference / fine.volumes + TINY))[None])[0],
         interpolated=padded(inner.matrix - dense(source.matrix)[:, inner.parts.parents]),
         moments=inner.moments,
-        slopes=coarse.derivatives(
-            ratio(inner.parts.summed(trends.pilot.T[:, : fine.species.size]), np.bincount(inner.parts.parents))
-        )[0],
+        slopes=coarse.derivatives(ratio(inner.parts.summed(inside.T), np.bincount(inner.parts.parents)))[0],
         doubts=inner.doubts,
         displacements=inner.displacements,
         least_slopes=(coarse.widths / (xp.ptp(coarse.middles, axis=0) + coarse.widths)).min(axis=1),
@@ -352,12 +348,10 @@ def _positions(
     return xp.concatenate([positions, beyond]), xp.concatenate([other, from_anchors @ other])
 
 
-def _steps(geometry: Geometry, positions: Array, species: Array) -> tuple[Array, Array]:
-    axes, cells = geometry.borders
-    distance = positions[:, axes] - positions[cells, axes]
-    own = species[geometry.species[cells]].T > 0.5
-    at = own & (distance**2 < 1e-18)
-    return 1.0 * (own & (distance > -1e-9)), at / at.sum(axis=0)
+def _beyond(modes: Float[Array, "cell mode"], values: Float[Array, " cell"]) -> Float[Array, " cell"]:
+    """What a least-squares fit of the modes leaves. There may be fewer cells than modes."""
+    normal = modes.T @ modes
+    return values - modes @ xp.linalg.solve(normal + ROUNDING * normal.trace() * np.eye(len(normal)), values @ modes)
 
 
 def _alike(columns: Float[Array, "reco bin"]) -> Bool[Array, " bin"]:

@@ -65,7 +65,7 @@ class Pilot(Objective):
         reference = cells.reference * jnp.maximum(excess, least) / (matrix @ cells.reference).sum()
         signal = matrix @ reference
         events = signal @ weigh(misfit.information(signal + background), signal)
-        return cls(misfit, matrix, background, reference, cells.trends.pilot, jnp.maximum(events / MOST_EVENTS, 1.0))
+        return cls(misfit, matrix, background, reference, cells.trends, jnp.maximum(events / MOST_EVENTS, 1.0))
 
     @property
     def has_valleys(self) -> bool:

@@ -17,8 +17,6 @@ FEWEST_BINS = 4
 # The standard deviations of the level, the tilt and the curvature. They are wide enough for any spectrum, and only
 # keep a fit to no counts finite.
 PILOT_SPREADS = np.array([10.0, 5.0, 1.5])
-# Waves are the polynomials from the pilot's degree up to below this one.
-END_OF_WAVES = 5
 
 
 class Geometry(NamedTuple):
@@ -28,7 +26,6 @@ class Geometry(NamedTuple):
         species: the number of the species that each bin belongs to.
         logarithmic: whether the coordinate is ln x.
         neighbours: three bins in a row along each axis, or thrice the bin itself where it has too few.
-        borders: an axis and a bin, for each place at which a spectrum can have a step.
     """
 
     middles: Float[Array, "bin axis"]
@@ -36,20 +33,17 @@ class Geometry(NamedTuple):
     logarithmic: Bool[Array, "bin axis"]
     species: Int[np.ndarray, " bin"]
     neighbours: Int[np.ndarray, "bin axis 3"]
-    borders: Int[np.ndarray, "2 border"]
 
     @classmethod
     def of(cls, bins: Binning) -> Geometry:
         axes = max(map(axis_count, bins.species))
         species = np.repeat(np.arange(len(bins.species)), [part.size for part in bins.species])
         neighbours = np.tile(np.arange(bins.size)[:, None, None], (1, axes, 3))
-        borders = []
         for number, part in enumerate(bins.species):
             start = np.searchsorted(species, number)
             for line, (numbers, _) in enumerate(part.lines()):
                 axis = 1 if isinstance(part, Slices) else line
                 length = numbers.shape[1]
-                borders += [(axis, start + cell) for cell in numbers[0, 1:]]
                 if length >= FEWEST_BINS:
                     around = np.clip(np.arange(length), 1, length - 2)[:, None] + np.arange(-1, 2)
                     neighbours[start + numbers, axis] = start + numbers[:, around]
@@ -61,7 +55,7 @@ class Geometry(NamedTuple):
         widths = per_axis(lambda edges: xp.diff(_coordinates(edges)), 1.0)
         middles = per_axis(lambda edges: _coordinates(edges)[:-1], 0.0) + widths / 2
         logarithmic = per_axis(lambda edges: is_logarithmic(edges) * np.ones(len(edges) - 1), 0.0) > 0
-        return cls(middles, widths, logarithmic, species, neighbours, np.array(borders, int).reshape(-1, 2).T)
+        return cls(middles, widths, logarithmic, species, neighbours)
 
     @property
     def volumes(self) -> Float[Array, " bin"]:
@@ -130,44 +124,39 @@ class Parts(NamedTuple):
         return xp.exp(xp.clip((self.offsets * (first + self.offsets * second / 2)).sum(axis=-1), -20, 20))
 
 
-class Trends(NamedTuple):
-    """The smooth ways in which ln(spectrum / reference) may vary: products of Legendre polynomials, for each species.
+def trends(
+    positions: Float[Array, "cell axis"],
+    others: Float[Array, "cell axis"] | None,
+    species: Float[Array, "species cell"],
+    axes: list[int],
+) -> Float[Array, "cell mode"]:
+    """How the pilot's logarithm may vary: products of Legendre polynomials, times their standard deviations.
 
-    Attributes:
-        pilot: those up to degree 2, times their standard deviations.
-        waves: those of the next two degrees.
+    `positions` run from -1 to 1 along the `axes` of each species. A tilt in the `others` is free too.
     """
 
-    pilot: Float[Array, "cell mode"]
-    waves: Float[Array, "cell wave"]
+    def polynomials(x: Array, lowest: int, end: int) -> tuple[Array, np.ndarray]:
+        legendre = xp.stack([xp.ones_like(x.T), x.T, (3 * x.T**2 - 1) / 2])
+        degrees = [degrees_between(count, lowest, end) for count in axes]
+        modes = [
+            legendre[own, np.arange(own.shape[1])].prod(axis=1) * members
+            for own, members in zip(degrees, species, strict=True)
+        ]
+        return xp.concatenate(modes).T, np.concatenate([own.sum(axis=1) for own in degrees])
 
-    @classmethod
-    def of(
-        cls,
-        positions: Float[Array, "cell axis"],
-        others: Float[Array, "cell axis"] | None,
-        species: Float[Array, "species cell"],
-        axes: list[int],
-    ) -> Trends:
-        """`positions` run from -1 to 1 along the `axes` of each species. A tilt in the `others` is free too."""
+    modes, degrees = polynomials(positions, 0, len(PILOT_SPREADS))
+    modes = modes * PILOT_SPREADS[degrees]
+    return modes if others is None else xp.concatenate([modes, PILOT_SPREADS[2] * polynomials(others, 1, 2)[0]], axis=1)
 
-        def polynomials(x: Array, lowest: int, end: int) -> tuple[Array, np.ndarray]:
-            legendre = [xp.ones_like(x.T), x.T]
-            for n in range(1, end - 1):
-                legendre.append(((2 * n + 1) * x.T * legendre[n] - n * legendre[n - 1]) / (n + 1))
-            degrees = [degrees_between(count, lowest, end) for count in axes]
-            table = xp.stack(legendre)
-            modes = [
-                table[own, np.arange(own.shape[1])].prod(axis=1) * members
-                for own, members in zip(degrees, species, strict=True)
-            ]
-            return xp.concatenate(modes).T, np.concatenate([own.sum(axis=1) for own in degrees])
 
-        modes, degrees = polynomials(positions, 0, len(PILOT_SPREADS))
-        pilot = modes * PILOT_SPREADS[degrees]
-        if others is not None:
-            pilot = xp.concatenate([pilot, PILOT_SPREADS[2] * polynomials(others, 1, 2)[0]], axis=1)
-        return cls(pilot, polynomials(xp.clip(positions, -1, 1), len(PILOT_SPREADS), END_OF_WAVES)[0])
+def waves(bins: Binning) -> Float[np.ndarray, "bin wave"]:
+    """Cosines and then sines along each line of bins, with periods from twice its length down to four bins."""
+    found = [np.zeros((bins.size, 0), complex)]
+    for numbers, _ in bins.lines():
+        length = numbers.shape[1]
+        found.append(np.zeros((bins.size, length // 2), complex))
+        found[-1][numbers] = np.exp(1j * np.pi * np.outer(np.arange(length), np.arange(1, length // 2 + 1)) / length)
+    return np.hstack([each.real for each in found] + [each.imag for each in found])
 
 
 def degrees_between(axes: int, lowest: int, end: int) -> np.ndarray:

@@ -49,7 +49,7 @@ class Smooth(Prior):
     ) -> tuple[Float[Array, "cell cell"], Float[Array, "cell wave"]]:
         waves, spectra = _waves(cells)
         peaks = _peaks(cells)
-        free = jnp.concatenate([cells.trends.pilot, cells.sides.T], axis=1)
+        free = jnp.concatenate([cells.trends, cells.sides.T], axis=1)
         in_counts = sensitivity.columns * (pilot * sensitivity.per_error)
         folded = in_counts @ jnp.concatenate([free, waves], axis=1)
         # The last column is the residual, which needs the same products as the peaks.

@@ -14,7 +14,7 @@ from jaxunfold.methods.unfold.cells import Cells, cells_of
 from jaxunfold.methods.unfold.design import Plan, designed
 from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit
 from jaxunfold.methods.unfold.nuisances import with_fitted_nuisances
-from jaxunfold.methods.unfold.prior import Resolved
+from jaxunfold.methods.unfold.resolved import Resolved
 from jaxunfold.methods.unfold.smooth import Smooth
 from jaxunfold.model import POISSON, BackgroundLike, Experiment, Likelihood, Systematic
 from jaxunfold.results import ASSUMPTIONS, Estimate

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
-from benchmarks import features, scenarios, trials
+from benchmarks import features, measurements, scenarios, trials
 
 SEED = 31
 
@@ -15,6 +15,12 @@ def response_of(case):
 
 def study_of(case, n=300, **options):
     return ju.toys(response_of(case), case.fine_truth, n, levels=[0.95], bins=case.edges, **options)
+
+
+def worst_of(trial):
+    study = ju.toys(trial.response, np.zeros(64), 300, expected=trial.expected, levels=[0.95], **trial.options)
+    low, high = study.intervals[1]
+    return ((low <= trial.truth) & (trial.truth <= high)).mean(axis=0).min()
 
 
 @pytest.mark.parametrize("resolution", features.RESOLUTIONS)
@@ -45,6 +51,39 @@ def test_a_line_that_the_pilot_partly_absorbs_is_followed():
     for case in features.sharp_cases(SEED):
         if case.resolution == 1.5 and case.kind == "line":
             assert study_of(case).coverage_at(0.95).min() > 0.85, case[:3]
+
+
+@pytest.mark.parametrize(("resolution", "least"), [(0.4, 0.83), (0.8, 0.68)])
+def test_faint_lines_and_steps_are_mostly_covered(resolution, least):
+    for case in features.faint_cases(SEED):
+        if case.resolution == resolution:
+            assert study_of(case).coverage_at(0.95).min() > least, case[:3]
+
+
+def test_patterns_that_the_counts_show_are_followed():
+    for trial in list(measurements.patterns(SEED))[:4]:
+        assert worst_of(trial) > 0.8, trial.name
+
+
+def test_a_rough_simulation_is_not_inherited():
+    for trial in measurements.rough_simulations(SEED):
+        assert worst_of(trial) > 0.85, trial.name
+
+
+def test_the_published_rough_simulation_is_not_inherited(public_data):
+    data = np.load(public_data / "rough-simulation" / "problem.npz")
+    response = ju.Response(data["response"], data["edges"], simulated=data["simulated"])
+    study = ju.toys(response, data["truth"], 200, expected=data["toys"].mean(0), levels=[0.95], bins=data["edges"][::4])
+    assert study.coverage_at(0.95).min() > 0.85
+
+
+def test_the_prior_does_not_depend_on_the_reported_bins():
+    trial = next(measurements.few_readings(SEED))
+    edges = trial.options["bins"]
+    wide, finer = (ju.unfold(trial.response, trial.expected, bins=bins) for bins in (edges, None))
+    merged = finer.rebin(edges)
+    np.testing.assert_allclose(wide.errors, merged.errors, rtol=0.1)
+    assert (abs(wide.values - merged.values) < 0.2 * wide.errors).all()
 
 
 def test_smooth_truths_cost_little_width():

@@ -1,0 +1,110 @@
+"""The default prior: named kernels whose amplitudes follow the evidence. docs/method.md has the same formulas."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxunfold._core import TINY, Array, Float, add_diagonal, cholesky, diagonal, ratio, sandwich
+from jaxunfold.methods.unfold.cells import Cells
+from jaxunfold.methods.unfold.prior import RIDGE, Prior, Sensitivity, mode_covariance, relative_modes
+
+# Each class is free by so many times the resolution's kernel, which is no limit at all: that grows with the excess.
+FREE_CLASSES = 3e3
+
+
+class Resolved(Prior):
+    """K = caution^2 (resolution + cells + waves), beside the pilot's trends and the simulation's fine structure.
+
+    `python -m benchmarks.calibrate resolved` shows what each constant trades.
+
+    Attributes:
+        floor: a feature as wide as the resolution is allowed for at this significance, though the counts show none.
+        caution: widens every amplitude, as in Szabo, van der Vaart and van Zanten, Ann. Statist. 43 (2015) 1391.
+        wave_chi2: what a wave must explain, on its two degrees of freedom, since many are tried.
+        updates: how often MacKay's rule lowers the cells' amplitudes to what the counts allow.
+    """
+
+    allows_lone_counts = True
+
+    floor: float = 2.5
+    caution: float = 3.0
+    wave_chi2: float = 9.0
+    updates: int = eqx.field(static=True, default=4)
+
+    def freedom(
+        self, cells: Cells, pilot: Float[Array, " cell"], sensitivity: Sensitivity
+    ) -> tuple[Float[Array, "cell cell"], Float[Array, "cell wave"]]:
+        # Each cell is in units of its conditional error.
+        content = pilot * sensitivity.per_error
+        neighbours = sensitivity.neighbours
+        local_mean = sensitivity.overlap / neighbours[:, None]
+        # Past 50 e-folds the simulation has nothing there, and the exponential must stay finite.
+        roughness = -jnp.expm1(jnp.minimum(local_mean @ cells.structure - cells.structure, 50.0))[:, None]
+        counts = _Readings.beyond(sensitivity, content[:, None] * relative_modes(cells, roughness))
+
+        squares, information = counts.scores(counts.columns)
+        excess = _amplitude(local_mean @ squares, local_mean @ information, 1.0)
+        scale = jnp.sqrt(self.floor**2 + excess) / neighbours
+        resolution = scale[:, None] * sensitivity.overlap * scale
+        smooth_part = sandwich(counts.columns, resolution)
+
+        def update(variances: Array, unused: None) -> tuple[Array, Array]:
+            weights = mode_covariance(smooth_part + sandwich(counts.columns, variances))[0]
+            seen, expected = (local_mean @ (variances * each) for each in counts.scores(counts.columns, weights))
+            return variances * seen / (expected + TINY), weights
+
+        # At first all of an excess may lie in single cells.
+        single, weights = lax.scan(update, excess / neighbours, length=self.updates)
+        waves = self._waves(counts, content[:, None] * cells.waves, mode_covariance(smooth_part)[0], weights[0])
+        single = jnp.where(cells.classes, FREE_CLASSES**2 * diagonal(resolution), single)
+        errors = self.caution * sensitivity.conditional_errors
+        return errors[:, None] * add_diagonal(resolution + waves, single) * errors, roughness
+
+    def _waves(
+        self, counts: _Readings, waves: Float[Array, "cell wave"], without_cells: Array, with_cells: Array
+    ) -> Float[Array, "cell cell"]:
+        """A wave must be significant, and counts only as far as single cells do not explain it."""
+        folded = counts.columns @ waves
+
+        def amplitude(weights: Array, noise: float) -> Array:
+            squares, information = (each.reshape(2, -1).mean(axis=0) for each in counts.scores(folded, weights))
+            return _amplitude(squares, information, noise)
+
+        variances = jnp.minimum(amplitude(without_cells, self.wave_chi2 / 2), amplitude(with_cells, 1.0))
+        # A wave above the pilot's own size would make the spectrum negative.
+        return sandwich(waves, jnp.tile(jnp.minimum(variances, self.caution**-2), 2))
+
+
+def _amplitude(squares: Array, information: Array, noise: float) -> Array:
+    """With `noise` = 1, the prior variance of the greatest evidence (Tipping and Faul, AISTATS 2003)."""
+    return jnp.maximum(ratio(squares, information) - noise, 0.0) / (information + RIDGE)
+
+
+class _Readings(NamedTuple):
+    """Numbers with independent errors of 1: `residual` = `columns` @ (the cells less the pilot) + noise."""
+
+    columns: Float[Array, "reading cell"]
+    residual: Float[Array, " reading"]
+
+    @classmethod
+    def beyond(cls, sensitivity: Sensitivity, modes: Float[Array, "cell mode"]) -> _Readings:
+        """What the counts still say once these standard normal modes are fitted, in no more readings than cells."""
+        both = jnp.column_stack([sensitivity.columns, sensitivity.residual])
+        folded = sensitivity.columns @ modes
+        absorbed = mode_covariance(folded.T @ folded)[0] @ (folded.T @ both)
+        left = jnp.concatenate([both - folded @ absorbed, absorbed])
+        columns, residual = left[:, :-1], left[:, -1]
+        if len(columns) <= len(modes):
+            return cls(columns, residual)
+        root = cholesky(add_diagonal(columns.T @ columns, jnp.full(len(modes), RIDGE)))
+        return cls(root.T, solve_triangular(root, residual @ columns, lower=True))
+
+    def scores(self, shapes: Float[Array, "reading shape"], weights: Array | None = None) -> tuple[Array, Array]:
+        """q^2 and s, where q = shape' C^-1 residual has the variance s = shape' C^-1 shape; `weights` is C^-1."""
+        weighted = shapes if weights is None else weights @ shapes
+        return (self.residual @ weighted) ** 2, (shapes * weighted).sum(axis=0)
