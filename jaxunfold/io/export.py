@@ -11,7 +11,7 @@ import numpy as np
 from jaxunfold._core import Array, ArrayLike, Float, InputError, bin_label, is_traced, warn
 from jaxunfold.detector import finite_edges
 from jaxunfold.io.files import FilePath, io_extra, replacing
-from jaxunfold.results import ASSUMPTIONS, Estimate, Recipe, lacks_value, open_bins
+from jaxunfold.results import Estimate, Recipe, lacks_value, open_bins
 
 if TYPE_CHECKING:
     import hist
@@ -69,7 +69,7 @@ def bin_names(result: Estimate) -> list[str]:
 
 
 def assumption(result: Estimate) -> str:
-    return result.assume and f'assume="{result.assume}": {ASSUMPTIONS[result.assume]}'
+    return result.assume and f'assume="{result.assume}": {result.labels.assumption}'
 
 
 def sources(result: Estimate, by: str) -> dict[str, Float[Array, "bin bin"]]:
@@ -206,7 +206,7 @@ def to_root(result: Estimate, path: FilePath) -> None:
 
 def _title(result: Estimate) -> str:
     title = f"{result.quantity} ({result.unit})" if result.unit else result.quantity
-    return f"{title}, assumes {ASSUMPTIONS[result.assume]}" if result.assume else title
+    return f"{title}, assumes {result.labels.assumption}" if result.assume else title
 
 
 def _numbers(result: Estimate) -> Axis:

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxunfold._core import Array, ArrayLike, Float, InputError, Shaped, is_traced
-from jaxunfold.results import ASSUMPTIONS, Estimate
+from jaxunfold.results import Estimate
 
 # Inches: a column of a page.
 SIZE = (6.4, 4.4)
@@ -111,6 +111,7 @@ def caveats(ax: Axes, result: Estimate, label: str = "") -> None:
     known = [child for child in ax.child_axes if child.get_gid() == "assumptions"]
     top = known[0] if known else ax.secondary_xaxis("top", gid="assumptions")
     top.tick_params(which="both", top=False, labeltop=False)
-    line = literal(f"{label} assumes {ASSUMPTIONS[result.assume]}".strip())
+    line = literal(f"{label} assumes {result.labels.assumption}".strip())
     text = "\n".join(dict.fromkeys([*top.get_xlabel().splitlines(), line]))
-    top.set_xlabel(text, loc="right", fontsize="small", color="tab:red" if ASSUMPTIONS["smooth"] in text else "0.35")
+    is_strong = result.assume == "smooth" or top.xaxis.label.get_color() == "tab:red"
+    top.set_xlabel(text, loc="right", fontsize="small", color="tab:red" if is_strong else "0.35")

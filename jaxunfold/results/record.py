@@ -40,6 +40,11 @@ class Labels(NamedTuple):
     nuisances: tuple[Nuisance, ...] = ()
     facts: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def assumption(self) -> str:
+        """What the intervals take for granted, as every plot and export says it; "" if they assume nothing."""
+        return ASSUMPTIONS.get(self.assume, "")
+
 
 class Refolding(NamedTuple):
     """A result seen from the side of the counts. `variance` is that of `counts - expected`."""
