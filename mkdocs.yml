@@ -13,6 +13,7 @@ nav:
       - responses.md
       - systematics.md
       - results.md
+      - figures.md
       - validation.md
       - flux-points.md
       - files.md

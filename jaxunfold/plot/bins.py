@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -14,12 +15,13 @@ from matplotlib.typing import ColorType
 
 from jaxunfold._core import Array, Bool, Float, Int
 from jaxunfold.detector import Binning, finite_edges, is_logarithmic, range_label
-from jaxunfold.plot.common import GUIDE, Style, literal, short, with_unit
+from jaxunfold.plot.common import GUIDE, Style, literal, raised, short, with_unit, zoom
 
-# More lines between slices than this would hide the data.
+# More lines between slices than this would hide the data, and more labels on an axis would collide.
 MOST_DIVIDERS = 30
 # More markers would overlap, so a line with a band takes their place.
 MOST_MARKERS = 80
+TIMES = " \N{MULTIPLICATION SIGN} "
 
 
 class BinAxis(NamedTuple):
@@ -27,14 +29,16 @@ class BinAxis(NamedTuple):
 
     Attributes:
         edges: as drawn. An open bin is as wide as its neighbour, and `open_ends` marks it.
-        parts: the runs of numbered bins to draw lines between, with their names if they have any.
+        parts: the runs of numbered bins to draw lines between.
+        ticks: the places of the texts that stand for their numbers.
     """
 
     edges: Float[np.ndarray, " edge"]
     scale: str
     label: str
     numbered: bool = False
-    parts: tuple[tuple[str, slice], ...] = ()
+    parts: Sequence[slice] = ()
+    ticks: Sequence[tuple[float, str]] = ()
     open_ends: tuple[bool, bool] = (False, False)
 
     @classmethod
@@ -43,10 +47,23 @@ class BinAxis(NamedTuple):
         found = series(bins, kind)
         if len(found) == 1 and bins is not None and bins.ndim == 1:
             return found[0].axis
-        parts = () if bins is None else tuple(bins.slices.items())
-        if len(parts) == 1:
-            parts = tuple(("", each.bins) for each in found if len(found) <= MOST_DIVIDERS)
-        return cls(np.arange(size + 1) - 0.5, "linear", f"{kind} bin", True, parts)
+        return cls.cells(bins, size, kind)
+
+    @classmethod
+    def cells(cls, bins: Binning | None, size: int, kind: str = "true") -> BinAxis:
+        """All equally wide. They are named by their ranges if they are few, and else by their slice or species."""
+        axis = cls(np.arange(size + 1) - 0.5, "linear", f"{kind} bin", True)
+        if bins is None:
+            return axis
+        runs = {each.name: each.bins for each in series(bins, kind)}
+        if not 0 < len(runs) <= MOST_DIVIDERS:
+            runs = {short(name): span for name, span in bins.slices.items()}
+        ticks = [((span.start + span.stop - 1) / 2, name) for name, span in runs.items() if name]
+        if size <= MOST_DIVIDERS and all(part.ends is not None for part in bins.species):
+            ticks = [(i, _plain(bins.label(i))) for i in range(size)]
+            titles = (TIMES.join(map(with_unit, part.axis_labels, part.axis_units)) for part in bins.species)
+            axis = axis._replace(label=";  ".join(dict.fromkeys(titles)).strip(f"{TIMES};") or axis.label)
+        return axis._replace(parts=list(runs.values()), ticks=ticks)
 
     @classmethod
     def along(cls, bins: Binning, axis: int, edges: Float[Array, " edge"], kind: str = "true") -> BinAxis:
@@ -98,10 +115,12 @@ class BinAxis(NamedTuple):
             axis.set_minor_formatter(NullFormatter())
         if self.numbered:
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if any(name for name, _ in self.parts):
-            middles = [(span.start + span.stop - 1) / 2 for _, span in self.parts]
-            axis.set_ticks(middles, [short(name) for name, _ in self.parts])
-        for _, span in self.parts[1:]:
+        if self.ticks:
+            places, texts = zip(*self.ticks, strict=True)
+            is_crowded = len("".join(texts)) > 50
+            axis.set_ticks(places, texts, rotation=90 * (is_crowded and side == "x"), fontsize="small")
+            axis.set_ticks([], minor=True)
+        for span in self.parts[1:]:
             divide(span.start - 0.5, **GUIDE)
         if any(self.open_ends):
             # No number on the axis may suggest where an open bin ends.
@@ -110,6 +129,7 @@ class BinAxis(NamedTuple):
             ends = zip(limits, ("\N{MINUS SIGN}∞", "∞"), self.open_ends, strict=True)
             ticks |= {limit: text for limit, text, is_open in ends if is_open}
             axis.set_ticks(list(ticks), list(ticks.values()))
+            axis.set_ticks([tick for tick in axis.get_minorticklocs() if low < tick < high], minor=True)
 
 
 class Series(NamedTuple):
@@ -122,18 +142,27 @@ class Series(NamedTuple):
 
 def series(bins: Binning | None, kind: str = "true") -> list[Series]:
     """All bins, run by run along their last axis; none unless they have edges, on one axis or two."""
-    if bins is None or bins.ends is None or bins.ndim > 2:
+    if bins is None:
         return []
-    low, high = map(np.asarray, bins.ends)
     found = []
     for (species, span), part in zip(bins.slices.items(), bins.species, strict=True):
-        cuts = span.start + 1 + np.flatnonzero((low[span][1:, :-1] != low[span][:-1, :-1]).any(axis=1))
-        for start, stop in zip([span.start, *cuts], [*cuts, span.stop], strict=True):
-            outer = f"{part.axis_labels[0] or 'axis 0'} in {range_label(low[start, 0], high[start, 0])}"
-            name = ", ".join(filter(None, [species, outer * (bins.ndim == 2)]))
-            axis = BinAxis.along(part, bins.ndim - 1, np.append(low[start:stop, -1], high[stop - 1, -1]), kind)
-            found.append(Series(literal(name), axis, slice(start, stop)))
+        if part.ends is None or part.ndim > 2:
+            return []
+        low, high = map(np.asarray, part.ends)
+        cuts = 1 + np.flatnonzero((low[1:, :-1] != low[:-1, :-1]).any(axis=1))
+        for start, stop in zip([0, *cuts], [*cuts, part.size], strict=True):
+            outer = _plain(range_label(low[start, 0], high[start, 0]))
+            outer = f"{literal(part.axis_labels[0] or 'axis 0')} in {outer} {raised(part.axis_units[0])}".rstrip()
+            name = ", ".join(filter(None, [literal(species), outer * (part.ndim == 2)]))
+            axis = BinAxis.along(part, part.ndim - 1, np.append(low[start:stop, -1], high[stop - 1, -1]), kind)
+            found.append(Series(name, axis, slice(span.start + start, span.start + stop)))
     return found
+
+
+def _plain(ranges: str) -> str:
+    """[1e+04, inf) as [10000, ∞)."""
+    ranges = re.sub(r"[\d.]+e\+0[45](?=[,)])", lambda number: f"{float(number[0]):.9g}", ranges)
+    return literal(re.sub(r"\binf(?=[,)])", "∞", ranges).replace(") x [", f"){TIMES}["))
 
 
 def plane(bins: Binning, kind: str = "true") -> list[BinAxis]:
@@ -156,31 +185,39 @@ def draw_points(
     limits: Bool[np.ndarray, " bin"] | bool = False,
     label: str = "",
     colour: ColorType | None = None,
+    inner: Float[np.ndarray, " bin"] | None = None,
 ) -> ColorType:
-    """Draw (low, value, high) in each bin, or an arrow down from `high` in the `limits`. Returns the colour."""
+    """Draw (low, value, high) in each bin, or an arrow down from `high` in the `limits`. Returns the colour.
+
+    Caps mark the `inner` share of each bar.
+    """
+    size = zoom()
     x = axis.centers
     missing = ~np.isfinite(points[2])
     arrows = limits & ~missing
     low, values, high = np.where(missing | arrows, np.nan, points)
     many = len(x) > MOST_MARKERS
-    style = Style(linewidth=1, drawstyle="steps-mid") if many else Style(marker="o", markersize=3.5, linestyle="")
+    style = Style(linewidth=1, drawstyle="steps-mid") if many else Style(marker="o", markersize=3.5 * size, ls="")
     (line,) = ax.plot(x, values, label=label, color=colour, zorder=3, **style)
     colour = line.get_color()
     if many:
         ax.stairs(high, axis.edges, baseline=low, fill=True, color=colour, alpha=0.3, linewidth=0)
     else:
-        ax.vlines(x, low, high, color=colour, linewidth=1.2, zorder=3)
+        ax.vlines(x, low, high, color=colour, linewidth=1.2 * size, zorder=3)
+    if inner is not None:
+        caps = values + inner * (np.array([low, high]) - values)
+        ax.scatter([x, x], caps, marker="_", s=40 * size**2, linewidth=size, color=colour, zorder=3)
     tops = np.where(arrows, points[2], np.nan if many else values)
-    ax.hlines(tops, axis.edges[:-1], axis.edges[1:], color=colour, linewidth=1.2, zorder=3)
+    ax.hlines(tops, axis.edges[:-1], axis.edges[1:], color=colour, linewidth=1.2 * size, zorder=3)
     for end, is_open, marker in zip((0, -1), axis.open_ends, (CARETLEFT, CARETRIGHT), strict=True):
         if is_open:
-            ax.plot(axis.edges[end], tops[end], marker=marker, markersize=6, color=colour)
+            ax.plot(axis.edges[end], tops[end], marker=marker, markersize=6 * size, color=colour)
     if arrows.any():
-        length = 4 if many else 12
+        length = size * (4 if many else 12)
         below = offset_copy(ax.transData, ax.figure.figure, y=-length, units="points")
         stem = [(0, 0), (0, -1)]
         ax.plot(x[arrows], tops[arrows], linestyle="", marker=stem, markersize=2 * length - 2, color=colour)
-        ax.plot(x[arrows], tops[arrows], "v", markersize=2 if many else 4, color=colour, transform=below)
+        ax.plot(x[arrows], tops[arrows], "v", markersize=size * (2 if many else 4), color=colour, transform=below)
     return colour
 
 

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+import textwrap
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 
 from jaxunfold._core import Array, ArrayLike, Float, InputError, Shaped, is_traced
@@ -22,11 +28,40 @@ Style = dict[str, Any]
 GUIDE = Style(color="0.45", linewidth=0.8, zorder=1)
 
 
+STAMP = ContextVar("stamp", default=True)
+ARROWS = ContextVar("arrows", default=True)
+MATH = ContextVar("math", default=False)
+
+
+@contextlib.contextmanager
+def style(stamp: bool = True, arrows: bool = True, math: bool = False) -> Iterator[None]:
+    """Settings for the figures that are drawn inside a `with` block.
+
+    Args:
+        stamp: False leaves out the line that says what the result assumes. The caption must then say it.
+        arrows: False draws a bin that shows no signal as its value and interval, not as an upper limit.
+        math: True reads what stands between dollar signs, in names and labels, as mathematics.
+
+    Example:
+        with ju.plot.style(stamp=False, math=True):
+            result.plot(xlabel="$p_T$ (GeV)")
+    """
+    with contextlib.ExitStack() as stack:
+        for setting, value in ((STAMP, stamp), (ARROWS, arrows), (MATH, math)):
+            stack.callback(setting.reset, setting.set(value))
+        yield
+
+
+def zoom() -> float:
+    """Sizes are for Matplotlib's font of 10 points, and grow with that of a collaboration's style."""
+    return rcParams["font.size"] / 10
+
+
 def new_axes(rows: int, columns: int, size: tuple[float, float], **layout: Any) -> Shaped[np.ndarray, "row column"]:
     """The panels of a new figure; `layout` goes to `Figure.subplots`."""
     import matplotlib.pyplot as plt
 
-    figure = plt.figure(figsize=size, layout="constrained")
+    figure = plt.figure(figsize=np.multiply(size, zoom()), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **layout)
     for each in axes.flat:
         each.tick_params(which="both", direction="in", top=True, right=True)
@@ -37,16 +72,16 @@ def given_or_new(ax: Axes | None, size: tuple[float, float] = SIZE) -> Axes:
     return new_axes(1, 1, size).item() if ax is None else ax
 
 
-def panels(ax: ArrayLike, shape: tuple[int, ...]) -> Shaped[np.ndarray, "*panel"]:
+def panels(ax: Axes | ArrayLike, shape: tuple[int, ...]) -> Shaped[np.ndarray, "*panel"]:
     """The caller's axes, as an array of this shape."""
-    if np.size(ax) != np.prod(shape):
-        raise InputError(f"ax must be an array of axes of shape {shape}, but holds {np.size(ax)}")
-    return np.reshape(ax, shape)
+    if (axes := np.asarray(ax)).size != np.prod(shape):
+        raise InputError(f"ax must be an array of axes of shape {shape}, but holds {axes.size}")
+    return axes.reshape(shape)
 
 
 def literal(text: object) -> str:
     """Text that matplotlib neither parses as mathematics nor leaves out of a legend."""
-    escaped = str(text).replace("$", r"\$")
+    escaped = str(text) if MATH.get() else str(text).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
@@ -54,11 +89,17 @@ def short(name: str) -> str:
     """`literal`, on one line. A long name loses its middle, since names often differ only at their end."""
     line = " ".join(name.splitlines())
     half = LONGEST_NAME // 2
-    return literal(line if len(line) <= LONGEST_NAME else f"{line[: half - 1]}…{line[-half:]}")
+    stays_whole = len(line) <= LONGEST_NAME or (MATH.get() and "$" in line)
+    return literal(line if stays_whole else f"{line[: half - 1]}…{line[-half:]}")
 
 
 def with_unit(name: str, unit: str | None) -> str:
-    return literal(f"{name} ({unit})" if unit else name)
+    """A power in the unit, as in cm-2, is raised."""
+    return literal(name) + f" ({raised(unit)})" * bool(unit)
+
+
+def raised(unit: str | None) -> str:
+    return re.sub(r"(?<=[a-zA-Z])\(?(-?\d[\d.]*)\)?(?= |/|$)", r"$^{\1}$", literal(unit or ""))
 
 
 def legend(ax: Axes, loc: Literal["best", "upper left", "lower left"] = "best", **placement: Any) -> None:
@@ -101,17 +142,21 @@ def require_single(result: Estimate) -> None:
         raise InputError("only a single, concrete result can be plotted, not a batch or a traced one")
 
 
-def caveats(ax: Axes, result: Estimate, label: str = "") -> None:
-    """Say above the axes what the result assumes, and whether it failed. `label` names it among several."""
+def caveats(ax: Axes, result: Estimate, label: str = "", has_panels: bool = False) -> None:
+    """Say what the result assumes, and whether it failed. `label` names it among several."""
     if not result.converged:
         ax.set_title("NOT CONVERGED: do not use these values", color="tab:red")
-    if not result.assume:
+    if not result.assume or not STAMP.get():
         return
-    # As the label of an axis without ticks, it stays when the caller sets a title, which moves up for it.
-    known = [child for child in ax.child_axes if child.get_gid() == "assumptions"]
-    top = known[0] if known else ax.secondary_xaxis("top", gid="assumptions")
-    top.tick_params(which="both", top=False, labeltop=False)
-    line = literal(f"{label} assumes {result.labels.assumption}".strip())
-    text = "\n".join(dict.fromkeys([*top.get_xlabel().splitlines(), line]))
-    is_strong = result.assume == "smooth" or top.xaxis.label.get_color() == "tab:red"
-    top.set_xlabel(text, loc="right", fontsize="small", color="tab:red" if is_strong else "0.35")
+    if has_panels:
+        stamp = ax.figure.supxlabel(ax.figure.get_supxlabel(), x=0.99)
+    else:
+        # As the label of an axis without ticks, it stays when the caller sets a title, which moves up for it.
+        known = [child for child in ax.child_axes if child.get_gid() == "assumptions"]
+        top = known[0] if known else ax.secondary_xaxis("top", gid="assumptions")
+        top.tick_params(which="both", top=False, labeltop=False)
+        stamp = top.set_xlabel(top.get_xlabel(), loc="right")
+    lines = textwrap.wrap(literal(f"{label} assumes {result.labels.assumption}".strip()), 90)
+    text = "\n".join(dict.fromkeys([*stamp.get_text().splitlines(), *lines]))
+    is_strong = result.assume == "smooth" or stamp.get_color() == "tab:red"
+    stamp.set(text=text, ha="right", fontsize="small", color="tab:red" if is_strong else "0.35")

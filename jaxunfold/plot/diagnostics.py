@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxunfold._core import InputError, bin_label, diagonal, rounded
 from jaxunfold.model import Systematic
-from jaxunfold.plot.bins import BinAxis
+from jaxunfold.plot.bins import MOST_DIVIDERS, BinAxis
 from jaxunfold.plot.common import (
     GUIDE,
     caveats,
@@ -34,6 +34,8 @@ from jaxunfold.results import Estimate, FittedNuisances
 ROW_HEIGHT = 0.22
 # Of the weights of more reco bins, evenly spaced ones are drawn.
 MOST_CURVES = 200
+# In prior widths: less would not show.
+LEAST_PULL = 0.01
 
 
 def correlations(result: Estimate, *, ax: Axes | None = None) -> Axes:
@@ -42,8 +44,10 @@ def correlations(result: Estimate, *, ax: Axes | None = None) -> Axes:
     if result.is_strict:
         raise InputError("strict bounds have no covariance, so no correlations")
     cells = result.correlation
-    axis = BinAxis.of(result.bins, len(result.values))
-    ax = given_or_new(ax, (5.8, 4.8))
+    axis = BinAxis.of(result.bins, len(cells))
+    if axis.is_uneven and len(cells) <= MOST_DIVIDERS:
+        axis = BinAxis.cells(result.bins, len(cells))
+    ax = given_or_new(ax, (7.2, 6.2) if axis.ticks else (5.8, 4.8))
     colour_map(ax, axis.edges, axis.edges, cells, "correlation", cmap="RdBu_r", vmin=-1, vmax=1)
     axis.apply(ax)
     axis.apply(ax, "y")
@@ -85,7 +89,7 @@ def breakdown(result: Estimate, *, by: str = "group", most: int = 8, ax: Axes | 
     rest = ranked[most:] if len(ranked) > most + 1 else []
 
     axis = BinAxis.of(result.bins, len(errors))
-    ax = given_or_new(ax, (7.8, 4.4))
+    ax = given_or_new(ax, (7.8, 5.6 if axis.ticks else 4.4))
     total = errors * percent
     draw = functools.partial(ax.stairs, edges=axis.edges, baseline=None)
     draw(total, color="0.1", linewidth=2, label="total")
@@ -107,7 +111,8 @@ def breakdown(result: Estimate, *, by: str = "group", most: int = 8, ax: Axes | 
 def pulls(fit: Estimate, *, most: int = 35, ax: Axes | None = None) -> Axes:
     """How far each nuisance moved and how well it is constrained, in units of its prior's width.
 
-    The `most` that the counts moved or constrained furthest are drawn. One without a prior is given as a number.
+    The `most` that the counts moved or constrained furthest are drawn, but none that they left as it was. One without
+    a prior is given as a number.
     """
     fitted = _fitted(fit, most)
     names = np.array(list(fit.pulls), object)
@@ -117,9 +122,12 @@ def pulls(fit: Estimate, *, most: int = 35, ax: Axes | None = None) -> Axes:
     # Twice the Kullback-Leibler divergence from the prior, plus 1, which is infinite where there is none.
     with np.errstate(divide="ignore"):
         divergence = moved**2 + widths**2 - 2 * np.log(widths)
-    chosen = np.sort(np.argsort(-divergence, kind="stable")[:most])
+    changed = np.flatnonzero(np.maximum(abs(moved), abs(widths - 1)) >= LEAST_PULL)
+    chosen = np.sort(changed[np.argsort(-divergence[changed], kind="stable")[:most]])
 
     ax = _rows(ax, names[chosen], len(names), "most pulled or constrained")
+    if not len(chosen):
+        ax.set_title("no nuisance was pulled or constrained", fontsize="medium")
     sigma_bands(ax, "x")
     x = np.where(free, np.nan, moved)[chosen]
     ax.errorbar(x, np.arange(len(chosen)), xerr=widths[chosen], fmt="o", color="0.1", markersize=4, capsize=2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -14,7 +13,7 @@ from jaxunfold._core import Array, Float, InputError
 from jaxunfold.detector import CountsLike
 from jaxunfold.model import Quadrature, edges_of
 from jaxunfold.plot.bins import BinAxis, draw_points
-from jaxunfold.plot.common import GUIDE, legend, literal, new_axes, require_single
+from jaxunfold.plot.common import GUIDE, legend, literal, new_axes, raised, require_single
 from jaxunfold.plot.spectra import spectrum
 from jaxunfold.results import ONE_SIGMA, Estimate, per_bin, sigmas
 
@@ -56,7 +55,7 @@ def sed(
     ax = spectrum(shown, scaled_truth, ax=ax, ratio_ax=ratio_ax, level=level, yscale=yscale, **options)
     if "ylabel" not in options:
         weight = "" if power == 0 else r"E\," if power == 1 else rf"E^{{{power:g}}}\,"
-        ax.set_ylabel(f"${weight}dN/dE$ ({_with_exponents(unit)})")
+        ax.set_ylabel(f"${weight}dN/dE$ ({raised(unit)})")
     drawn = axis._replace(scale="log" if axis.edges[0] > 0 else "linear", label=ax.get_xlabel())
     drawn.apply(ax)
     if model is None:
@@ -91,8 +90,3 @@ def _residuals(ax: Axes, points: Estimate, axis: BinAxis, model: Curve, level: f
     shown = abs(np.append(marks[::2, ~limits], marks[2, limits & (marks[2] < LARGEST_RESIDUAL)]))
     reach = 1.15 * min(shown[np.isfinite(shown)].max(initial=1e-6), LARGEST_RESIDUAL)
     ax.set(ylim=(-min(reach, 1.15), reach), ylabel="data / model \N{MINUS SIGN} 1")
-
-
-def _with_exponents(unit: str) -> str:
-    """cm-2 as cm$^{-2}$."""
-    return re.sub(r"(?<=[a-zA-Z])\(?(-?[\d.]+)\)?", r"$^{\1}$", literal(unit))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.typing import ColorType
 
-from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Shaped, as_floats
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Shaped, as_floats, diagonal, ratio
 from jaxunfold.detector import CountsLike
 from jaxunfold.plot.bins import BinAxis, Series, draw_points, index_image, plane, series, trim_log_axis
 from jaxunfold.plot.common import (
+    ARROWS,
     GUIDE,
     caveats,
     colour_map,
@@ -22,50 +24,48 @@ from jaxunfold.plot.common import (
     literal,
     new_axes,
     panels,
+    raised,
     require_single,
     scale_for,
     with_unit,
+    zoom,
 )
-from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Estimate, Fit, per_bin, sigmas, widths
+from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, STATISTICAL, Estimate, Fit, per_bin, sigmas, widths
 
 # More slices on one pair of axes cannot be told apart, and more panels do not fit on a page.
 MOST_SERIES = 6
 MOST_PANELS = 30
 LIMIT = f"{LIMIT_LEVEL:.0%} upper limit"
+DATA = "data"
+
+Theories: TypeAlias = CountsLike | Mapping[str, CountsLike]
 
 
 class _Marks(NamedTuple):
-    """What is drawn in each bin. The upper end of one of the `limits` is that limit."""
+    """What is drawn in each bin, as (low, value, high). The upper end of one of the `limits` is that limit.
+
+    Attributes:
+        inner: the share of each bar that is statistical.
+    """
 
     points: Float[np.ndarray, "3 bin"]
     limits: Bool[np.ndarray, " bin"]
     unmeasured: Bool[np.ndarray, " bin"]
-    truth: Float[np.ndarray, " bin"] | None
-    quantity: str
+    theories: dict[str, Float[np.ndarray, "3 bin"]]
+    inner: Float[np.ndarray, " bin"] | None = None
 
     @classmethod
-    def of(
-        cls,
-        result: Estimate,
-        truth: CountsLike | None,
-        runs: Sequence[Series],
-        power: float,
-        density: bool | None,
-        level: float,
-    ) -> _Marks:
+    def of(cls, result: Estimate, factors: Float[np.ndarray, " bin"], level: float) -> _Marks:
         values = np.asarray(result.values)
         low = high = values
         limits = np.zeros(len(values), bool)
         if result.covariance is not None:
             low, high = map(np.asarray, result.interval(level))
-            limits = np.asarray(result.is_limit)
-            high = np.where(limits, result.upper_limits, high)
-        factors, quantity = _weighting(result, runs, power, density)
+            if ARROWS.get():
+                limits = np.asarray(result.is_limit)
+                high = np.where(limits, result.upper_limits, high)
         points = np.array([np.where(limits, 0.0, low), values, high]) * factors
-        expected = (
-            None if truth is None else np.asarray(per_bin("truth", truth, result, unit=result.unit or None)) * factors
-        )
-        return cls(points, limits, ~np.isfinite(points[2]) | np.asarray(result.unmeasured), expected, quantity)
+        return cls(points, limits, ~np.isfinite(points[2]) | np.asarray(result.unmeasured), {})
 
     @property
     def heights(self) -> Float[np.ndarray, " bin"]:
@@ -73,102 +73,134 @@ class _Marks(NamedTuple):
         _, values, high = self.points
         return np.where(np.isfinite(high), np.where(self.limits, high, values), np.nan)
 
+    def over(self, name: str) -> _Marks:
+        """The ratios to one of the theories, or to the data."""
+        if name not in (choices := {DATA: self.points} | self.theories):
+            raise InputError(f"ratio_to must be one of {list(choices)}, not {name!r}")
+        divisor = np.where(choices[name][1] == 0, np.nan, choices[name][1])
+        theories = {key: each / divisor for key, each in self.theories.items()}
+        return self._replace(points=self.points / divisor, theories=theories)
+
 
 def spectrum(
     result: Estimate,
-    truth: CountsLike | None = None,
+    truth: Theories | None = None,
     *,
-    ax: Axes | None = None,
-    ratio_ax: Axes | None = None,
+    bands: Mapping[str, tuple[CountsLike, CountsLike]] | None = None,
+    ax: Axes | np.ndarray | None = None,
+    ratio_ax: Axes | np.ndarray | None = None,
+    ratio_to: str | None = None,
+    statistical: bool = False,
     power: float = 0,
     density: bool | None = None,
     level: float = ONE_SIGMA,
     label: str = "unfolded",
     truth_label: str = "truth",
+    color: ColorType | None = None,
     xlabel: str | None = None,
     ylabel: str | None = None,
     yscale: str | None = None,
 ) -> Axes:
     """The values with their intervals, arrows for 95% upper limits, and hatching over bins without a value.
 
-    Species, and up to six slices of two dimensions, are series. More slices make a colour map; see also `slices`.
+    Species, and up to six slices of two dimensions, are series. More slices make a colour map or, with a truth, the
+    panels of `slices`; so do species whose axes differ. The first panel is then returned.
 
     Args:
-        truth: an array or a histogram, in the units of the values. A new figure then gets a ratio panel.
-        ratio_ax: for that panel, beside your own `ax`.
+        truth: an array or a histogram in the units of the values, or a dict of such theories by name. A new figure
+            then gets a ratio panel.
+        bands: the lower and upper ends of any of the theories, by name.
+        ax: one for all series, or an array with one for each.
+        ratio_ax: likewise, for the ratios.
+        ratio_to: "data", or a theory's name; by default the first.
+        statistical: marks the statistical part of each error bar with caps.
         power: weights the spectrum by `x**power`. Of two axes, x is the energy, told by its name, unit or edges.
         density: divides by the bin widths. By default it does with a `power`, and where the bins look unequal and
             none is open. An open bin is divided by the width with which it is drawn.
         level: of the intervals.
+
+    Example:
+        result.plot({"LO": lo, "NLO": nlo}, bands={"NLO": (low, high)}, ratio_to="data", statistical=True)
     """
     require_single(result)
     runs = series(result.bins)
-    if result.bins is not None and len(runs) > max(MOST_SERIES, len(result.bins.species)):
-        if truth is None and len(result.bins.species) == 1:
-            return _map(result, given_or_new(ax), runs, power, density)
-        runs = []
-    runs = runs or [Series("", BinAxis.of(result.bins, len(result.values)), slice(None))]
-    marks = _Marks.of(result, truth, runs, power, density, level)
-    if ax is None and truth is not None:
-        ax, ratio_ax = new_axes(2, 1, (6.4, 5.4), sharex=True, height_ratios=(3, 1)).flat
-    ax = given_or_new(ax)
-    own_label = "" if label == "unfolded" else label
-    names = [" ".join(filter(None, [literal(own_label), each.name])) or label for each in runs]
-    _draw(ax, ratio_ax, marks, runs, names, truth_label, yscale)
+    species = 1 if result.bins is None else len(result.bins.species)
+    is_many = len(runs) > max(MOST_SERIES, species)
+    if is_many and truth is None and species == 1 and not isinstance(ax, np.ndarray):
+        return _map(result, given_or_new(ax), runs, power, density)
+    if is_many or len({each.axis.label for each in runs}) > 1:
+        if ax is None and len(runs) <= MOST_PANELS:
+            ax, ratio_ax = _grid(len(runs), truth is not None)
+        runs = runs if isinstance(ax, np.ndarray) else []
+    runs = runs or [Series("", BinAxis.of(result.bins, len(result.values)), slice(0, len(result.values)))]
 
-    axis = BinAxis.joint(runs)
-    axis = axis if xlabel is None else axis._replace(label=literal(xlabel))
-    axis.apply(ax)
-    ax.set_ylabel(marks.quantity if ylabel is None else literal(ylabel))
-    if truth is not None and ratio_ax is not None:
-        axis.apply(ratio_ax)
-        ax.set_xlabel("")
-        ratio_ax.axhline(1, **GUIDE)
-        reach = 1.15 * np.clip(abs(np.nan_to_num(ratio_ax.dataLim.intervaly) - 1).max(), 1e-6, 1.0)
-        ratio_ax.set(ylim=(1 - reach, 1 + reach), ylabel=f"ratio to {literal(truth_label)}")
-    caveats(ax, result, own_label)
-    if len(ax.get_legend_handles_labels()[0]) > 1 or own_label:
-        # matplotlib's own choice does not see error bars.
-        shown = marks.heights[np.isfinite(marks.heights)]
-        rising = len(runs) == 1 and len(shown) > 0 and shown.argmax() > len(shown) / 2
-        legend(ax, "upper left" if rising else "best")
-    return ax
+    factors, quantity = _weighting(result, runs, power, density)
+    marks = _Marks.of(result, factors, level)
+    theories = truth if isinstance(truth, Mapping) else {} if truth is None else {truth_label: truth}
+    if unknown := set(bands or {}) - set(theories):
+        raise InputError(f"bands names {unknown.pop()!r}, but the theories are {list(theories)}")
+    for name, values in theories.items():
+        low, high = (bands or {}).get(name, (values, values))
+        rows = [per_bin(name, each, result, unit=result.unit or None) for each in (low, values, high)]
+        marks.theories[name] = np.array(rows) * factors
+    if statistical:
+        if STATISTICAL not in (sources := result.breakdown()):
+            raise InputError("this result does not tell its statistical error apart")
+        variance = np.nan_to_num([diagonal(sources[STATISTICAL]), result.errors**2])
+        marks = marks._replace(inner=np.sqrt(ratio(*variance)))
+    reference = ratio_to or next(iter(theories), DATA)
+    ratios = marks.over(reference)
+
+    if ax is None and theories:
+        ax, ratio_ax = new_axes(2, 1, (6.4, 5.4), sharex=True, height_ratios=(3, 1)).flat
+    groups = [[each] for each in runs] if isinstance(ax, np.ndarray) else [runs]
+    axes = panels(given_or_new(None) if ax is None else ax, (len(groups),))
+    lower = [None] * len(axes) if ratio_ax is None or not theories else panels(ratio_ax, axes.shape)
+    own_label = "" if label == "unfolded" else label
+    for panel, below, group in zip(axes, lower, groups, strict=True):
+        bins = slice(group[0].bins.start, group[-1].bins.stop)
+        shown = marks.heights[bins]
+        panel.set_yscale(yscale or scale_for(shown if (marks.points[2, bins] <= 0).any() else shown[shown > 0]))
+        for each in group:
+            name = " ".join(filter(None, [literal(own_label), each.name * (len(axes) == 1)])) or label
+            colour = _draw(panel, marks, each, name, color, group)
+            if below is not None:
+                _draw(below, ratios, each, "", colour, group)
+        _finish(panel, marks, bins)
+
+        axis = BinAxis.joint(group)
+        axis = axis if xlabel is None else axis._replace(label=literal(xlabel))
+        axis.apply(panel)
+        panel.set_ylabel(quantity if ylabel is None else literal(ylabel))
+        if below is not None:
+            axis.apply(below)
+            panel.set_xlabel("")
+            below.axhline(1, **GUIDE)
+            reach = 1.15 * np.clip(abs(np.nan_to_num(below.dataLim.intervaly) - 1).max(), 1e-6, 1.0)
+            below.set(ylim=(1 - reach, 1 + reach), ylabel=f"ratio to {literal(reference)}")
+        if len(axes) > 1:
+            panel.set_title(group[0].name, fontsize="medium")
+        has_names = len(panel.get_legend_handles_labels()[0]) > 1 or own_label
+        if has_names and (panel is axes[0] or marks.limits[bins].any()):
+            # matplotlib's own choice does not see error bars.
+            rising = len(group) == 1 and np.nan_to_num(shown, nan=-np.inf).argmax() > len(shown) / 2
+            legend(panel, "upper left" if rising else "best")
+    caveats(axes[0], result, own_label, len(axes) > 1)
+    return axes[0]
 
 
 def slices(
-    result: Estimate,
-    truth: CountsLike | None = None,
-    *,
-    ax: ArrayLike | None = None,
-    power: float = 0,
-    density: bool | None = None,
-    level: float = ONE_SIGMA,
-    label: str = "unfolded",
-    truth_label: str = "truth",
-    yscale: str | None = None,
+    result: Estimate, truth: Theories | None = None, *, ax: ArrayLike | None = None, **options: Any
 ) -> Shaped[np.ndarray, " panel"]:
     """`spectrum`, with a panel for each slice of two dimensions, or for each species. `ax` holds an axes for each."""
     require_single(result)
-    runs = series(result.bins)
-    if not 0 < len(runs) <= MOST_PANELS:
-        raise InputError(f"slices draws 1 to {MOST_PANELS} runs of bins with edges, but this result has {len(runs)}")
-    marks = _Marks.of(result, truth, runs, power, density, level)
-    columns = len(runs) if len(runs) < 4 else math.ceil(math.sqrt(len(runs)))
+    count = len(series(result.bins))
+    if not 0 < count <= MOST_PANELS:
+        raise InputError(f"slices draws 1 to {MOST_PANELS} runs of bins with edges, but this result has {count}")
     if ax is None:
-        rows = math.ceil(len(runs) / columns)
-        grid = new_axes(rows, columns, (0.6 + 3.4 * columns, 0.6 + 2.6 * rows)).ravel()
-        for unused in grid[len(runs) :]:
-            unused.remove()
-        ax = grid[: len(runs)]
-    axes = panels(ax, (len(runs),))
-    for number, (panel, each) in enumerate(zip(axes, runs, strict=True)):
-        _draw(panel, None, marks, [each], [literal(label)], truth_label, yscale)
-        each.axis.apply(panel)
-        panel.set_title(each.name, fontsize="medium")
-        panel.set_ylabel("" if number % columns else marks.quantity)
-        if number == 0 or marks.limits[each.bins].any():
-            legend(panel)
-    caveats(axes[columns - 1], result, "" if label == "unfolded" else label)
+        ax, options["ratio_ax"] = _grid(count, truth is not None)
+    axes = panels(ax, (count,))
+    spectrum(result, truth, ax=axes, **options)
     return axes
 
 
@@ -217,50 +249,52 @@ def curve(
     return ax
 
 
-def _draw(
-    ax: Axes,
-    ratio_ax: Axes | None,
-    marks: _Marks,
-    runs: Sequence[Series],
-    names: Sequence[str],
-    truth_label: str,
-    yscale: str | None,
-) -> None:
-    """Consecutive `runs` of the marks, on one pair of axes."""
-    bins = slice(runs[0].bins.start, runs[-1].bins.stop)
-    shown = marks.heights[bins]
-    yscale = yscale or scale_for(shown if (marks.points[2, bins] <= 0).any() else shown[shown > 0])
-    ax.set_yscale(yscale)
+def _grid(count: int, has_ratios: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """The panels of a new figure, and those below them for the ratios."""
+    columns = count if count < 4 else math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    heights = (3, 1.2)[: 1 + has_ratios]
+    grid = new_axes(rows * len(heights), columns, (4 * columns, sum(heights) * rows), height_ratios=heights * rows)
+    upper, *lower = layers = [grid[k :: len(heights)].ravel() for k in range(len(heights))]
+    for unused in np.array(layers)[:, count:].flat:
+        unused.remove()
+    for panel in upper:
+        panel.tick_params(labelbottom=not has_ratios)
+    return upper[:count], lower[0][:count] if lower else None
 
-    def once(label: str) -> str:
-        return "" if label in ax.get_legend_handles_labels()[1] else label
 
-    for each, name in zip(runs, names, strict=True):
-        points = marks.points[:, each.bins]
-        limits = marks.limits[each.bins]
-        colour = draw_points(ax, each.axis, points, limits, name)
-        for i in np.flatnonzero(marks.unmeasured[each.bins]):
-            ax.axvspan(*each.axis.edges[i : i + 2], facecolor="none", edgecolor="0.8", hatch="//", linewidth=0)
-        if marks.truth is None:
-            continue
-        expected = marks.truth[each.bins]
-        ax.stairs(
-            expected,
-            each.axis.edges,
-            baseline=None,
-            linewidth=1.1,
-            label=once(literal(truth_label)) if each is runs[-1] else "",
-            color=colour if len(runs) > 1 else "0.15",
-            alpha=0.6 if len(runs) > 1 else 1.0,
-        )
-        if ratio_ax is not None:
-            draw_points(ratio_ax, each.axis, points / np.where(expected == 0, np.nan, expected), limits, "", colour)
+def _draw(ax: Axes, marks: _Marks, run: Series, label: str, colour: ColorType | None, group: list[Series]) -> ColorType:
+    """Draw one run, and return its colour. Where a `group` of several shares `ax`, theories take it too."""
+    bins, edges = run.bins, run.axis.edges
+    inner = None if marks.inner is None else marks.inner[bins]
+    colour = draw_points(ax, run.axis, marks.points[:, bins], marks.limits[bins], label, colour, inner)
+    for i in np.flatnonzero(marks.unmeasured[bins]):
+        ax.axvspan(*edges[i : i + 2], facecolor="none", edgecolor="0.8", hatch="//", linewidth=0)
+    for number, (name, theory) in enumerate(marks.theories.items()):
+        low, values, high = theory[:, bins]
+        shade = colour if len(group) > 1 else f"C{number + 1}" if len(marks.theories) > 1 else "0.15"
+        line = ("-", "--", "-.", ":")[number % 4]
+        label = _once(ax, name) * (run is group[-1])
+        ax.stairs(values, edges, baseline=None, linewidth=1.1 * zoom(), linestyle=line, color=shade, label=label)
+        if (low != high).any():
+            ax.stairs(high, edges, baseline=low, fill=True, color=shade, alpha=0.2).sticky_edges.y.clear()
+    return colour
+
+
+def _once(ax: Axes, name: str) -> str:
+    return "" if literal(name) in ax.get_legend_handles_labels()[1] else literal(name)
+
+
+def _finish(ax: Axes, marks: _Marks, bins: slice) -> None:
+    """Name the arrows, and set the range that these bins need."""
     if has_limits := marks.limits[bins].any():
-        ax.scatter([], [], marker="v", s=16, color="0.35", label=once(LIMIT))
-    if yscale == "log":
-        trim_log_axis(ax, marks.points[:, bins], None if marks.truth is None else marks.truth[bins])
-    elif has_limits:
-        ax.update_datalim([(runs[0].axis.edges[0], 0.0)])
+        ax.scatter([], [], marker="v", s=16 * zoom() ** 2, color="0.35", label=_once(ax, LIMIT))
+    if ax.get_yscale() == "log":
+        trim_log_axis(ax, marks.points[:, bins], np.array([each[1, bins] for each in marks.theories.values()]))
+    if ax.get_yscale() == "linear":
+        ax.ticklabel_format(axis="y", useMathText=True)
+    if has_limits and ax.get_yscale() != "log":
+        ax.update_datalim([(ax.dataLim.x0, 0.0)])
         ax.autoscale_view()
 
 
@@ -280,13 +314,16 @@ def _weighting(
         density = power != 0 or (not is_open.any() and any(each.axis.is_uneven for each in runs))
     if density and not result.per_width:
         factors = 1 / np.asarray(sizes)
-        quantity = f"{quantity} / bin width"
+        units = result.bins.axis_units
+        quantity = f"{quantity} / {raised(units[0]) if len(units) == 1 and units[0] else 'bin width'}"
     if not power:
         return factors, quantity
-    assert result.bins is not None and result.bins.ends is not None
+    if result.bins.ends is None:
+        raise InputError("power needs species with equally many axes: select one first")
     centers = np.concatenate([each.axis.centers for each in runs])[: len(factors)]
     if result.bins.ndim == 1:
-        return factors * centers**power, _weighted(quantity, power)
+        base = f"[{runs[0].axis.label}]$" if result.bins.axis_labels[0] else "$x"
+        return factors * centers**power, _weighted(quantity, power, base)
     outer, inner = plane(result.bins)
     if (energy := max(inner, outer, key=_like_energy)) is outer:
         centers = outer.centers[np.searchsorted(outer.edges[1:], result.bins.ends[0][:, 0], "right")]
@@ -306,10 +343,11 @@ def _weighted(quantity: str, power: float, base: str = "$x") -> str:
 def _map(result: Estimate, ax: Axes, runs: Sequence[Series], power: float, density: bool | None) -> Axes:
     assert result.bins is not None
     x, y = plane(result.bins)
-    marks = _Marks.of(result, None, [*runs, Series("", x, slice(0))], power, density, ONE_SIGMA)
+    factors, quantity = _weighting(result, [*runs, Series("", x, slice(0))], power, density)
+    marks = _Marks.of(result, factors, ONE_SIGMA)
     index = index_image(result.bins, x, y)
     cells = np.where(index < 0, np.nan, marks.heights[index])
-    colour_map(ax, x.edges, y.edges, cells, marks.quantity, norm=scale_for(cells))
+    colour_map(ax, x.edges, y.edges, cells, quantity, norm=scale_for(cells))
     if marks.limits.any():
         places = np.repeat(x.centers, [len(each.axis.centers) for each in runs])[marks.limits]
         inner = np.concatenate([each.axis.centers for each in runs])[marks.limits]

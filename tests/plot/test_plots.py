@@ -13,6 +13,7 @@ import jaxunfold as ju
 from jaxunfold import plot
 from jaxunfold._core.arrays import replace
 from jaxunfold.detector.binning import Stacked
+from jaxunfold.results import Linearisation, Record
 
 # Older versions of Matplotlib call names that pyparsing has since deprecated.
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*deprecated.* use :DeprecationWarning")
@@ -225,3 +226,50 @@ def test_the_power_falls_on_the_energy_whichever_axis_it_is(labels, order):
     ax = plot.spectrum(ju.Estimate(np.ones(4), 0.01 * np.eye(4), grid, "given"), power=2.7, density=False)
     heights = np.array([line.get_ydata() for line in ax.lines])
     np.testing.assert_allclose(heights.T if order == 1 else heights, [[10**2.7, 1000**2.7]] * 2)
+
+
+def test_theories_with_bands_their_ratios_and_inner_bars():
+    sources = {"statistical": np.diag(0.36 * TRUTH), "lumi": np.diag(0.64 * TRUTH)}
+    result = replace(estimate(ju.Grid(EDGES), TRUTH), record=Record(linearisation=Linearisation(sources)))
+    theories = {"LO": 0.5 * TRUTH, AWKWARD: 2 * TRUTH}
+    ax = result.plot(theories, bands={"LO": (0.4 * TRUTH, 0.7 * TRUTH)}, ratio_to="data", statistical=True)
+    assert legend_of(ax) == ["unfolded", "LO", AWKWARD]
+    caps = ax.collections[1].get_offsets()[:, 1].reshape(2, -1)
+    np.testing.assert_allclose(caps, TRUTH + 0.6 * np.outer([-1, 1], TRUTH**0.5), rtol=1e-5)
+    line, band, other = (patch.get_data() for patch in ax.figure.axes[1].patches)
+    np.testing.assert_allclose(
+        np.transpose([line.values, band.baseline, band.values, other.values]), [[0.5, 0.4, 0.7, 2]] * 4
+    )
+    np.testing.assert_allclose(result.plot(theories).figure.axes[1].lines[0].get_ydata(), 2)
+    for wrong in ({"bands": {"NLO": (0, 1)}}, {"ratio_to": "NLO"}):
+        with pytest.raises(ju.InputError, match="NLO"):
+            result.plot(theories, **wrong)
+
+
+def test_observables_with_other_axes_get_panels_and_ranges():
+    plane = ju.Grid([0, 1, 2], [0, 3], labels=["y", "m"], units=["cm2", None])
+    result = estimate(Stacked({"a": ju.Grid([0, 1e4, np.inf], labels=["pT"], units=["GeV"]), "b": plane}), TRUTH)
+    axes = result.plot(2 * TRUTH).figure.axes
+    assert [ax.get_title() for ax in axes[:3]] == ["a", "b, y in [0, 1) cm$^{2}$", "b, y in [1, 2) cm$^{2}$"]
+    assert [ax.get_xlabel() for ax in axes[3:]] == ["pT (GeV)", "m", "m"]
+    np.testing.assert_allclose(np.concatenate([ax.lines[0].get_ydata() for ax in axes[3:]]), 0.5)
+    assert plot.correlations(result).get_yticklabels()[1].get_text() == "a [10000, ∞)"
+
+
+def test_the_style_of_a_paper(fitted):
+    result = replace(fitted, labels=fitted.labels._replace(assume="smooth"))
+    with plot.style(stamp=False, arrows=False, math=True), plt.rc_context({"font.size": 20}):
+        ax = result.plot(xlabel="$p_T$")
+    assert ax.get_xlabel() == "$p_T$" and "assumes" not in texts_of(ax) and ax.figure.get_figwidth() > 12
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), fitted.values)
+    assert "assumes" in texts_of(result.plot())
+
+
+def test_pulls_leave_out_what_did_not_move():
+    systematics = [ju.Systematic.rate("unseen", 0.1), ju.Systematic.background("seen", 0.1)]
+    fit = ju.fit(
+        ju.Model(ju.Response(np.eye(3, 2)), background=[10, 10, 100], systematics=systematics), [1e4, 4e3, 121]
+    )
+    ax = plot.pulls(fit)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["seen"]
+    assert ax.containers[0][0].get_xdata() == pytest.approx(fit.pulls["seen"])
