@@ -1,4 +1,5 @@
 from .export import to_csv as to_csv
+from .export import to_error_table as to_error_table
 from .export import to_hist as to_hist
 from .export import to_pandas as to_pandas
 from .export import to_root as to_root
@@ -19,3 +20,4 @@ from .tables import read_histogram as read_histogram
 from .tables import read_matrix as read_matrix
 from .tables import read_table as read_table
 from .tables import read_vector as read_vector
+from .yoda import to_yoda as to_yoda

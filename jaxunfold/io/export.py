@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import csv
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, Float, InputError, bin_label, is_traced, warn
+from jaxunfold._core import Array, ArrayLike, Float, InputError, bin_label, diagonal, is_traced, ratio, replace, warn
 from jaxunfold.detector import finite_edges
 from jaxunfold.io.files import FilePath, io_extra, replacing
 from jaxunfold.results import Estimate, Recipe, lacks_value, open_bins
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # Past so many parts of a covariance, the nuisances that are in no group share one. Their shifts still tell them apart.
 MOST_PARTS = 20
 UNGROUPED = "ungrouped nuisances"
+
+Results: TypeAlias = Estimate | Mapping[str, Estimate]
 
 
 class Axis(NamedTuple):
@@ -50,6 +52,27 @@ def check_single(result: Estimate) -> None:
         warn("exporting a result that did not converge; its numbers are not to be trusted")
 
 
+def parts(results: Results) -> dict[str, Estimate]:
+    """The entries of a dict, the species or observables of a joined result, or one result under an empty name."""
+    if not isinstance(results, Estimate):
+        if not isinstance(results, Mapping) or {isinstance(each, Estimate) for each in results.values()} != {True}:
+            raise InputError("give one result, or a dict of results by name")
+        for each in results.values():
+            check_single(each)
+        return {str(name): each for name, each in results.items()}
+    check_single(results)
+    if results.bins is None or len(results.bins.species) == 1:
+        return {"": results}
+    found = {name: results.select(name) for name in results.bins.slices}
+    for name, part, bins in zip(found, found.values(), results.bins.species, strict=True):
+        if results.per_width and any(bins.axis_units) and not any(results.bins.axis_units):
+            # The whole could not name a width's unit, since those of its parts differ.
+            unit = results.unit.removesuffix("per unit of bin width")
+            unit += " ".join(f"{each}-1" for each in bins.axis_units if each)
+            found[name] = replace(part, labels=part.labels._replace(unit=unit))
+    return dict(found)
+
+
 def axes(result: Estimate) -> list[Axis]:
     """Empty where the bins have no edges."""
     bins = result.bins
@@ -77,13 +100,27 @@ def sources(result: Estimate, by: str) -> dict[str, Float[Array, "bin bin"]]:
     return {name: part for name, part in result.breakdown(by).items() if part[np.isfinite(part)].any()}
 
 
+def signed_errors(result: Estimate) -> dict[str, Float[np.ndarray, "2 bin"]]:
+    """Each source's shift for a lower and for a higher nuisance, stretched to give the 68% interval in quadrature."""
+    measured = np.isfinite(result.errors)
+    found = sources(result, "source")
+    variances = {name: np.where(measured, diagonal(part), 0).clip(0) for name, part in found.items()}
+    total = sum(variances.values())
+    reach = np.where(measured, np.array(result.interval()) - result.values, 0)
+    shifts = result.shifts
+    return {
+        str(name): np.where(shifts.get(name, part) < 0, reach[::-1], reach) * np.sqrt(ratio(part, total))
+        for name, part in variances.items()
+    }
+
+
 def covariance_by_group(result: Estimate) -> dict[str, Float[Array, "bin bin"]]:
     """Parts that add up to the covariance; nothing if it has only one."""
-    parts = sources(result, "group")
-    if len(parts) > MOST_PARTS:
-        alone = [parts.pop(each.name) for each in result.labels.nuisances if each.group == each.name in parts]
-        parts |= {UNGROUPED: sum(alone, parts.get(UNGROUPED, 0 * alone[0]))} if alone else {}
-    return parts if len(parts) > 1 else {}
+    found = sources(result, "group")
+    if len(found) > MOST_PARTS:
+        alone = [found.pop(each.name) for each in result.labels.nuisances if each.group == each.name in found]
+        found |= {UNGROUPED: sum(alone, found.get(UNGROUPED, 0 * alone[0]))} if alone else {}
+    return found if len(found) > 1 else {}
 
 
 def chi2_formula(result: Estimate) -> str:
@@ -97,6 +134,11 @@ def chi2_formula(result: Estimate) -> str:
         "invert its correlation matrix without the eigenvalues below 1e-9 of the largest. Its rank is the number of "
         "degrees of freedom."
     )
+
+
+def measured_values(result: Estimate) -> Float[np.ndarray, " bin"]:
+    """NaN where the error is infinite."""
+    return np.where(np.isfinite(result.errors), result.values, np.nan)
 
 
 def _values(result: Estimate) -> Float[np.ndarray, " bin"]:
@@ -133,8 +175,25 @@ def to_pandas(result: Estimate) -> pandas.DataFrame:
 def to_csv(result: Estimate, path: FilePath) -> None:
     """Write the table of `to_pandas`, with every digit. It needs no extra."""
     columns = _columns(result)
+    _write_rows([columns, *zip(*columns.values(), strict=True)], path)
+
+
+def to_error_table(result: Estimate, path: FilePath, by: str = "source") -> None:
+    """Write each bin's error in percent of its value, as CSV: a row for each "source" or "group", and the total.
+
+    Example:
+        ju.io.to_error_table(result, "errors.csv", by="group")
+    """
+    check_single(result)
+    values = np.abs(np.where(result.values == 0, np.nan, result.values))
+    rows: list[list[object]] = [[f"{by} (%)", *(bin_label(result.bins, i) for i in range(len(values)))]]
+    for name, part in (sources(result, by) | {"total": result.full_covariance}).items():
+        rows.append([name, *np.round(100 * np.sqrt(np.maximum(diagonal(part), 0)) / values, 4)])
+    _write_rows(rows, path)
+
+
+def _write_rows(rows: Iterable[Iterable[object]], path: FilePath) -> None:
     with replacing(path) as draft, open(draft, "w", encoding="utf-8", newline="") as file:
-        rows = [columns, *zip(*columns.values(), strict=True)]
         csv.writer(file).writerows([_inert(cell) for cell in row] for row in rows)
 
 
@@ -151,7 +210,7 @@ def to_hist(result: Estimate) -> hist.Hist:
     Its `metadata` holds `assume` and the `upper_limits`.
     """
     check_single(result)
-    histogram = _histogram(_grid(result), _values(result), result.errors**2, _title(result))
+    histogram = _histogram(_grid(result), _values(result), result.errors**2, title(result))
     histogram.metadata = {"assume": result.assume, "upper_limits": np.asarray(result.upper_limits)}
     return histogram
 
@@ -168,10 +227,10 @@ def to_root(result: Estimate, path: FilePath) -> None:
     grid = grid if len(grid) <= 3 else flat
     values = _values(result)
     variances = result.errors**2
-    objects: dict[str, hist.Hist | str] = {"values": _histogram(grid, values, variances, _title(result))}
+    objects: dict[str, hist.Hist | str] = {"values": _histogram(grid, values, variances, title(result))}
 
-    def add(key: str, numbers: ArrayLike, title: str) -> None:
-        objects[key] = _histogram(grid if np.ndim(numbers) == 1 else flat * 2, numbers, 0.0, title)
+    def add(key: str, numbers: ArrayLike, label: str) -> None:
+        objects[key] = _histogram(grid if np.ndim(numbers) == 1 else flat * 2, numbers, 0.0, label)
 
     for side, end in zip(("low", "high"), result.interval(), strict=True):
         add(f"interval_{side}", end, f"68% interval, {side} end")
@@ -183,9 +242,9 @@ def to_root(result: Estimate, path: FilePath) -> None:
         outer, inner = found
         for number, low in enumerate(np.unique(outer.low)):
             bins = outer.low == low
-            title = f"{outer.titled()} from {low:g} to {outer.high[bins][0]:g}"
+            label = f"{outer.titled()} from {low:g} to {outer.high[bins][0]:g}"
             axis = _drawable(inner._replace(low=inner.low[bins], high=inner.high[bins]))
-            objects[f"slices/{number}"] = _histogram([axis], values[bins], variances[bins], title)
+            objects[f"slices/{number}"] = _histogram([axis], values[bins], variances[bins], label)
     notes = [assumption(result), open_bins(result), *map("bin {}: {}".format, range(len(values)), bin_names(result))]
     if not result.is_strict:
         recipe = Recipe.of(result)
@@ -204,9 +263,9 @@ def to_root(result: Estimate, path: FilePath) -> None:
         root.update(objects)
 
 
-def _title(result: Estimate) -> str:
-    title = f"{result.quantity} ({result.unit})" if result.unit else result.quantity
-    return f"{title}, assumes {result.labels.assumption}" if result.assume else title
+def title(result: Estimate) -> str:
+    text = f"{result.quantity} ({result.unit})" if result.unit else result.quantity
+    return f"{text}, assumes {result.labels.assumption}" if result.assume else text
 
 
 def _numbers(result: Estimate) -> Axis:

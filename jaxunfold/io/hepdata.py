@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxunfold._core import Array, Float, InputError, Int, diagonal, ratio
+from jaxunfold._core import Array, Float, InputError, Int, finite_part
 from jaxunfold.io import export
 from jaxunfold.io.files import FilePath, io_extra
-from jaxunfold.results import Estimate, Recipe, open_bins
+from jaxunfold.results import Derived, Estimate, Recipe, open_bins
 
 Word: TypeAlias = str | float
 Qualifiers: TypeAlias = Mapping[str, Word | tuple[Word, str]]
@@ -27,6 +27,7 @@ MAX_MATRIX_BINS = 250
 KEYWORDS = ("cmenergies", "observables", "phrases", "reactions")
 LONGEST_KEYWORD = 128
 LONGEST_LOCATION = 256
+LONGEST_NAME = 64
 
 
 class Table(NamedTuple):
@@ -37,11 +38,11 @@ class Table(NamedTuple):
 
 
 def to_hepdata(
-    result: Estimate,
+    result: export.Results,
     folder: FilePath,
     *,
     name: str | None = None,
-    units: str = "",
+    units: str | Mapping[str, str] = "",
     description: str = "Unfolded spectrum.",
     location: str = "",
     comment: str = "Unfolded with jaxunfold.",
@@ -54,11 +55,14 @@ def to_hepdata(
     Every source is stretched alike on each side of a value, so that in quadrature they give its 68% interval.
     What is not finite, such as a bin with an infinite error, is written as "-".
 
+    Each observable or species of a joined result, or each entry of a dict of results, gets its own tables, such as
+    "Spectrum of pt". Any two that stem from one result also get their covariance, "Covariance of pt and y".
+
     A submission that the folder holds already is kept, and gains the tables "Spectrum (2)" and so on.
 
     Args:
         name: of the values; by default the result's own.
-        units: likewise.
+        units: likewise; a dict gives them for each observable.
         description: of the spectrum's table.
         location: where that table stands in the paper.
         comment: on the whole submission.
@@ -66,15 +70,27 @@ def to_hepdata(
         qualifiers: of the values, by name: a word, a number, or a pair of that and its unit.
         matrices: False writes only the spectrum and the shifts.
     """
-    export.check_single(result)
-    if matrices and len(result.values) > MAX_MATRIX_BINS:
+    results = export.parts(result)
+    if matrices and max(len(each.values) for each in results.values()) > MAX_MATRIX_BINS:
         raise InputError(f"HEPData holds matrices of up to {MAX_MATRIX_BINS} bins: rebin, or say matrices=False")
     if len(location) > LONGEST_LOCATION:
         raise InputError(f"location has {len(location)} characters, past HEPData's limit of {LONGEST_LOCATION}")
     shared: Entry = {"location": str(location), "keywords": _keywords(keywords or {})}
-    assumption = result.assume and f" Unfolded with {export.assumption(result)}."
-    units = units or result.unit
-    spectrum = _spectrum(result, name or result.quantity, units, description, qualifiers or {})
+    given = dict.fromkeys([*results, ""], units) if isinstance(units, str) else units
+    if unknown := set(given) - {*results, ""}:
+        raise InputError(f"units names {unknown.pop()!r}, but the results are {list(results)}")
+    results |= {"": result} if isinstance(result, Estimate) else {}
+    unit = {key: given.get(key) or each.unit for key, each in results.items()}
+    spectra = {
+        key: _spectrum(each, name or each.quantity, unit[key], description, qualifiers or {})
+        for key, each in results.items()
+    }
+    # The spectra come first, so that HEPData numbers them as `to_yoda` does.
+    tables = itertools.chain(
+        spectra.items(),
+        _cross_covariances(results, unit) if matrices else (),
+        ((key, table) for key, each in results.items() for table in _tables(each, spectra[key], unit[key], matrices)),
+    )
     folder = Path(folder).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"cannot write a submission into {folder}: it is a file, not a folder")
@@ -91,20 +107,26 @@ def to_hepdata(
 
     with tempfile.TemporaryDirectory(dir=folder) as draft:
         drafts = {}
-        for table in _tables(result, spectrum, units, matrices):
-            path = Path(draft, f"{table.name.lower().replace(' ', '_')}.yaml")
+        for key, table in tables:
+            own = f" of {key}" * bool(key)
+            if len(table.name + own) > LONGEST_NAME - len(" (99)"):
+                raise InputError(f"{table.name + own!r} is too long a name for a table of HEPData")
+            path = Path(draft, re.sub("[^a-z0-9]", "_", (table.name + own).lower()) + ".yaml")
+            while path in drafts:
+                path = path.with_stem(f"{path.stem}_")
             _write(path, [{"independent_variables": table.independent, "dependent_variables": table.dependent}])
-            drafts[path] = table.name, table.description + assumption
+            assumption = key in results and export.assumption(results[key])
+            drafts[path] = table.name, own, table.description + f" Unfolded with {assumption}." * bool(assumption)
         # The first set of names under which no other table would be lost.
         for number in itertools.count(1):
             files = {path: folder / f"{path.stem}{f'-{number}' * (number > 1)}.yaml" for path in drafts}
             if all(filecmp.cmp(path, file, shallow=False) for path, file in files.items() if file.exists()):
                 break
         mark = f" ({number})" * (number > 1)
-        for path, (title, text) in drafts.items():
-            text = re.sub("table (Spectrum|Comparison)", rf"\g<0>{mark}", text)
+        for path, (title, own, text) in drafts.items():
+            text = re.sub("table (Spectrum|Comparison)", "\\g<0>" + (own + mark).replace("\\", "\\\\"), text)
             file = path.replace(files[path]).name
-            index[file] = {"name": title + mark, "description": text, "data_file": file} | shared
+            index[file] = {"name": title + own + mark, "description": text, "data_file": file} | shared
         _write(path := Path(draft, listing.name), list(index.values()))
         path.replace(listing)
     return folder
@@ -121,7 +143,6 @@ def _write(path: Path, documents: list[Entry]) -> None:
 
 def _tables(result: Estimate, spectrum: Table, units: str, matrices: bool) -> Iterator[Table]:
     """One at a time, since a matrix takes far more memory as a table."""
-    yield spectrum
     if result.is_strict:
         return
     if shifts := result.shifts:
@@ -131,7 +152,7 @@ def _tables(result: Estimate, spectrum: Table, units: str, matrices: bool) -> It
         ]
         text = "How the values move if a nuisance parameter is one standard deviation higher."
         yield Table("Shifts", text, spectrum.independent, columns)
-    if not matrices:
+    if not matrices or len(result.values) > MAX_MATRIX_BINS:
         return
     squared = units and f"({units})^2"
     text = f"Covariance of the unfolded values ({result.covariance_kind})."
@@ -149,9 +170,30 @@ def _tables(result: Estimate, spectrum: Table, units: str, matrices: bool) -> It
     yield Table("Comparison", export.chi2_formula(result), spectrum.independent, columns)
 
 
+def _cross_covariances(results: Mapping[str, Estimate], units: Mapping[str, str]) -> Iterator[tuple[str, Table]]:
+    """J_a C J_b', for each two results that were derived from one with the covariance C."""
+    for a, b in itertools.combinations([key for key, each in results.items() if key and not each.is_strict], 2):
+        for (origin, left), (other, right) in itertools.product(_lineage(results[a]), _lineage(results[b])):
+            if origin is other and origin.covariance is not None:
+                matrix = left @ finite_part(origin.covariance) @ right.T
+                text = f"Covariance of the values of {a} with those of {b}."
+                unit = " ".join(f"({units[key]})" for key in (a, b) if units[key])
+                yield f"{a} and {b}", _matrix(results[a], "Covariance", text, matrix, unit, (a, b), columns=results[b])
+                break
+
+
+def _lineage(result: Estimate) -> Iterator[tuple[Estimate, Float[Array, "bin earlier_bin"]]]:
+    """The result and each that it was derived from, with its derivative by that one's values."""
+    jacobian: Array = np.eye(len(result.values))
+    yield result, jacobian
+    while isinstance(result, Derived):
+        jacobian, result = result.step.pull(result.parent.values, jacobian), result.parent
+        yield result, jacobian
+
+
 def _spectrum(result: Estimate, name: str, units: str, description: str, given: Qualifiers) -> Table:
     qualifiers = {**given, **({"assume": result.assume} if result.assume else {})}
-    values = np.where(np.isfinite(result.errors), result.values, np.nan)
+    values = export.measured_values(result)
     columns = [_column(name, values, units, qualifiers, _errors(result))]
     if np.any(result.is_limit):
         columns.append(_column(f"{name}, upper limit", result.upper_limits, units, {**qualifiers, "CL": "95%"}))
@@ -163,20 +205,15 @@ def _spectrum(result: Estimate, name: str, units: str, description: str, given: 
 
 def _errors(result: Estimate) -> list[list[Entry]]:
     """Each bin's errors by source. "plus" is the shift for a higher nuisance, and so may be negative."""
-    measured = np.isfinite(result.errors)
-    found = export.sources(result, "source")
-    parts = {name: np.where(measured, diagonal(part), 0).clip(0) for name, part in found.items()}
-    total = sum(parts.values())
-    reach = np.where(measured, np.array(result.interval()) - result.values, 0)
-    shifts = result.shifts
-    errors: list[list[Entry]] = [[] for _ in measured]
-    for source, part in parts.items():
-        ends = np.where(shifts.get(source, part) < 0, reach[::-1], reach) * np.sqrt(ratio(part, total))
-        for i in np.flatnonzero(reach.any(axis=0) & (total > 0)):
+    errors: list[list[Entry]] = [[] for _ in result.values]
+    found = export.signed_errors(result)
+    has_errors = np.any(list(found.values()), axis=(0, 1)) if found else []
+    for source, ends in found.items():
+        for i in np.flatnonzero(has_errors):
             minus, plus = ends[:, i].tolist()
             is_symmetric = abs(minus + plus) <= 1e-9 * abs(plus)
             error: Entry = {"symerror": plus} if is_symmetric else {"asymerror": {"minus": minus, "plus": plus}}
-            errors[i].append(error | {"label": str(source)})
+            errors[i].append(error | {"label": source})
     return errors
 
 
@@ -188,13 +225,19 @@ def _matrix(
     units: str,
     sides: tuple[str, str] = ("row", "column"),
     qualifiers: Qualifiers | None = None,
+    columns: Estimate | None = None,
 ) -> Table:
+    """The bins of the `columns` are those of another result, if one is given."""
     independent = []
-    by_edges = len(export.axes(result)) == 1 and not export.bin_names(result)
-    for index, side in zip(np.indices(matrix.shape).reshape(2, -1), sides, strict=True):
-        numbers = [_variable(f"bin ({side})", "", [{"value": i} for i in index.tolist()])]
-        independent += _bins(result, index, f" ({side})") if by_edges else numbers
-    text = description if by_edges else f"{description} Bins are counted from 0, in the order of the table Spectrum."
+    text = description
+    both = (result, result if columns is None else columns)
+    for each, index, side in zip(both, np.indices(matrix.shape).reshape(2, -1), sides, strict=True):
+        if len(export.axes(each)) == 1 and not export.bin_names(each):
+            independent += _bins(each, index, f" ({side})")
+        else:
+            independent.append(_variable(f"bin ({side})", "", [{"value": i} for i in index.tolist()]))
+            order = "the table Spectrum" if columns is None else "their spectrum"
+            text = f"{description} Bins are counted from 0, in the order of {order}."
     return Table(name, text, independent, [_column(name.lower(), matrix.ravel(), units, qualifiers)])
 
 

@@ -463,6 +463,12 @@ class Estimate(Displayed, Pytree):
 
         return to_hepdata(self, folder, **options)
 
+    def to_yoda(self, path: str | PathLike[str], analysis: str = "ANALYSIS", *, density: bool = True) -> None:
+        """Write Rivet's reference data; see `jaxunfold.io.to_yoda`."""
+        from jaxunfold.io.yoda import to_yoda
+
+        to_yoda(self, path, analysis, density=density)
+
 
 class Derived(Estimate):
     """`step` applied to `parent`. `area_variance` is what an uncertain area adds to each bin."""

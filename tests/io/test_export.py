@@ -1,5 +1,6 @@
 import csv
 
+import babyyoda
 import numpy as np
 import pytest
 import uproot
@@ -10,7 +11,7 @@ import jaxunfold as ju
 from jaxunfold import io
 from jaxunfold._core.arrays import replace
 from jaxunfold.detector.binning import Numbered, Stacked
-from jaxunfold.results.record import Record
+from jaxunfold.results import Labels, Linearisation, Record
 from tests.problems import COUNTS, MATRIX, TRUTH
 
 VALUES = np.array([4e-39, 3e-39, 2e-39, 1e-39])
@@ -307,3 +308,55 @@ def test_a_differential_flux_on_edges_without_a_unit_says_per_what():
 
     for flux in (result().flux(2 * m**2, 1, per_width=True), result().flux(2 * m**2, 1, per_width=False).density()):
         assert set(flux.to_pandas()["unit"]) == {"m-2 s-1 per unit of bin width"}
+
+
+def observables():
+    """Two of them, with a statistical error of 3% and a common one of 4% that lowers the values."""
+    bins = Stacked(
+        {
+            "p/T": ju.Grid([0, 2, 6, np.inf], labels=["pT"], units=["GeV"]),
+            "y": ju.Slices([0, 1, 3], [[0, 1, 2], [0, 4]], labels=["y", "phi"]),
+        }
+    )
+    values = np.array([10.0, 20, 30, 15, 25, 20])
+    sources = {"statistical": np.diag((0.03 * values) ** 2), '=lumi, "[a]"': 0.04**2 * np.outer(values, values)}
+    record = Record(linearisation=Linearisation(sources))
+    return ju.Estimate(values, sum(sources.values()), bins, "given", labels=Labels(unit="pb"), record=record)
+
+
+def test_one_record_holds_each_observable_and_their_covariance(tmp_path):
+    joined = observables()
+    joined.density().to_hepdata(tmp_path / "joined")
+    cross = submission(tmp_path / "joined", "covariance_of_p_t_and_y")
+    wanted = joined.covariance[:3, 3:] / np.outer([2, 4, 4], [1, 1, 8])
+    np.testing.assert_allclose(columns(cross)["covariance"], wanted.ravel())
+    assert cross["dependent_variables"][0]["header"]["units"] == "(pb GeV-1) (pb per unit of bin width)"
+    _, *tables = yaml.safe_load_all((tmp_path / "joined/submission.yaml").read_text())
+    assert [table["name"] for table in tables[:3]] == ["Spectrum of p/T", "Spectrum of y", "Spectrum"]
+
+    apart = {"a": joined.select("p/T").normalise(), "A": joined.select("y"), "other": result()}
+    io.to_hepdata(apart, tmp_path / "apart", units={"other": "cm2"})
+    fractions = (np.eye(3) - joined.values[:3, None] / 60) / 60
+    cross = columns(submission(tmp_path / "apart", "covariance_of_a_and_a"))["covariance"]
+    np.testing.assert_allclose(cross, (fractions @ joined.covariance[:3, 3:]).ravel(), atol=1e-15)
+    assert len(list(tmp_path.glob("apart/spectrum*"))) == 3 and not list(tmp_path.glob("apart/*and_other*"))
+    assert "units: cm2" in (tmp_path / "apart/spectrum_of_other.yaml").read_text()
+
+
+def test_yoda_holds_densities_by_slice_with_their_errors(tmp_path):
+    observables().to_yoda(tmp_path / "out.yoda.gz", "TEST_2027_I1")
+    found = babyyoda.read_grogu(tmp_path / "out.yoda.gz")
+    assert list(found) == [f"/REF/TEST_2027_I1/{name}" for name in ("d01-x01-y01", "d02-x01-y01", "d02-x01-y02")]
+    pt, _, last = found.values()
+    assert (pt.xEdges(), pt.error_labels(), last.xEdges()) == ([0, 2, 6], ["statistical", "=lumi a"], [0, 4])
+    np.testing.assert_allclose([pt.values(), pt.errors_dn(1)], np.outer([1, -0.04], [np.nan, 5, 5, 7.5]), rtol=1e-4)
+    np.testing.assert_allclose(last.values(), [np.nan, 2.5, np.nan])
+    with pytest.raises(ju.InputError, match="letters"):
+        observables().to_yoda(tmp_path / "out.yoda", "two\nlines")
+
+
+def test_the_error_table_is_in_percent(tmp_path):
+    io.to_error_table(observables().density(), tmp_path / "errors.csv")
+    head, *rows = csv.reader((tmp_path / "errors.csv").read_text().splitlines())
+    assert head[1] == "p/T [0, 2)" and [row[0][:3] for row in rows] == ["sta", "'=l", "tot"]
+    np.testing.assert_allclose(np.array(rows)[:, 1:].astype(float).T, [[3, 4, 5]] * 6)
