@@ -8,6 +8,7 @@ from .detector.binning.merged import MergedGrid as MergedGrid
 from .detector.binning.slices import Slices as Slices
 from .detector.binning.tree import TreeBinning as TreeBinning
 from .detector.counts import Counts as Counts
+from .detector.events import Simulation as Simulation
 from .detector.generated import GeneratedPowerLaw as GeneratedPowerLaw
 from .detector.response import Response as Response
 from .errors import InputError as InputError

@@ -19,7 +19,7 @@ from jaxunfold.detector.binning.merged import MergedGrid
 from jaxunfold.detector.binning.tree import TreeBinning
 from jaxunfold.detector.columns import Events, as_column
 from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.events import ResponseBuilder
+from jaxunfold.detector.events import NamedBins, ResponseBuilder, Simulation, named_bins
 from jaxunfold.detector.generated import GeneratedPowerLaw
 from jaxunfold.detector.histograms import is_histogram
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one, as_matrix, combined, entries

@@ -13,6 +13,7 @@ from jaxunfold.detector.binning import Binning, BinsLike, Numbered, as_binning
 from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.columns import Events
 from jaxunfold.detector.generated import GeneratedLike
+from jaxunfold.detector.sample import EventSample
 
 
 class EffectiveArea(Pytree):
@@ -61,7 +62,7 @@ def effective_area(
         raise InputError(f"area must be a number, or one for each of {binning.size} bins, not of shape {areas.shape}")
     true, weights, detected = aligned(true=true, weights=weights, detected=detected)
     collector = EventCollector(binning, Numbered(1))
-    collector.add(true, np.zeros(len(binning.columns("true", true)[0])), weights, detected)
+    collector.fill(EventSample(true, np.zeros(len(binning.columns("true", true)[0])), weights, detected))
     parts = collector.parts(generated)
     assert parts.variance is not None
     share = parts.matrix.sum(axis=0)

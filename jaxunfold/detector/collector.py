@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 
+import jax
 import numpy as np
 
 from jaxunfold._core import (
@@ -16,7 +16,6 @@ from jaxunfold._core import (
     Int,
     Sparse,
     add_at,
-    aligned,
     is_traced,
     replace,
     xp,
@@ -25,13 +24,14 @@ from jaxunfold.detector.binning import BinsLike, as_binning
 from jaxunfold.detector.binning.holdout import ROLES, role_factors
 from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.binning.tree import TreeBinning
-from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
+from jaxunfold.detector.columns import Columns
 from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, assemble
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.origins import origins_of
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
+from jaxunfold.detector.sample import EventSample, is_fake
 from jaxunfold.detector.tally import DenseSums, SparseSums, Tally, Totals
 
 
@@ -45,73 +45,50 @@ class EventCollector:
         self._holdout = self.reco_bins.holdout if isinstance(self.reco_bins, TreeBinning) else None
         # Row 0 takes the events that are lost; the columns repeat for each role in a tree's growth.
         roles = 1 if self._holdout is None else ROLES
-        shape = (self.reco_bins.size + 1, self._origins.size * roles)
+        self.shape = shape = (self.reco_bins.size + 1, self._origins.size * roles)
         self._cells = DenseSums(shape) if shape[0] * shape[1] <= MAX_DENSE_CELLS else SparseSums(shape)
         self._weighted = False
         self._may_have_fakes = False
 
-    def add(
-        self,
-        true: Events,
-        reco: Events,
-        weights: ArrayLike | None = None,
-        detected: ArrayLike | None = None,
-        *,
-        reco_weights: ArrayLike | None = None,
-    ) -> None:
-        """Adds events; the arguments are those of `Response.from_events`."""
+    def fill(self, sample: EventSample) -> None:
+        """Adds events that are in memory."""
         if len(self.true_bins.species) == len(self.reco_bins.species) == 1:
-            true, reco, weights, detected, reco_weights = aligned(
-                true=true, reco=reco, weights=weights, detected=detected, reco_weights=reco_weights
-            )
-        x = self.true_bins.columns("true", true, nan=True)
-        length = len(x[0])
-        mask = None if detected is None else as_mask("detected", detected, length)
-        y = self.reco_bins.columns("reco", reco, mask)
-        if len(y[0]) != length:
-            raise InputError(f"true and reco must hold the same events, but hold {length} and {len(y[0])}")
-        at_reco = None if reco_weights is None else as_column("reco_weights", reco_weights, length, mask)
-        needed = None if at_reco is None else ~_is_fake(x)
-        at_true = None if weights is None else as_column("weights", weights, length, needed)
-        traced = is_traced(x, y, at_true, at_reco, mask, self.true_bins, self.reco_bins)
-        step = max(length, 1) if traced else CHUNK
-        for start in range(0, length, step):
-            part = slice(start, start + step)
-            self._add_chunk(
-                [column[part] for column in x],
-                [column[part] for column in y],
-                *(None if column is None else column[part] for column in (mask, at_true, at_reco)),
-            )
+            sample = sample.aligned()
+        true, reco, detected = sample.columns(self.true_bins, self.reco_bins)
+        events = (true, reco, detected, *sample.checked_weights(true, detected))
+        step = max(len(detected), 1) if is_traced(events, self.true_bins, self.reco_bins) else CHUNK
+        for start in range(0, len(detected), step):
+            self._add_chunk(*jax.tree.map(operator.itemgetter(slice(start, start + step)), events))
+
+    def cells(self, true: Columns, reco: Columns, detected: Bool[Array, " event"]) -> Int[Array, " event"]:
+        """The cell of each event in a tally of `shape`, row by row."""
+        origin = self._origin_of(true)
+        if self._holdout is not None:
+            origin = origin + self._origins.size * self._holdout.roles(reco, true[0]) * detected
+        return origin + (self.reco_bins.locate(reco) + 1) * detected * self.shape[1]
 
     def _add_chunk(
         self,
         true: Columns,
         reco: Columns,
-        detected: Bool[Array, " event"] | None,
+        detected: Bool[Array, " event"],
         weights: Float[Array, " event"] | None,
         reco_weights: Float[Array, " event"] | None,
     ) -> None:
         if weights is not None and not self._weighted:
             self._weighted = is_traced(weights) or bool((weights != 1).any())
-        origin = self._origin_of(true)
-        offsets = self.reco_bins.locate(reco)
-        offsets += 1
-        offsets *= self._cells.shape[1]
-        if self._holdout is not None:
-            offsets += self._origins.size * self._holdout.roles(reco, true[0])
-        if detected is not None:
-            offsets = offsets * detected
+        cells = self.cells(true, reco, detected)
         if reco_weights is None:
-            self._cells.add(origin + offsets, weights)
+            self._cells.add(cells, weights)
             return
         # An event is measured with its reco weight, and lost with the rest of its true weight.
-        measured = xp.where(offsets >= self._cells.shape[1], reco_weights, 0.0)
-        lost = xp.where(_is_fake(true), 0.0, (1.0 if weights is None else weights) - measured)
-        self._cells.add(origin + offsets, measured)
-        self._cells.add(origin + offsets % self._cells.shape[1], lost)
+        measured = xp.where(cells >= self.shape[1], reco_weights, 0.0)
+        lost = xp.where(is_fake(true), 0.0, (1.0 if weights is None else weights) - measured)
+        self._cells.add(cells, measured)
+        self._cells.add(cells % self.shape[1], lost)
 
     def _origin_of(self, true: Columns) -> Int[Array, " event"]:
-        fake = _is_fake(true)
+        fake = is_fake(true)
         if not is_traced(fake) and not fake.any():
             return self._origins.locate(true)
         self._may_have_fakes = True
@@ -172,10 +149,6 @@ class EventCollector:
         if squares is None or selected.squares is None or unthinned.squares is None:
             return generated
         return generated._replace(totals=Totals(sums, squares + selected.squares - unthinned.squares))
-
-
-def _is_fake(true: Columns) -> Bool[Array, " event"]:
-    return functools.reduce(operator.or_, map(xp.isnan, true))
 
 
 def _measured(events: Tally) -> Tally:

@@ -1,16 +1,119 @@
-"""A response from more simulated events than fit in memory."""
+"""Simulated events, in memory or in files, and their responses."""
 
 from __future__ import annotations
 
-from jaxunfold._core import ArrayLike
+import dataclasses
+from collections.abc import Mapping
+from typing import Self, TypeAlias
+
+from jaxunfold._core import ArrayLike, InputError, replace
+from jaxunfold.detector.binning import Binning, BinsLike, Boxes, as_binning
 from jaxunfold.detector.collector import EventCollector
+from jaxunfold.detector.columns import Events, column_names
 from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY
 from jaxunfold.detector.response import Response
+from jaxunfold.detector.sample import FIELDS, EventSample, Field, lengths
+
+# Bins, or the edges of each axis by the name of its column.
+NamedBins: TypeAlias = BinsLike | Mapping[str, ArrayLike]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Simulation(EventSample):
+    """Simulated events: what was true of each, and what was measured. Nothing is copied.
+
+    Args:
+        true: named columns (a dict, a DataFrame, or what `ju.io` reads), or one array. An event whose truth is NaN is
+            a fake. Backgrounds and measured events have None.
+        reco: the same events as they were measured. It may be NaN where they were not `detected`.
+        weights: at the true level and, unless `reco_weights` are given, at the reco level too.
+        detected: which events pass the selection; by default those whose `reco` is not NaN.
+        fiducial: which events belong to the signal; by default all. The others are fakes if they are detected.
+        reco_weights: the whole weight of each detected event at the reco level.
+        generated: where only selected events are at hand, the totals per true bin; see `Response.from_events`.
+            For `unfold_events`, a dict of those by observable.
+        source: for events in files, a function that starts a pass over them, and gives one table after another.
+            Any column above may then be the name of a column of those tables, or a function of a table.
+
+    Example:
+        ```py
+        simulation = ju.Simulation({"pt": true_pt}, {"pt": reco_pt}, weights, passed)
+        from_files = ju.Simulation(
+            {"pt": "true_pt"},
+            {"pt": "reco_pt"},
+            lambda table: table["w_mc"] * table["w_sf"],
+            "passed",
+            source=lambda: ju.io.iter_table("signal.root:events"),
+        )
+        ```
+    """
+
+    def __post_init__(self) -> None:
+        vars(self).update(vars(self.aligned()))
+        if not callable(self.source):
+            raise InputError("source must be a function that starts a new pass, such as lambda: iter_table(file)")
+        found = {name: set(own) for name in FIELDS if (own := lengths(getattr(self, name)))}
+        if len(set().union(*found.values())) > 1:
+            raise InputError(f"all columns must hold the same events, but their lengths are {found}")
+
+    def replace(self, **fields: Field | GeneratedLike | None) -> Self:
+        """The same events with other weights, flags or columns. Named columns that are not given stay as they are."""
+        if unknown := fields.keys() - {*FIELDS, "generated"}:
+            raise InputError(f"replace takes {', '.join(FIELDS)} and generated, not {sorted(unknown)}")
+        for name in fields.keys() & {"true", "reco"}:
+            old, new = getattr(self, name), fields[name]
+            if isinstance(new, Mapping) and (names := column_names(old)):
+                if unknown := new.keys() - set(names):
+                    raise InputError(f"{name} has no columns {sorted(unknown)} to replace, only {list(names)}")
+                fields[name] = {key: old[key] for key in names} | dict(new)
+        return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
+
+    def response(
+        self,
+        true_bins: NamedBins,
+        reco_bins: NamedBins,
+        *,
+        outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
+        fakes_uncertainty: ArrayLike = 0.0,
+    ) -> Response:
+        """What `Response.from_events` gives for these events, in one pass.
+
+        Args:
+            true_bins: the edges of each axis by the name of its column, such as `{"pt": edges}`; or any bins.
+            reco_bins: likewise. Without names, they take the reco columns that are named like the true ones.
+        """
+        true = named_bins("true_bins", true_bins)
+        shared = set(true.axis_labels) <= set(column_names(self.reco) or ())  # type: ignore[arg-type]
+        builder = ResponseBuilder(true, named_bins("reco_bins", reco_bins, true.axis_labels * shared))
+        for chunk in self.chunks():
+            builder.fill(self.at(chunk))
+        return builder.response(self.generated, outside_uncertainty, fakes_uncertainty=fakes_uncertainty)
+
+
+def named_bins(name: str, bins: NamedBins, labels: tuple[str, ...] = ()) -> Binning:
+    """A binning whose axes have their own names, or else these `labels` if there is one for each."""
+    if isinstance(bins, Mapping):
+        labels, bins = tuple(bins), list(bins.values())
+    found = as_binning(name, bins)
+    unnamed = isinstance(found, Boxes) and not found.labels and len(labels) == found.ndim and all(labels)
+    return replace(found, labels=labels) if unnamed else found
 
 
 class ResponseBuilder(EventCollector):
     """`Response.from_events` in steps: `add` the events chunk after chunk, then ask for the `response`."""
+
+    def add(
+        self,
+        true: Events,
+        reco: Events,
+        weights: ArrayLike | None = None,
+        detected: ArrayLike | None = None,
+        *,
+        reco_weights: ArrayLike | None = None,
+    ) -> None:
+        """Adds events; the arguments are those of `Response.from_events`."""
+        self.fill(EventSample(true, reco, weights, True if detected is None else detected, reco_weights=reco_weights))
 
     def response(
         self,

@@ -34,6 +34,7 @@ from jaxunfold.detector.migrations import AxisNames, from_histogram, from_migrat
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, Outside
 from jaxunfold.detector.parts import ResponseParts, bins_of, check_probabilities
 from jaxunfold.detector.rebin import rebin
+from jaxunfold.detector.sample import EventSample
 from jaxunfold.detector.soft import from_soft_events
 
 if TYPE_CHECKING:
@@ -132,7 +133,8 @@ class Response(Displayed, ResponseParts):
             fakes_uncertainty: the same for fakes, which follow the signal in each reco bin.
         """
         collector = EventCollector(true_bins, reco_bins)
-        collector.add(true, reco, weights, detected, reco_weights=reco_weights)
+        detected = True if detected is None else detected
+        collector.fill(EventSample(true, reco, weights, detected, reco_weights=reco_weights))
         return Response.from_parts(collector.parts(generated, outside_uncertainty, fakes_uncertainty))
 
     @staticmethod

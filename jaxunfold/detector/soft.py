@@ -13,6 +13,7 @@ from jaxunfold.detector.columns import Columns, Events, as_column
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
+from jaxunfold.detector.sample import EventSample, is_fake, lengths
 from jaxunfold.detector.tally import Tally, Totals
 
 # Every event has a share in every bin, so events times bins is what takes memory: here 1.6 GB.
@@ -59,13 +60,13 @@ def from_soft_events(
     true_binning = as_binning("true_bins", true_bins)
     reco_binning = _with_edges("reco_bins", reco_bins)
     true, reco, weights, detected = aligned(true=true, reco=reco, weights=weights, detected=detected)
-    x = true_binning.columns("true", true, nan=True)
-    length = len(x[0])
-    w = np.ones(length) if weights is None else as_column("weights", weights, length)
-    passing = np.ones(length) if detected is None else as_column("detected", detected, length)
+    passing = 1.0 if detected is None else as_column("detected", detected, max(lengths(reco), default=0))
     if not is_traced(passing) and np.any((passing < 0) | (passing > 1)):
         raise InputError("detected must be a mask, or probabilities between 0 and 1")
-    y = reco_binning.columns("reco", reco, passing > 0)
+    sample = EventSample(true, reco, weights, passing > 0)
+    x, y, seen = sample.columns(true_binning, reco_binning)
+    w = np.ones(len(seen)) if (given := sample.checked_weights(x, seen)[0]) is None else given
+    passing = passing * seen
     measured = _shares(reco_binning, [xp.where(xp.isfinite(each), each, 0.0) for each in y], width) * passing[:, None]
     generated = _true_shares(true_binning, x, true_width) * w[:, None]
     # An event is taken to fall into one cell, with its shares as probabilities, as it will once binned hard.
@@ -77,7 +78,7 @@ def from_soft_events(
 def _true_shares(bins: Binning, true: Columns, width: ArrayLike | None) -> Float[Array, "event origin"]:
     """In the true bins, the sides and the fakes. The last are left off where no event is known to lie there."""
     _check_size(len(true[0]), bins.size)
-    fake = xp.isnan(xp.stack(true)).any(axis=0)
+    fake = is_fake(true)
     has_fakes = is_traced(fake) or fake.any()
     true = [xp.where(fake, 0.0, x) for x in true]
     if width is None:

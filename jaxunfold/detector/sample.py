@@ -1,0 +1,155 @@
+"""The events of a `Simulation`, and the one way in which they are read and checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from jaxunfold._core import Array, Bool, Float, InputError, aligned, is_traced, replace, warn, xp
+from jaxunfold.detector.binning import Binning
+from jaxunfold.detector.binning.lookup import CHUNK
+from jaxunfold.detector.columns import Columns, Events, as_column, as_mask, column_names
+from jaxunfold.detector.generated import GeneratedLike
+
+Table: TypeAlias = Mapping[str, Events]
+# Events, or how to get them from a table: by the name of a column, or by a function.
+Field: TypeAlias = Events | Callable[[Table], Events] | Mapping[str, "Field"]
+
+# The fields that say in which bins an event lies, and all that have a row for each event.
+PLACES = ("true", "reco", "detected", "fiducial")
+FIELDS = (*PLACES, "weights", "reco_weights")
+PLACEHOLDERS = (-99, *(sign * (10**digits - 1) for digits in range(3, 7) for sign in (-1, 1)))
+# A source of events in memory gives one table, without columns.
+_in_memory = functools.partial(functools.partial, list, [{}])
+
+
+class Chunk(NamedTuple):
+    """Some events: their part of a source's `table`, and their `rows` among all."""
+
+    table: Table
+    rows: slice
+
+    def read(self, field: Field | None) -> Events:
+        """The values of a field for these events."""
+        if field is None or field is True:
+            return field  # type: ignore[return-value]
+        if isinstance(field, str):
+            if field not in (names := column_names(self.table) or ()):
+                raise InputError(f"the source has no column {field!r}, only {list(names)[:20]}")
+            return self.table[field]
+        if isinstance(field, Mapping):
+            return {name: self.read(column) for name, column in field.items()}
+        if isinstance(field, tuple) and np.iterable(field[0]):
+            return tuple(map(self.read, field))
+        return field(self.table) if callable(field) else getattr(field, "iloc", field)[self.rows]  # type: ignore[index]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class EventSample:
+    """The fields of a `Simulation`, which are described there."""
+
+    true: Field | None
+    reco: Field
+    weights: Field | None = None
+    detected: Field | None = None
+    _: dataclasses.KW_ONLY
+    fiducial: Field | None = None
+    reco_weights: Field | None = None
+    generated: GeneratedLike | Mapping[str, GeneratedLike] | None = None
+    source: Callable[[], Iterable[Table]] = dataclasses.field(default_factory=_in_memory)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """One pass over the events. Each chunk serves every sample that has the same `source`."""
+        start = 0
+        for table in self.source():
+            length = max(lengths(table) or lengths(self.reco))
+            for first in range(0, length, CHUNK):
+                last = min(first + CHUNK, length)
+                yield Chunk(Chunk({}, slice(first, last)).read(table), slice(start + first, start + last))  # type: ignore[arg-type]
+            start += length
+
+    def at(self, chunk: Chunk, fields: Iterable[str] = FIELDS) -> EventSample:
+        """The events of a chunk, in memory."""
+        return EventSample(**{name: chunk.read(getattr(self, name)) for name in fields})
+
+    def aligned(self) -> Self:
+        """With pandas objects in one order."""
+        fields = {name: getattr(self, name) for name in FIELDS}
+        return replace(self, **dict(zip(FIELDS, aligned(**fields), strict=True)))
+
+    def columns(self, true_bins: Binning, reco_bins: Binning) -> tuple[Columns, Columns, Bool[Array, " event"]]:
+        """The checked true and reco columns of events in memory, and which were detected.
+
+        A fake has a NaN among its true columns. Events without any truth lie in the true bin 0.
+        """
+        length = sum(lengths(self.reco)) if len(reco_bins.species) > 1 else max(lengths(self.reco), default=0)
+        detected, fiducial = (
+            np.ones(length, bool) if flags is None or flags is True else as_mask(name, flags, length)
+            for name, flags in (("detected", self.detected), ("fiducial", self.fiducial))
+        )
+        reco = reco_bins.columns("reco", self.reco, detected, nan=self.detected is None)
+        for column in reco:
+            detected = detected & ~xp.isnan(column) & ~_missing("reco", column, detected, "not detected")
+        if self.true is None:
+            return [np.zeros(length)], reco, detected
+        true = true_bins.columns("true", self.true, None if self.fiducial is None else fiducial, nan=True)
+        if len(true[0]) != length:
+            raise InputError(f"true and reco must hold the same events, but hold {len(true[0])} and {length}")
+        for column in true:
+            fiducial = fiducial & ~_missing("true", column, fiducial, "not fiducial")
+        if is_traced(fiducial) or not fiducial.all():
+            true = [xp.where(fiducial, column, np.nan) for column in true]
+        return true, reco, detected
+
+    def checked_weights(self, true: Columns, detected: Array) -> tuple[Array | None, Array | None]:
+        """`weights` and `reco_weights`, for the events of `columns`."""
+
+        def checked(name: str, needed: Array | None) -> Float[Array, " event"] | None:
+            if (given := getattr(self, name)) is None:
+                return None
+            column = as_column(name, given, len(detected), needed)
+            refuse_placeholders(name, column, needed)
+            return column
+
+        needed = None if self.reco_weights is None else ~is_fake(true)
+        return checked("weights", needed), checked("reco_weights", detected)
+
+
+def lengths(field: object) -> list[int]:
+    """The number of events in each column of a field that is in memory."""
+    if isinstance(field, Mapping) or (isinstance(field, tuple) and field and np.iterable(field[0])):
+        return [n for column in (field.values() if isinstance(field, Mapping) else field) for n in lengths(column)]
+    return [len(field)] if np.iterable(field) and not isinstance(field, str) else []  # type: ignore[arg-type]
+
+
+def is_fake(true: Columns) -> Bool[Array, " event"]:
+    return functools.reduce(xp.logical_or, map(xp.isnan, true))
+
+
+def placeholder(column: Array, used: Array | None = None) -> int | None:
+    """Any of `PLACEHOLDERS` that more of the `used` events have than have another value within 5% of it."""
+    if is_traced(column, used) or (column.min(initial=0) > -99 and column.max(initial=0) < 999):
+        return None
+    for value in PLACEHOLDERS:
+        if (column == value).any():
+            own = column if used is None else column[used]
+            if 2 * np.count_nonzero(own == value) > np.count_nonzero(abs(own / value - 1) < 0.05):
+                return value
+    return None
+
+
+def refuse_placeholders(name: str, weights: Array, used: Array | None) -> None:
+    """A weight of 999 may be meant."""
+    if (value := placeholder(weights, used)) and value < 0:
+        raise InputError(f"{name} holds {value}, a placeholder: give those events a weight, or deselect them")
+
+
+def _missing(name: str, column: Array, used: Array, meaning: str) -> Bool[Array, " event"] | np.bool_:
+    if (value := placeholder(column, used)) is None:
+        return np.False_
+    warn(f"{name} holds {value}, which is taken for a placeholder: those events count as {meaning}. Flag them so")
+    return (found := column == value) | _missing(name, column, used & ~found, meaning)
