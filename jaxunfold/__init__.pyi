@@ -40,6 +40,7 @@ from .model.systematics.priors import Uniform as Uniform
 from .model.systematics.systematic import Systematic as Systematic
 from .results.estimate import Estimate as Estimate
 from .results.fit import Fit as Fit
+from .results.joining import join as join
 from .solver.batching import sharded as sharded
 from .validation.choose_bins import choose_bins as choose_bins
 from .validation.toys import toys as toys

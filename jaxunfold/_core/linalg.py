@@ -201,5 +201,5 @@ def symmetric_power(matrix: Float[Array, "n n"], exponent: float, least: float =
     """Of a positive definite matrix, none of whose eigenvalues is taken to be below `least` times the largest."""
     strengths, directions = xp.linalg.eigh(matrix)
     # Rounding can push the least of them below zero.
-    floor = least * strengths.max(axis=-1, keepdims=True) + TINY
+    floor = least * abs(strengths).max(axis=-1, keepdims=True) + TINY
     return directions * xp.maximum(strengths, floor)[..., None, :] ** exponent @ directions.mT

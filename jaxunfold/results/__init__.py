@@ -14,6 +14,7 @@ from jaxunfold.results.intervals import (
     Intervals,
     sigmas,
 )
+from jaxunfold.results.joining import Joined, stack
 from jaxunfold.results.laplace import SINGULAR_INFLATION
 from jaxunfold.results.limits import Minima, bounded_interval
 from jaxunfold.results.linearisation import (

@@ -43,7 +43,7 @@ from jaxunfold.results.intervals import (
     normal_significance,
     sigmas,
 )
-from jaxunfold.results.linearisation import AREA, Linearisation
+from jaxunfold.results.linearisation import AREA, REGULARISATION, Linearisation
 from jaxunfold.results.operations import Derivation
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
 from jaxunfold.results.steps import Step
@@ -354,9 +354,17 @@ class Estimate(Displayed, Pytree):
         """Keep these axes, given by position or label, and sum over the others."""
         return Derived.of(self, operations.project(self, axes))
 
-    def select(self, species: str) -> Derived:
-        """One species of a joint fit."""
+    def select(self, species: str) -> Estimate:
+        """One species of a joint fit, or one of several joined results."""
         return Derived.of(self, operations.select(self, species))
+
+    def combine(self) -> Derived:
+        """The best linear unbiased mean of joined results that measure one spectrum, in equal bins and units.
+
+        That is (U' C^-1 U)^-1 U' C^-1 values, where U repeats a spectrum for each part (Valassi, NIM A 500 (2003) 391).
+        For these weights the nuisances' shifts are scaled to the mean, or a common factor would pull it down.
+        """
+        return Derived.of(self, operations.combine(self))
 
     def transform(
         self, function: Callable[[Array], Array], *, bins: BinsLike | None = None, quantity: str = "value"
@@ -405,6 +413,11 @@ class Estimate(Displayed, Pytree):
             fitted_parameters: how many of the theory's were fitted to these data.
         """
         return comparison.compare(self, theory, covariance, smear, fitted_parameters)
+
+    @property
+    def shared_bias(self) -> Float[Array, "bin bin"] | None:
+        """What `covariance` holds only because joined results are taken to have one bias."""
+        return None
 
     @property
     def normalisation(self) -> Step | None:
@@ -480,6 +493,8 @@ class Derived(Estimate):
         else:
             covariance = step.transform(parent.values, parent.covariance)
             covariance = covariance if extra is None else add_diagonal(covariance, extra)
+            if parent.shared_bias is not None:
+                covariance = covariance + operations.shared_bias(parent, step)[1]
         labels = derivation.labels
         record = operations.mapped_record(parent, derivation, covariance)
         if record.intervals is not None and (own := record.intervals.covariance()) is not None:
@@ -504,6 +519,10 @@ class Derived(Estimate):
     @property
     def nuisance_draws(self) -> dict[str, Float[Array, "chain draw"]]:
         return self.parent.nuisance_draws
+
+    @memoized
+    def shared_bias(self) -> Float[Array, "bin bin"] | None:
+        return None if self.parent.shared_bias is None else xp.add(*operations.shared_bias(self.parent, self.step))
 
     @property
     def normalisation(self) -> Step | None:
@@ -567,6 +586,8 @@ class Derived(Estimate):
         if self.parent.covariance is None:
             return super().linearisation
         found = self.step.linearised(self.parent.values, self.parent.linearisation)
+        if self.parent.shared_bias is not None:
+            found = found.adding(REGULARISATION, operations.shared_bias(self.parent, self.step)[1])
         if self.area_variance is None:
             return found
         if "total" in found.sources:

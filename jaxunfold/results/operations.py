@@ -28,7 +28,10 @@ from jaxunfold._core import (
     ratio,
     refuse_fork,
     replace,
+    sandwich,
     split_unit,
+    square_root,
+    symmetric_power,
     to_host,
     xp,
 )
@@ -48,7 +51,7 @@ from jaxunfold.detector import (
 from jaxunfold.results.intervals import LIMIT_LEVEL, DrawIntervals, Intervals, sigmas
 from jaxunfold.results.linearisation import STATISTICAL
 from jaxunfold.results.record import Labels, Record
-from jaxunfold.results.steps import Step
+from jaxunfold.results.steps import RANK_TOLERANCE, Step
 
 if TYPE_CHECKING:
     from jaxunfold.results.estimate import Estimate
@@ -57,6 +60,8 @@ if TYPE_CHECKING:
 LOSSLESS = 0.999
 # Only a bin with less than this share of the largest efficiency can be one that the detector hardly sees.
 FAINT = 0.01
+# The quantity of joined results that differ in theirs, or in its unit.
+MIXED = "values of several kinds"
 
 Result = TypeVar("Result", bound="Estimate")
 
@@ -126,6 +131,7 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     if intervals is None and record.intervals is not None:
         intervals = record.intervals.mapped(step, parent.values)
     return record._replace(
+        converged=parent.converged,
         unmeasured=unmeasured,
         at_zero=at_zero,
         efficiency=efficiency,
@@ -133,6 +139,22 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
         linearisation=None,
         intervals=intervals,
     )
+
+
+def shared_bias(parent: Estimate, step: Step) -> tuple[Float[Array, "new new"], Float[Array, "new new"]]:
+    """What the parent's `shared_bias` gives to the new covariance, and the diagonal that undoes it where negative.
+
+    Two spectra may differ in what is not resolved. So their biases add up in a sum, but never cancel in a ratio.
+    """
+    assert parent.shared_bias is not None
+    shared = step.push(parent.values, step.push(parent.values, parent.shared_bias).T)
+    return shared, xp.diag(xp.maximum(-diagonal(shared), 0.0))
+
+
+def covariance_root(matrix: Float[Array, "bin bin"], like: Array | None = None) -> Float[Array, "row bin"]:
+    """Shifts R with R' R = `matrix`, less its negative part: the symmetric root, in units of the errors of `like`."""
+    errors = square_root(diagonal(finite_part(matrix if like is None else like)))
+    return symmetric_power(ratio(finite_part(matrix), errors[:, None] * errors), 0.5) * errors
 
 
 def scale(result: Estimate, factor: ArrayLike, quantity: str | None) -> Derivation:
@@ -216,6 +238,27 @@ def select(result: Estimate, species: str) -> Derivation:
     return Derivation(Step(matrix), bins.parts[species], result.labels)
 
 
+def combine(result: Estimate) -> Derivation:
+    parts = result.bins.species if isinstance(result.bins, Stacked) and result.values.ndim == 1 else ()
+    if not parts or not all(parts[0].matches(part) for part in parts) or result.labels.quantity == MIXED:
+        raise InputError("combine needs joined results with equal bins, of one quantity and unit")
+    errors = result.errors
+    repeat = np.tile(np.eye(parts[0].size), (len(parts), 1))
+    measured = (errors < np.inf) & ~lacks_value(result)
+    precision = ratio(measured, errors**2) + TINY * (measured | (repeat @ (measured @ repeat) == 0))
+    mean = repeat.T * precision / (precision @ repeat)[:, None]
+    shifts = result.shift_rows
+    scaled = shifts * xp.where(result.values > errors, ratio(repeat @ mean @ result.values, result.values), 1.0)
+    # Weights that knew of a shared bias would set the parts against each other to cancel it.
+    covariance = finite_part(result.full_covariance) - (0.0 if result.shared_bias is None else result.shared_bias)
+    covariance = covariance + scaled.T @ scaled - shifts.T @ shifts
+    # The mean, less what the parts' distances from it tell of its error. This holds for a singular covariance too.
+    distances = ratio(measured, errors)[:, None] * (np.eye(len(errors)) - repeat @ mean)
+    inverse = xp.linalg.pinv(sandwich(distances, covariance), rtol=RANK_TOLERANCE, hermitian=True)
+    weights = mean - mean @ covariance @ distances.T @ inverse @ distances
+    return Derivation(Step(weights, merges=True, shift=np.zeros(len(mean))), parts[0], result.labels)
+
+
 def transform(result: Estimate, function: Callable[[Array], Array], bins: BinsLike | None, quantity: str) -> Derivation:
     if result.values.ndim > 1:
         raise InputError("transform needs a single result, not a stack of them")
@@ -282,8 +325,10 @@ def widths(bins: Binning | None) -> Float[Array, " bin"] | None:
     """Each bin's width or volume, or None if some bins have no edges. An open bin is as wide as its neighbour."""
     if bins is None or bins.widths is None:
         return None
-    ends = (part.finite_ends for part in bins.species if isinstance(part, Boxes))
-    return xp.concatenate([(high - low).prod(axis=1) for low, high in ends])
+    if not isinstance(bins, Boxes):
+        return xp.concatenate([widths(part) for part in bins.species]) if isinstance(bins, Stacked) else bins.widths
+    low, high = bins.finite_ends
+    return (high - low).prod(axis=1)
 
 
 def open_bins(result: Estimate) -> str:

@@ -49,6 +49,7 @@ from jaxunfold.results.comparison import Comparison
 from jaxunfold.results.estimate import Derived, Estimate
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.goodness import Goodness
+from jaxunfold.results.joining import Joined
 from jaxunfold.results.linearisation import Linearisation
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
 from jaxunfold.results.steps import Step
@@ -266,6 +267,7 @@ _TABLE = [
     Kind("prior average", PriorAverage, _ESTIMATE + "model weights failures"),
     Kind("derived", Derived, _ESTIMATE + "parent step area_variance"),
     Kind("flux points", FluxPoints, _ESTIMATE + "parent step area_variance"),
+    Kind("joined", Joined, _ESTIMATE + "parts shared_bias=between"),
     Kind("step", Step, "matrix total_weights merges shift"),
     Kind("refolding", Refolding, "counts expected variance goodness=goodness.numbers"),
     Kind("fitted nuisances", FittedNuisances, "values errors centres sigmas"),

@@ -1,0 +1,221 @@
+"""Several results as one, with the covariance between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxunfold._core import (
+    ROUNDING,
+    Array,
+    Float,
+    InputError,
+    constant,
+    diagonal,
+    finite_part,
+    is_traced,
+    outer,
+    ratio,
+    sandwich,
+    square_root,
+    xp,
+)
+from jaxunfold.detector import Stacked
+from jaxunfold.results.estimate import Estimate
+from jaxunfold.results.intervals import ONE_SIGMA, Ends
+from jaxunfold.results.linearisation import BIN_WIDTH, REGULARISATION, Covariances, Linearisation
+from jaxunfold.results.operations import MIXED, covariance_root
+from jaxunfold.results.record import FittedNuisances, Labels, Record
+
+# These come from what nature does where the detector cannot follow, which is alike in two measurements of one spectrum.
+BIASES = (REGULARISATION, BIN_WIDTH, "outside")
+NUISANCE_FITS = "nuisance fits"
+SIDE_BY_SIDE = ("slopes", "same_sign_shifts", "unresolved_shifts", "shift_noise", "offset")
+
+
+class Joined(Estimate):
+    """Results one after another. `select` gives each back as it was, with its own pulls and goodness of fit."""
+
+    parts: tuple[Estimate, ...]
+    bins: Stacked
+    between: Float[Array, "bin bin"] | None
+
+    @property
+    def shared_bias(self) -> Float[Array, "bin bin"] | None:
+        return self.between
+
+    def select(self, species: str) -> Estimate:
+        return dict(zip(self.bins.names, self.parts, strict=True)).get(species) or super().select(species)
+
+    def interval(self, level: float = ONE_SIGMA) -> Ends:
+        low, high = xp.concatenate([xp.stack(part.interval(level)) for part in self.parts], axis=1)
+        return low, high
+
+    @property
+    def significance(self) -> Float[Array, " bin"]:
+        return xp.concatenate([part.significance for part in self.parts])
+
+    def facts(self) -> dict[str, str]:
+        pairs = zip(self.bins.names, self.parts, strict=True)
+        return {f"part {name}": part.title + ", FAILED" * (not part.converged) for name, part in pairs}
+
+
+def join(results: Mapping[str, Estimate]) -> Joined:
+    """One estimate from results of independent events, in which nuisances of one name are one nuisance.
+
+    Each result keeps its values, errors and intervals. The covariance between two is S_a' V_a V_b S_b, where S is
+    d values / d nuisances, and V is the covariance that a result has left to the nuisances, in units of their priors.
+    Results on equal bins also share the bias of their regularisation.
+
+    Args:
+        results: by name, from any method and after any operation. Their simulations must be independent too.
+
+    Example:
+        ```py
+        years = ju.join({"2017": first, "2018": second})
+        growth = years.transform(lambda values: values[8:] / values[:8])
+        mean = years.combine()
+        ```
+    """
+    return stack(results)
+
+
+def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> Joined:
+    """`join`; or with `cross`, the results for different observables of the same events.
+
+    Args:
+        cross: by source, a covariance of all the bins, of which only the blocks between two results are read.
+    """
+    parts = _checked(results)
+    bins = Stacked({name: part.bins or len(part.values) for name, part in results.items()})
+    nuisances = {label.name: label for part in parts for label in part.labels.nuisances}
+    names = dict.fromkeys(name for part in parts for name in part.linearisation.sources)
+    own, fitted = zip(*(_completed(part, names, nuisances) for part in parts), strict=True)
+    linear = Linearisation(
+        {name: _blocks(each.sources[name] for each in own) for name in own[0].sources},
+        **{name: xp.concatenate([getattr(each, name) for each in own], axis=-1) for name in SIDE_BY_SIDE},
+        **{name: _blocks(getattr(each, name) for each in own) for name in ("gain", "smearing", "scatter")},
+    )
+    if not is_traced(linear) and not linear.sources[NUISANCE_FITS].any():
+        del linear.sources[NUISANCE_FITS]
+
+    between = _blocks(np.ones((part.size,) * 2) for part in bins.species) == 0
+    shared_bias = None
+    if cross is None:
+        cross = {name: between * _alike(linear.sources[name], bins) for name in BIASES if name in names}
+        inner = (np.diag(0 * part.values) if part.shared_bias is None else part.shared_bias for part in parts)
+        shared_bias = sum(cross.values(), _blocks(inner))
+    for name, part in cross.items():
+        linear = linear.adding(name, xp.where(between, part, 0.0))
+    covariance = xp.where(between, linear.covariance(), _blocks(part.full_covariance for part in parts))
+    linear = linear._replace(scatter=xp.where(between, covariance - cross.get(REGULARISATION, 0.0), linear.scatter))
+    if all(part.smearing is None for part in parts):
+        linear = linear._replace(smearing=None, offset=None)
+
+    def in_turn(field: str) -> Any:
+        arrays = list(map(attrgetter(field), parts))
+        return None if any(each is None for each in arrays) else xp.concatenate(arrays)
+
+    # Each nuisance is quoted from the result with the least error on it.
+    table = xp.stack(fitted)
+    best = FittedNuisances(*table[table[..., 1].argmin(axis=0), np.arange(len(nuisances))].T)
+    record = Record(
+        xp.stack([part.converged for part in parts]).all(),
+        in_turn("unmeasured"),
+        in_turn("at_zero"),
+        in_turn("record.efficiency"),
+        nuisances=best if nuisances else None,
+        linearisation=linear,
+        simulated=in_turn("record.simulated"),
+    )
+    kinds = {(part.quantity, part.unit) for part in parts}
+    quantity, unit = kinds.pop() if len(kinds) == 1 else (MIXED, "")
+    # In the alphabet's order, the assumptions grow stronger.
+    assume = max(part.assume for part in parts)
+    labels = Labels("", quantity, unit, parts[0].per_width, assume, tuple(nuisances.values()))
+    kind = "; ".join(dict.fromkeys(part.covariance_kind for part in parts))
+    return Joined(in_turn("values"), covariance, bins, kind, parts, shared_bias, labels=labels, record=record)
+
+
+def _checked(results: Mapping[str, Estimate]) -> tuple[Estimate, ...]:
+    if not isinstance(results, Mapping) or not results or len(set(map(str, results))) < len(results):
+        raise InputError('join needs a dict of results with different names, such as {"2017": a, "2018": b}')
+    for name, part in results.items():
+        if not isinstance(part, Estimate) or part.values.ndim > 1:
+            raise InputError(f"{name!r} must be a single result to be joined")
+        if part.is_strict:
+            raise InputError(f"{name!r} holds strict bounds, which have no covariance to join")
+        if part.covariance is None or (part.labels.nuisances and "total" in part.linearisation.sources):
+            raise InputError(f"{name!r} is from a fit too large to hold a covariance, or to tell its nuisances apart")
+    if len({part.per_width for part in results.values()}) > 1:
+        raise InputError("only some of the results are divided by their bin widths: take the density of all or none")
+    return tuple(results.values())
+
+
+def _completed(
+    part: Estimate, sources: Iterable[str], nuisances: Iterable[str]
+) -> tuple[Linearisation, Float[Array, "nuisance 4"]]:
+    """A result's record with every field, source and nuisance; and its `FittedNuisances` as columns.
+
+    The slopes become those by the centres of the priors, which are all that two fits of a nuisance have in common.
+    The rest of its error comes from the result's own counts, and is the source `NUISANCE_FITS`.
+    """
+    linear = part.linearisation
+    fitted = part.record.nuisances
+    size = len(part.values)
+    zero = np.zeros((size, size))
+    numbers = {label.name: number for number, label in enumerate(part.labels.nuisances)}
+    index = np.array([numbers.get(name, -1) for name in nuisances], int)
+
+    def placed(rows: Array | None, columns: int = size, missing: float = 0.0) -> Array:
+        rows = np.zeros((len(numbers), columns)) if rows is None else rows
+        return xp.pad(rows, ((0, 1), (0, 0)), constant_values=missing)[index]
+
+    slopes = linear.slopes
+    left = zero
+    if slopes is not None and (covariance := linear.nuisance_covariance) is not None:
+        assert fitted and fitted.errors is not None
+        per_sigma = ratio(fitted.errors / fitted.sigmas, square_root(diagonal(covariance)))
+        # Draws may scatter more than their prior does.
+        widths, directions = xp.linalg.eigh(constant(outer(per_sigma, per_sigma) * covariance))
+        whole = sandwich(slopes.T, covariance)
+        slopes = sandwich(directions, xp.maximum(widths, 1.0) ** -0.5) * per_sigma @ covariance @ slopes
+        left = (whole - slopes.T @ slopes) * (xp.abs(widths - 1) > ROUNDING).any()
+    gain = np.zeros((size, 0)) if linear.gain is None else linear.gain
+    shifts = Linearisation(
+        {"": zero}, placed(slopes), None, placed(linear.same_sign_shifts), placed(linear.unresolved_shifts)
+    )
+    return shifts._replace(
+        sources={name: linear.sources.get(name, zero) for name in sources},
+        shift_noise=placed(linear.shift_noise, gain.shape[1]),
+        gain=gain,
+        # A theory meets a result without a smearing matrix as it is.
+        smearing=np.eye(size) if linear.smearing is None else linear.smearing,
+        offset=zero[0] if linear.offset is None else linear.offset,
+        scatter=_at_least(part.comparison_covariance(), shifts.covariance()),
+    ).adding(NUISANCE_FITS, left), placed(fitted and xp.stack(fitted, axis=1), 4, np.inf)
+
+
+def _blocks(matrices: Iterable[Array]) -> Array:
+    """The block-diagonal matrix."""
+    from scipy.linalg import block_diag
+
+    listed = list(matrices)
+    return (jax.scipy.linalg.block_diag if is_traced(listed) else block_diag)(*listed)
+
+
+def _alike(bias: Float[Array, "bin bin"], bins: Stacked) -> Float[Array, "bin bin"]:
+    """The covariance if parts with equal bins have one bias: the same amplitudes of the roots of their correlations."""
+    root = covariance_root(bias)
+    same = [[np.eye(a.size, b.size) * a.matches(b) for b in bins.species] for a in bins.species]
+    return root.T @ np.block(same) @ root
+
+
+def _at_least(covariance: Float[Array, "bin bin"], shared: Float[Array, "bin bin"]) -> Float[Array, "bin bin"]:
+    """With what it lacks to hold its `shared` part, since only then is the joint matrix positive semidefinite."""
+    lacking = covariance_root(constant(shared - finite_part(covariance)), constant(finite_part(covariance) + shared))
+    return covariance + lacking.T @ lacking
