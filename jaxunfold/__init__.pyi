@@ -8,6 +8,7 @@ from .detector.binning.merged import MergedGrid as MergedGrid
 from .detector.binning.slices import Slices as Slices
 from .detector.binning.tree import TreeBinning as TreeBinning
 from .detector.counts import Counts as Counts
+from .detector.events import Simulation as Simulation
 from .detector.generated import GeneratedPowerLaw as GeneratedPowerLaw
 from .detector.response import Response as Response
 from .errors import InputError as InputError
@@ -40,6 +41,7 @@ from .model.systematics.priors import Uniform as Uniform
 from .model.systematics.systematic import Systematic as Systematic
 from .results.estimate import Estimate as Estimate
 from .results.fit import Fit as Fit
+from .results.joining import join as join
 from .solver.batching import sharded as sharded
 from .validation.choose_bins import choose_bins as choose_bins
 from .validation.toys import toys as toys
