@@ -20,6 +20,7 @@ from jaxunfold._core import (
     InputError,
     Pytree,
     Rows,
+    Scalar,
     Sparse,
     add_diagonal,
     as_floats,
@@ -29,6 +30,7 @@ from jaxunfold._core import (
     is_traced,
     memoized,
     ratio,
+    replace,
     transform_covariance,
     xp,
 )
@@ -37,6 +39,7 @@ from jaxunfold.results import comparison, operations, tables
 from jaxunfold.results.intervals import (
     LIMIT_LEVEL,
     ONE_SIGMA,
+    CountIntervals,
     DrawIntervals,
     Ends,
     carried,
@@ -335,6 +338,26 @@ class Estimate(Displayed, Pytree):
         """Multiply by one factor, or by one for each bin. `quantity` names the outcome."""
         return Derived.of(self, operations.scale(self, factor, quantity))
 
+    def with_source(
+        self,
+        name: str,
+        shift: ArrayLike | None = None,
+        *,
+        covariance: ArrayLike | None = None,
+        group: str | None = None,
+    ) -> Derived:
+        """Add one more source of error, shift' shift, such as `result.with_source("non-closure", bias)`.
+
+        It is a nuisance that the counts do not constrain. Strict bounds grow by z times its error.
+
+        Args:
+            shift: one standard deviation, in the bins and units of `values`; or rows of independent shifts, which
+                are named "name 1" and so on.
+            covariance: in place of `shift`. The rows of its root become the shifts.
+            group: the name under which `breakdown(by="group")` adds it to others.
+        """
+        return Derived.of(self, operations.with_source(self, name, shift, covariance, group))
+
     def density(self) -> Derived:
         """Divide by the bin widths (cell volumes in several dimensions).
 
@@ -478,11 +501,14 @@ class Estimate(Displayed, Pytree):
 
 
 class Derived(Estimate):
-    """`step` applied to `parent`. `area_variance` is what an uncertain area adds to each bin."""
+    """`step` applied to `parent`. `area_variance` is what an uncertain area adds to each bin, and `source`
+    holds the shifts of `with_source`.
+    """
 
     parent: Estimate
     step: Step
     area_variance: Float[Array, "... bin"] | None
+    source: Float[Array, "row bin"] | None = None
 
     @classmethod
     def of(cls, parent: Estimate, derivation: Derivation) -> Derived:
@@ -495,11 +521,11 @@ class Derived(Estimate):
             covariance = covariance if extra is None else add_diagonal(covariance, extra)
             if parent.shared_bias is not None:
                 covariance = covariance + operations.shared_bias(parent, step)[1]
+            if derivation.source is not None:
+                covariance = covariance + derivation.source.T @ derivation.source
         labels = derivation.labels
         record = operations.mapped_record(parent, derivation, covariance)
-        if record.intervals is not None and (own := record.intervals.covariance()) is not None:
-            covariance = own if extra is None else add_diagonal(own, extra)
-        return cls(
+        derived = cls(
             step(parent.values),
             covariance,
             derivation.bins,
@@ -507,9 +533,19 @@ class Derived(Estimate):
             parent,
             step,
             extra,
+            derivation.source,
             labels=labels._replace(title=labels.quantity[:1].upper() + labels.quantity[1:]),
             record=record,
         )
+        if record.intervals is None or (own := record.intervals.covariance()) is None:
+            return derived
+        return replace(derived, covariance=derived._added + (own if extra is None else add_diagonal(own, extra)))
+
+    @property
+    def _added(self) -> Scalar:
+        """The covariance from every `with_source` since the `origin`."""
+        first = len(self.origin.labels.nuisances)
+        return 0.0 if first == len(self.labels.nuisances) else (rows := self.shift_rows[first:]).T @ rows
 
     @property
     def origin(self) -> Estimate:
@@ -526,24 +562,33 @@ class Derived(Estimate):
 
     @property
     def normalisation(self) -> Step | None:
+        if self.source is not None:
+            return self.parent.normalisation
         return None if self.step.total_weights is None else self.step
 
     def density(self) -> Derived:
         # The last step must be the one that normalises, for a theory to take it too.
-        return super().density() if self.normalisation is None else self.parent.density().normalise()
+        return super().density() if self.step.total_weights is None else self.parent.density().normalise()
 
     @property
     def errors(self) -> Float[Array, "... bin"]:
         if self.covariance is not None or self.step.mixes:
             return super().errors
-        extra = 0.0 if self.area_variance is None else self.area_variance
-        return (self.step.reach(self.parent.errors) ** 2 + extra) ** 0.5
+        return (self.step.reach(self.parent.errors) ** 2 + self._own_variance) ** 0.5
+
+    @property
+    def _own_variance(self) -> Scalar:
+        if self.source is not None:
+            return (self.source**2).sum(axis=0)
+        return 0.0 if self.area_variance is None else self.area_variance
 
     def covariance_of(self, matrix: Float[Array | Sparse, "row bin"]) -> Float[Array, "... row row"]:
         if self.covariance is not None:
             return super().covariance_of(matrix)
         rows = dense(self._checked_matrix(matrix))
         covariance = self.parent.covariance_of(self.step.pull(self.parent.values, rows))
+        if self.source is not None:
+            return covariance + rows @ self.source.T @ (self.source @ rows.T)
         if self.area_variance is None:
             return covariance
         unmeasured = rows**2 @ (1.0 * (self.area_variance == np.inf)) > 0
@@ -553,21 +598,25 @@ class Derived(Estimate):
     def interval(self, level: float = ONE_SIGMA) -> Ends:
         parent = self.parent
         step = self.step
+        z = sigmas(level)
+        if self.is_strict:
+            # A bound may be reached by the bias alone, so nothing is gained in quadrature.
+            low, high = super().interval(level)
+            reach = z * diagonal(self._added + 0 * finite_part(self.full_covariance)) ** 0.5
+            return xp.maximum(low - reach, 0.0), high + reach
         if (self.record.intervals is None and step.shift is not None) or (step.mixes and parent.covariance is None):
             return super().interval(level)
         if self.record.intervals is not None and (self.draws is None or AREA not in self.linearisation.sources):
             return super().interval(level)
-        z = sigmas(level)
         ends = parent.interval(level)
         if self.draws is None:
             down, up = carried(step, parent.values, parent.errors if step.mixes else None, ends, self.errors, z)
-            extra = self.area_variance
+            extra = self._own_variance
         else:
             low, high = super().interval(level)
             down, up = self.values - low, high - self.values
             extra = diagonal(self.linearisation.sources[AREA])
-        if extra is not None:
-            down, up = (xp.copysign(xp.sqrt(half**2 + z**2 * extra), half) for half in (down, up))
+        down, up = (xp.copysign(xp.sqrt(half**2 + z**2 * extra), half) for half in (down, up))
         low = xp.where(self.errors == np.inf, -np.inf, self.values - down)
         # An end that was zero must stay so, whatever the rounding.
         low = xp.where(step.reach(xp.abs(ends[0])) == 0, xp.minimum(low, 0.0), low)
@@ -576,8 +625,12 @@ class Derived(Estimate):
 
     @property
     def significance(self) -> Float[Array, "... bin"]:
-        if self.step.mixes:
+        if self.step.mixes or (self.source is not None and isinstance(self.record.intervals, CountIntervals)):
             return super().significance
+        if self.source is not None:
+            # 1 / significance is a relative error, to which that of the source adds.
+            before = self.parent.significance
+            return before / (1 + before**2 * ratio(self._own_variance, self.values**2)) ** 0.5
         # The evidence for a signal does not depend on what it is divided by.
         return ratio(self.step.reach(self.parent.significance), self.step.reach(0 * self.parent.values + 1))
 
@@ -588,6 +641,8 @@ class Derived(Estimate):
         found = self.step.linearised(self.parent.values, self.parent.linearisation)
         if self.parent.shared_bias is not None:
             found = found.adding(REGULARISATION, operations.shared_bias(self.parent, self.step)[1])
+        if self.source is not None:
+            return operations.with_shifts(found, self.source, len(self.parent.labels.nuisances))
         if self.area_variance is None:
             return found
         if "total" in found.sources:
@@ -598,7 +653,9 @@ class Derived(Estimate):
     @property
     def shift_rows(self) -> Float[Array, "nuisance bin"]:
         rows = self.parent.shift_rows
-        return self.step.push(self.parent.values, rows) if len(rows) else super().shift_rows
+        if not len(rows):
+            return super().shift_rows
+        return self.step.push(self.parent.values, rows) if self.source is None else xp.concatenate([rows, self.source])
 
     def comparison_covariance(self) -> Float[Array, "bin bin"]:
         """What a theory in these bins leaves open is taken from the original result, with its noise and its bias.
@@ -611,7 +668,7 @@ class Derived(Estimate):
         seen = jacobian @ smearing
         leak = seen - seen @ lift @ jacobian
         noise = finite_part(self.origin.propagated())
-        covariance = transform_covariance(jacobian - leak, noise)
+        covariance = transform_covariance(jacobian - leak, noise) + self._added
         covariance = covariance + transform_covariance(leak, finite_part(self.origin.full_covariance) - noise)
         area = self.linearisation.sources.get(AREA)
         return covariance if area is None else covariance + transform_covariance(seen @ lift, finite_part(area))

@@ -107,7 +107,7 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
     shared_bias = None
     if cross is None:
         cross = {name: between * _alike(linear.sources[name], bins) for name in BIASES if name in names}
-        inner = (np.diag(0 * part.values) if part.shared_bias is None else part.shared_bias for part in parts)
+        inner = (xp.diag(0 * part.values) if part.shared_bias is None else part.shared_bias for part in parts)
         shared_bias = sum(cross.values(), _blocks(inner))
     for name, part in cross.items():
         linear = linear.adding(name, xp.where(between, part, 0.0))
@@ -149,7 +149,7 @@ def _checked(results: Mapping[str, Estimate]) -> tuple[Estimate, ...]:
             raise InputError(f"{name!r} must be a single result to be joined")
         if part.is_strict:
             raise InputError(f"{name!r} holds strict bounds, which have no covariance to join")
-        if part.covariance is None or (part.labels.nuisances and "total" in part.linearisation.sources):
+        if part.covariance is None or (part.labels.nuisances and getattr(part, "origin", part).covariance is None):
             raise InputError(f"{name!r} is from a fit too large to hold a covariance, or to tell its nuisances apart")
     if len({part.per_width for part in results.values()}) > 1:
         raise InputError("only some of the results are divided by their bin widths: take the density of all or none")

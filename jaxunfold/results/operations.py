@@ -48,9 +48,10 @@ from jaxunfold.detector import (
     as_values,
     is_histogram,
 )
+from jaxunfold.model import Nuisance
 from jaxunfold.results.intervals import LIMIT_LEVEL, DrawIntervals, Intervals, sigmas
-from jaxunfold.results.linearisation import STATISTICAL
-from jaxunfold.results.record import Labels, Record
+from jaxunfold.results.linearisation import STATISTICAL, Linearisation
+from jaxunfold.results.record import FittedNuisances, Labels, Record
 from jaxunfold.results.steps import RANK_TOLERANCE, Step
 
 if TYPE_CHECKING:
@@ -67,13 +68,14 @@ Result = TypeVar("Result", bound="Estimate")
 
 
 class Derivation(NamedTuple):
-    """A step, with the bins and labels of its outcome, and any variance or intervals of its own."""
+    """A step, with the bins and labels of its outcome, and any variance, intervals or shifts of its own."""
 
     step: Step
     bins: Binning | None
     labels: Labels
     area_variance: Float[Array, "... bin"] | None = None
     intervals: Intervals | None = None
+    source: Float[Array, "row bin"] | None = None
 
 
 def with_unseen_flagged(result: Result, has_limits: bool) -> Result:
@@ -130,6 +132,12 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     intervals = derivation.intervals
     if intervals is None and record.intervals is not None:
         intervals = record.intervals.mapped(step, parent.values)
+    if derivation.source is not None:
+        fitted = record.nuisances or np.zeros((4, 0))
+        pad = (0, len(derivation.source))
+        # Its parameters stay at their standard normal priors.
+        columns = (x if x is None else xp.pad(x, pad, constant_values=k % 2) for k, x in enumerate(fitted))
+        record = record._replace(nuisances=FittedNuisances._make(columns))
     return record._replace(
         converged=parent.converged,
         unmeasured=unmeasured,
@@ -160,6 +168,49 @@ def covariance_root(matrix: Float[Array, "bin bin"], like: Array | None = None) 
 def scale(result: Estimate, factor: ArrayLike, quantity: str | None) -> Derivation:
     labels = result.labels._replace(quantity=quantity or f"scaled {result.quantity}", unit="")
     return Derivation(Step(_diagonal(per_bin("factor", factor, result))), result.bins, labels)
+
+
+def with_source(
+    result: Estimate, name: str, shift: ArrayLike | None, covariance: ArrayLike | None, group: str | None
+) -> Derivation:
+    size = result.values.shape[-1]
+    own = result.labels.nuisances
+    if (shift is None) == (covariance is None) or result.values.ndim > 1:
+        raise InputError("with_source needs a single result, and either a shift or a covariance")
+    if not isinstance(name, str) or any(name in each[:2] for each in own):
+        raise InputError(f"a source needs a name that the result does not have yet, not {name!r}")
+    if covariance is not None:
+        matrix = as_floats("covariance", covariance, (size, size))
+        rows = covariance_root(matrix)
+        # Published matrices are rounded to about three digits.
+        if not is_traced(rows) and (abs(rows.T @ rows - matrix) > 0.01 * xp.abs(rows.T) @ xp.abs(rows)).any():
+            raise InputError("covariance must be symmetric and positive semidefinite")
+    elif np.shape(shift)[1:] == (size,):  # type: ignore[arg-type]
+        rows = as_floats("shift", shift, unit=result.unit or None)
+    else:
+        rows = per_bin("shift", shift, result, unit=result.unit or None)[None]
+    added = (Nuisance(name if len(rows) == 1 else f"{name} {k + 1}", name, group or name) for k in range(len(rows)))
+    draws = None
+    if result.draws is not None:
+        normal = np.random.default_rng(len(own)).normal(size=(*result.draws.shape[:2], len(rows)))
+        draws = DrawIntervals(result.draws + normal @ rows)
+    labels = result.labels._replace(nuisances=(*own, *added))
+    return Derivation(Step(Sparse.identity(size)), result.bins, labels, None, draws, rows)
+
+
+def with_shifts(linear: Linearisation, rows: Float[Array, "row bin"], first: int) -> Linearisation:
+    """With the `rows` as the slopes of further nuisances, which are numbered from `first` on."""
+    below = (0, len(rows))
+    names = ("same_sign_shifts", "unresolved_shifts", "shift_noise")
+    padded = jax.tree.map(lambda own: xp.pad(own, (below, (0, 0))), {name: getattr(linear, name) for name in names})
+    if (covariance := linear.nuisance_covariance) is not None:
+        covariance = add_diagonal(xp.pad(covariance, below), np.arange(first + len(rows)) >= first)
+    return linear._replace(
+        slopes=xp.concatenate([np.zeros((first, rows.shape[1])) if linear.slopes is None else linear.slopes, rows]),
+        nuisance_covariance=covariance,
+        scatter=None if linear.scatter is None else linear.scatter + rows.T @ rows,
+        **padded,
+    )
 
 
 def density(result: Estimate) -> Derivation:
