@@ -16,6 +16,7 @@ from jaxunfold._core import (
     Int,
     Sparse,
     add_at,
+    aligned,
     is_traced,
     replace,
     xp,
@@ -53,7 +54,7 @@ class EventCollector:
     def fill(self, sample: EventSample) -> None:
         """Adds events that are in memory."""
         if len(self.true_bins.species) == len(self.reco_bins.species) == 1:
-            sample = sample.aligned()
+            sample = EventSample(*aligned(**sample._asdict()))
         true, reco, detected = sample.columns(self.true_bins, self.reco_bins)
         events = (true, reco, detected, *sample.checked_weights(true, detected))
         step = max(len(detected), 1) if is_traced(events, self.true_bins, self.reco_bins) else CHUNK

@@ -3,24 +3,54 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Self, TypeAlias
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeAlias
 
-from jaxunfold._core import ArrayLike, InputError, replace
+import numpy as np
+
+from jaxunfold._core import ArrayLike, InputError, aligned, replace
 from jaxunfold.detector.binning import Binning, BinsLike, Boxes, as_binning
+from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.columns import Events, column_names
 from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY
 from jaxunfold.detector.response import Response
-from jaxunfold.detector.sample import FIELDS, EventSample, Field, lengths
+from jaxunfold.detector.sample import EventSample, lengths
 
 # Bins, or the edges of each axis by the name of its column.
 NamedBins: TypeAlias = BinsLike | Mapping[str, ArrayLike]
+Table: TypeAlias = Mapping[str, Events]
+# Events, or how to get them from a table: by the name of a column, or by a function.
+Field: TypeAlias = Events | Callable[[Table], Events] | Mapping[str, "Field"]
+FIELDS = EventSample._fields
+
+
+@dataclasses.dataclass(eq=False)
+class Chunk:
+    """Some events: their part of a source's `table`, and their `rows` among all."""
+
+    table: Table
+    rows: slice
+
+    def read(self, field: Any) -> Any:
+        """The values of a `Field` for these events."""
+        if field is None or field is True:
+            return field
+        if isinstance(field, str):
+            if field not in (names := column_names(self.table) or ()):
+                raise InputError(f"the source has no column {field!r}, only {list(names)[:20]}")
+            return self.table[field]
+        if isinstance(field, Mapping):
+            return {name: self.read(column) for name, column in field.items()}
+        if isinstance(field, tuple) and np.iterable(field[0]):
+            return tuple(map(self.read, field))
+        return field(self.table) if callable(field) else getattr(field, "iloc", field)[self.rows]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Simulation(EventSample):
+class Simulation:
     """Simulated events: what was true of each, and what was measured. Nothing is copied.
 
     Args:
@@ -49,15 +79,26 @@ class Simulation(EventSample):
         ```
     """
 
+    true: Field | None
+    reco: Field
+    weights: Field | None = None
+    detected: Field | None = None
+    _: dataclasses.KW_ONLY
+    fiducial: Field | None = None
+    reco_weights: Field | None = None
+    generated: GeneratedLike | None = None
+    # Events in memory have a source of their own, which gives one table without columns.
+    source: Callable[[], Iterable[Table]] = dataclasses.field(default_factory=lambda: functools.partial(list, [{}]))
+
     def __post_init__(self) -> None:
-        vars(self).update(vars(self.aligned()))
+        vars(self).update(zip(FIELDS, aligned(**{name: getattr(self, name) for name in FIELDS}), strict=True))
         if not callable(self.source):
             raise InputError("source must be a function that starts a new pass, such as lambda: iter_table(file)")
         found = {name: set(own) for name in FIELDS if (own := lengths(getattr(self, name)))}
         if len(set().union(*found.values())) > 1:
             raise InputError(f"all columns must hold the same events, but their lengths are {found}")
 
-    def replace(self, **fields: Field | GeneratedLike | None) -> Self:
+    def replace(self, **fields: Any) -> Self:
         """The same events with other weights, flags or columns. Named columns that are not given stay as they are."""
         if unknown := fields.keys() - {*FIELDS, "generated"}:
             raise InputError(f"replace takes {', '.join(FIELDS)} and generated, not {sorted(unknown)}")
@@ -67,7 +108,25 @@ class Simulation(EventSample):
                 if unknown := new.keys() - set(names):
                     raise InputError(f"{name} has no columns {sorted(unknown)} to replace, only {list(names)}")
                 fields[name] = {key: old[key] for key in names} | dict(new)
-        return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
+        return dataclasses.replace(self, **fields)
+
+    def chunks(self, rows: int = CHUNK) -> Iterator[Chunk]:
+        """One pass over the events. A chunk serves every simulation with the same `source`, and so the same events."""
+        start = 0
+        for table in self.source():
+            length = max(lengths(table) or lengths(self.reco), default=0)
+            for first in range(0, length, rows):
+                last = min(first + rows, length)
+                yield Chunk(Chunk({}, slice(first, last)).read(table), slice(start + first, start + last))
+            start += length
+        if not start:
+            raise InputError(
+                "there are no events. Names and functions of columns need a source, whose every call starts anew"
+            )
+
+    def at(self, chunk: Chunk) -> EventSample:
+        """The columns, weights and flags of one of the `chunks`."""
+        return EventSample(*(chunk.read(getattr(self, name)) for name in FIELDS))
 
     def response(
         self,

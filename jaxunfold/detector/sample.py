@@ -1,85 +1,29 @@
-"""The events of a `Simulation`, and the one way in which they are read and checked."""
+"""Events in memory, and the one way in which they are checked."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, Self, TypeAlias
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxunfold._core import Array, Bool, Float, InputError, aligned, is_traced, replace, warn, xp
+from jaxunfold._core import Array, Bool, Float, InputError, is_traced, warn, xp
 from jaxunfold.detector.binning import Binning
-from jaxunfold.detector.binning.lookup import CHUNK
-from jaxunfold.detector.columns import Columns, Events, as_column, as_mask, column_names
-from jaxunfold.detector.generated import GeneratedLike
+from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
 
-Table: TypeAlias = Mapping[str, Events]
-# Events, or how to get them from a table: by the name of a column, or by a function.
-Field: TypeAlias = Events | Callable[[Table], Events] | Mapping[str, "Field"]
-
-# The fields that say in which bins an event lies, and all that have a row for each event.
-PLACES = ("true", "reco", "detected", "fiducial")
-FIELDS = (*PLACES, "weights", "reco_weights")
-PLACEHOLDERS = (-99, *(sign * (10**digits - 1) for digits in range(3, 7) for sign in (-1, 1)))
-# A source of events in memory gives one table, without columns.
-_in_memory = functools.partial(functools.partial, list, [{}])
+PLACEHOLDERS = (-99, -999, -9999, -99999, -999999, 999, 9999, 99999, 999999)
 
 
-class Chunk(NamedTuple):
-    """Some events: their part of a source's `table`, and their `rows` among all."""
+class EventSample(NamedTuple):
+    """Some events of a `Simulation`, where the fields are described. `detected` may be True for all events."""
 
-    table: Table
-    rows: slice
-
-    def read(self, field: Field | None) -> Events:
-        """The values of a field for these events."""
-        if field is None or field is True:
-            return field  # type: ignore[return-value]
-        if isinstance(field, str):
-            if field not in (names := column_names(self.table) or ()):
-                raise InputError(f"the source has no column {field!r}, only {list(names)[:20]}")
-            return self.table[field]
-        if isinstance(field, Mapping):
-            return {name: self.read(column) for name, column in field.items()}
-        if isinstance(field, tuple) and np.iterable(field[0]):
-            return tuple(map(self.read, field))
-        return field(self.table) if callable(field) else getattr(field, "iloc", field)[self.rows]  # type: ignore[index]
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class EventSample:
-    """The fields of a `Simulation`, which are described there."""
-
-    true: Field | None
-    reco: Field
-    weights: Field | None = None
-    detected: Field | None = None
-    _: dataclasses.KW_ONLY
-    fiducial: Field | None = None
-    reco_weights: Field | None = None
-    generated: GeneratedLike | Mapping[str, GeneratedLike] | None = None
-    source: Callable[[], Iterable[Table]] = dataclasses.field(default_factory=_in_memory)
-
-    def chunks(self) -> Iterator[Chunk]:
-        """One pass over the events. Each chunk serves every sample that has the same `source`."""
-        start = 0
-        for table in self.source():
-            length = max(lengths(table) or lengths(self.reco))
-            for first in range(0, length, CHUNK):
-                last = min(first + CHUNK, length)
-                yield Chunk(Chunk({}, slice(first, last)).read(table), slice(start + first, start + last))  # type: ignore[arg-type]
-            start += length
-
-    def at(self, chunk: Chunk, fields: Iterable[str] = FIELDS) -> EventSample:
-        """The events of a chunk, in memory."""
-        return EventSample(**{name: chunk.read(getattr(self, name)) for name in fields})
-
-    def aligned(self) -> Self:
-        """With pandas objects in one order."""
-        fields = {name: getattr(self, name) for name in FIELDS}
-        return replace(self, **dict(zip(FIELDS, aligned(**fields), strict=True)))
+    true: Events | None
+    reco: Events
+    weights: Events | None = None
+    detected: Events | None = None
+    fiducial: Events | None = None
+    reco_weights: Events | None = None
 
     def columns(self, true_bins: Binning, reco_bins: Binning) -> tuple[Columns, Columns, Bool[Array, " event"]]:
         """The checked true and reco columns of events in memory, and which were detected.
@@ -137,7 +81,7 @@ def placeholder(column: Array, used: Array | None = None) -> int | None:
     for value in PLACEHOLDERS:
         if (column == value).any():
             own = column if used is None else column[used]
-            if 2 * np.count_nonzero(own == value) > np.count_nonzero(abs(own / value - 1) < 0.05):
+            if 2 * (own == value).sum() > (abs(own / value - 1) < 0.05).sum():
                 return value
     return None
 

@@ -79,7 +79,7 @@ def _true_shares(bins: Binning, true: Columns, width: ArrayLike | None) -> Float
     """In the true bins, the sides and the fakes. The last are left off where no event is known to lie there."""
     _check_size(len(true[0]), bins.size)
     fake = is_fake(true)
-    has_fakes = is_traced(fake) or fake.any()
+    has_fakes = is_traced(fake) or bool(fake.any())
     true = [xp.where(fake, 0.0, x) for x in true]
     if width is None:
         index = bins.locate_or_side(true)
