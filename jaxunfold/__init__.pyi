@@ -17,6 +17,7 @@ from .io.storage import load as load
 from .io.storage import save as save
 from .methods.classic.iterative_bayes import iterative_bayes as iterative_bayes
 from .methods.classic.wiener import wiener_svd as wiener_svd
+from .methods.events.unfold import unfold_events as unfold_events
 from .methods.fit import fit as fit
 from .methods.fit import fit_each as fit_each
 from .methods.sample.density import log_density as log_density
@@ -38,6 +39,7 @@ from .model.spectra.splines import Splines as Splines
 from .model.systematics.priors import Free as Free
 from .model.systematics.priors import Normal as Normal
 from .model.systematics.priors import Uniform as Uniform
+from .model.systematics.simulated import Variation as Variation
 from .model.systematics.systematic import Systematic as Systematic
 from .results.estimate import Estimate as Estimate
 from .results.fit import Fit as Fit

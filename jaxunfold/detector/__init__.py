@@ -17,12 +17,15 @@ from jaxunfold.detector.binning import (
 from jaxunfold.detector.binning.edges import range_label, scaled, unscaled
 from jaxunfold.detector.binning.merged import MergedGrid
 from jaxunfold.detector.binning.tree import TreeBinning
+from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.columns import Events, as_column
 from jaxunfold.detector.counts import Counts
-from jaxunfold.detector.events import NamedBins, ResponseBuilder, Simulation, named_bins
-from jaxunfold.detector.generated import GeneratedPowerLaw
+from jaxunfold.detector.events import Chunk, NamedBins, ResponseBuilder, Simulation, named_bins
+from jaxunfold.detector.generated import GeneratedLike, GeneratedPowerLaw
 from jaxunfold.detector.histograms import is_histogram
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one, as_matrix, combined, entries
 from jaxunfold.detector.measured import CountsLike, as_flat_counts, as_measured, as_rows, as_values
 from jaxunfold.detector.outside import FAKES
 from jaxunfold.detector.response import Response
+from jaxunfold.detector.sample import NO_TRUTH
+from jaxunfold.detector.variations import CellSums, Task, in_one_pass, one_hot, placed, weights_of

@@ -33,21 +33,24 @@ from jaxunfold.detector.origins import origins_of
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
 from jaxunfold.detector.sample import EventSample, is_fake
-from jaxunfold.detector.tally import DenseSums, SparseSums, Tally, Totals
+from jaxunfold.detector.tally import MAX_FINE_CELLS, DenseSums, SparseSums, Tally, Totals
 
 
 class EventCollector:
     """Tallies simulated events by their reco bin and their origin, in memory that the bins alone set."""
 
-    def __init__(self, true_bins: BinsLike, reco_bins: BinsLike):
+    def __init__(self, true_bins: BinsLike, reco_bins: BinsLike, *, fine: bool = True):
         self.true_bins = as_binning("true_bins", true_bins)
         self.reco_bins = as_binning("reco_bins", reco_bins)
-        self._origins = origins_of(self.true_bins, self.reco_bins.size)
         self._holdout = self.reco_bins.holdout if isinstance(self.reco_bins, TreeBinning) else None
+        # With so many reco bins, no true bin is split. A tree's events are reweighted by fine bin, so they must be.
+        self._origins = origins_of(self.true_bins, self.reco_bins.size if fine or self._holdout else MAX_FINE_CELLS + 1)
         # Row 0 takes the events that are lost; the columns repeat for each role in a tree's growth.
         roles = 1 if self._holdout is None else ROLES
         self.shape = shape = (self.reco_bins.size + 1, self._origins.size * roles)
         self._cells = DenseSums(shape) if shape[0] * shape[1] <= MAX_DENSE_CELLS else SparseSums(shape)
+        # The true bin of each column; past those, the sides and the fakes.
+        self.parents = np.tile(np.append(self._origins.parents, self.true_bins.size + self._origins.rows), roles)
         self._weighted = False
         self._may_have_fakes = False
 
@@ -100,11 +103,12 @@ class EventCollector:
         generated: GeneratedLike | None = None,
         outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
         fakes_uncertainty: ArrayLike = 0.0,
+        varied: Tally | None = None,
     ) -> ResponseParts:
-        """Of the response of the events so far; the arguments are those of `Response.from_events`."""
+        """Of the response of the events so far, or of a `varied` tally of its `cells`; see `Response.from_events`."""
         origins = self._origins
         size = self.true_bins.size
-        events, unthinned = self._events()
+        events, unthinned = self._events(varied or self._cells.tally())
         feed_in = FeedIn.around(self.true_bins, outside_uncertainty, fakes_uncertainty)
         feed_in = feed_in._replace(shells=origins.shells(_measured(events)))
         # Under a trace empty rows cannot be dropped, so that of the fakes is there only if it may be filled.
@@ -116,7 +120,12 @@ class EventCollector:
         totals = coarse.totals().first(size)
         given = None if generated is None else self._generated(generated, totals, unthinned)
         parts = normalise(
-            _measured(coarse), totals if given is None else given.totals, self.true_bins, self.reco_bins, feed_in
+            _measured(coarse),
+            totals if given is None else given.totals,
+            self.true_bins,
+            self.reco_bins,
+            feed_in,
+            quiet=bool(varied),
         )
         if origins.subdivision is None or is_traced(events, parts.matrix):
             return parts
@@ -127,9 +136,8 @@ class EventCollector:
         fine_events = _measured(fine_events.beside(coarse.columns(size, coarse.width)))
         return replace(parts, fine=normalise(fine_events, fine_totals, fine_bins, self.reco_bins, feed_in, quiet=True))
 
-    def _events(self) -> tuple[Tally, Totals | None]:
+    def _events(self, events: Tally) -> tuple[Tally, Totals | None]:
         """The tally without the events that grew a tree; if there is one, also the totals per fine bin with them."""
-        events = self._cells.tally()
         origins = np.arange(events.width) % self._origins.size
         squares = _measured(events).totals().squares
         if squares is not None and not is_traced(events) and not squares[origins < self._origins.fine.size].any():

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxunfold._core import Array, Bool, Float, InputError, is_traced, warn, xp
-from jaxunfold.detector.binning import Binning
+from jaxunfold.detector.binning import Binning, Numbered
 from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
 
+# The true bins of events that are only counted.
+NO_TRUTH = Numbered(1)
 PLACEHOLDERS = (-99, -999, -9999, -99999, -999999, 999, 9999, 99999, 999999)
 
 
@@ -28,7 +30,7 @@ class EventSample(NamedTuple):
     def columns(self, true_bins: Binning, reco_bins: Binning) -> tuple[Columns, Columns, Bool[Array, " event"]]:
         """The checked true and reco columns of events in memory, and which were detected.
 
-        A fake has a NaN among its true columns. Events without any truth lie in the true bin 0.
+        A fake has a NaN among its true columns.
         """
         length = sum(lengths(self.reco)) if len(reco_bins.species) > 1 else max(lengths(self.reco), default=0)
         detected, fiducial = (
@@ -38,8 +40,10 @@ class EventSample(NamedTuple):
         reco = reco_bins.columns("reco", self.reco, detected, nan=self.detected is None)
         for column in reco:
             detected = detected & ~xp.isnan(column) & ~_missing("reco", column, detected, "not detected")
-        if self.true is None:
+        if true_bins is NO_TRUTH:
             return [np.zeros(length)], reco, detected
+        if self.true is None:
+            raise InputError("these events have no truth, so they make no response. To vary a background, say of=")
         true = true_bins.columns("true", self.true, None if self.fiducial is None else fiducial, nan=True)
         if len(true[0]) != length:
             raise InputError(f"true and reco must hold the same events, but hold {len(true[0])} and {length}")
@@ -80,7 +84,7 @@ def placeholder(column: Array, used: Array | None = None) -> int | None:
         return None
     for value in PLACEHOLDERS:
         if (column == value).any():
-            own = column if used is None else column[used]
+            own = np.asarray(column if used is None else column[used], float)
             if 2 * (own == value).sum() > (abs(own / value - 1) < 0.05).sum():
                 return value
     return None

@@ -1,7 +1,7 @@
 """The statistical model and its parts. The functions here are pure and jitted; the classes are there to be extended."""
 
 from jaxunfold.model import shapes
-from jaxunfold.model.backgrounds import BackgroundLike, OffRegion
+from jaxunfold.model.backgrounds import UNNAMED, BackgroundLike, OffRegion
 from jaxunfold.model.experiment import Experiment, weighted
 from jaxunfold.model.likelihoods.base import Deviance, Likelihood, Misfit, Observed
 from jaxunfold.model.likelihoods.gaussian import Gaussian, GaussianMisfit, gaussian_nll
@@ -19,6 +19,7 @@ from jaxunfold.model.spectra.smooth import Quadrature
 from jaxunfold.model.systematics.effects import Change, Effect
 from jaxunfold.model.systematics.nuisances import FittedNuisances, Nuisance
 from jaxunfold.model.systematics.priors import Normal, Prior, Uniform
+from jaxunfold.model.systematics.simulated import SystematicsLike, Variation
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.model.systematics.weights import keep_positive, polynomial_weights
 

@@ -41,6 +41,7 @@ from jaxunfold.model.systematics.built_in import built_in_systematics
 from jaxunfold.model.systematics.effects import Change
 from jaxunfold.model.systematics.nuisances import Nuisances, add_changes
 from jaxunfold.model.systematics.priors import Prior
+from jaxunfold.model.systematics.simulated import SystematicsLike, as_systematics
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.model.systematics.weights import keep_positive
 
@@ -65,7 +66,7 @@ class Model(Displayed, Pytree):
         spectrum: `Bins()`, `Splines`, `ShapedSplines`, or a dict of splines with one for each species.
         likelihood: `Poisson()`, `Gaussian(covariance)`, or your own.
         background: expected counts per reco bin, an `OffRegion`, or a dict of these by name.
-        systematics: any number of `Systematic`.
+        systematics: any number of `Systematic` and `Variation`.
         hessian_free: solve by conjugate gradients; chosen from the size by default.
     """
 
@@ -90,7 +91,7 @@ class Model(Displayed, Pytree):
         spectrum: Spectrum | Mapping[str, SmoothSpectrum] = BINS,
         likelihood: Likelihood = POISSON,
         background: BackgroundLike | None = None,
-        systematics: Systematic | Sequence[Systematic] = (),
+        systematics: SystematicsLike = (),
         *,
         hessian_free: bool | None = None,
     ):
@@ -118,18 +119,18 @@ class Model(Displayed, Pytree):
         response: Response,
         likelihood: Likelihood,
         background: BackgroundLike | None,
-        systematics: Systematic | Sequence[Systematic],
+        systematics: SystematicsLike,
         cells: Callable[[], Array] | None,
     ) -> None:
         """All that leads from a spectrum to counts. `cells` gives the counts of any finer cells that are fitted.
 
         They hold the events from beyond the true range, which otherwise get nuisances.
         """
-        self.systematics = (systematics,) if isinstance(systematics, Systematic) else tuple(systematics)
         _require("response", response, Response, "a Response: wrap a matrix as Response(matrix)")
         _require("likelihood", likelihood, Likelihood, "Poisson() or Gaussian(covariance)")
+        self.systematics = as_systematics(systematics, response)
         for systematic in self.systematics:
-            _require("each of systematics", systematic, Systematic, "a Systematic")
+            _require("each of systematics", systematic, Systematic, "a Systematic or a Variation")
         likelihood.check(response.shape[0])
         if not is_traced(response.matrix) and not response.efficiency.any():
             raise InputError("the response's matrix is all zeros: it measures nothing")

@@ -14,7 +14,7 @@ from jaxunfold.results.intervals import (
     Intervals,
     sigmas,
 )
-from jaxunfold.results.joining import Joined, stack
+from jaxunfold.results.joining import NUISANCE_FITS, Joined, stack
 from jaxunfold.results.laplace import SINGULAR_INFLATION
 from jaxunfold.results.limits import Minima, bounded_interval
 from jaxunfold.results.linearisation import (
@@ -22,6 +22,7 @@ from jaxunfold.results.linearisation import (
     REGULARISATION,
     SIMULATION,
     STATISTICAL,
+    Covariances,
     Linearisation,
     noise_of,
     propagated,

@@ -241,10 +241,10 @@ _TABLE = [
     Kind("weight function", effects.WeightFunction, "function arguments takes_number=scalar", caches="reco"),
     Kind("background rate", effects.BackgroundRate, "uncertainty nominal of"),
     Kind("background factor", effects.BackgroundFactor, "uncertainty nominal of"),
-    Kind("varied response", variations.VariedResponse, "up down scale centre"),
+    Kind("varied response", variations.VariedResponse, "up down scale centre noise"),
     Kind("response shift", variations.ResponseShift, "odd even noise"),
-    Kind("varied backgrounds", variations.VariedBackgrounds, "up down scale centre"),
-    Kind("background deviation", variations.BackgroundDeviation, "deviations"),
+    Kind("varied backgrounds", variations.VariedBackgrounds, "up down scale centre noise"),
+    Kind("background deviation", variations.BackgroundDeviation, "deviations noise"),
     # Results
     Kind("estimate", Estimate, _ESTIMATE),
     Kind(

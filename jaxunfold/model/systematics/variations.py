@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,7 +133,12 @@ class BackgroundShift(_Shift):
 
 
 class _Varied(Effect):
-    """Variations as the user gave them. Only a model knows what they differ from, so they act once bound."""
+    """Variations as the user gave them. Only a model knows what they differ from, so they act once bound.
+
+    `noise` is that of the shift, where its events have told it. Otherwise it is judged from the samples' scatter.
+    """
+
+    noise: Float[Array, "part reco"] | None = eqx.field(kw_only=True, default=None)
 
     def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
         return Change()
@@ -156,7 +162,9 @@ class VariedResponse(_Varied):
             sides = [(1.0, dense(_with_feed_in(self.up, self.up)) - self.centre)]  # type: ignore[arg-type]
         odd = combined(*((sign * self.scale / len(sides), change) for sign, change in sides))
         even = combined(*((0.5, change) for _, change in sides)) if len(sides) == 2 else None
-        noise = _response_noise(context, [side for _, side in given if side is not None])
+        noise = self.noise
+        if noise is None:
+            noise = _response_noise(context, [side for _, side in given if side is not None])
         return ResponseShift(odd, even, noise=None if noise is None else noise * self.scale**2)
 
 
@@ -177,7 +185,9 @@ class VariedBackgrounds(_Varied):
         above, below = xp.where(has_up.T, above, -below * has_down.T), xp.where(has_down.T, below, -above * has_up.T)
         nominal = Sample.of(means.T, backgrounds.variances.T * (has_up | has_down), up.amounts)
         sides = [(side, given) for side, given, own in ((up, has_up, self.up), (down, has_down, self.down)) if own]
-        noise = _noise(nominal, sides) * self.scale**2 if _has_variances(self.up, self.down) else None
+        noise = self.noise
+        if noise is None and _has_variances(self.up, self.down):
+            noise = _noise(nominal, sides) * self.scale**2
         return BackgroundShift(
             self.scale * (above - below) / 2, (above + below) / 2 if len(sides) == 2 else None, noise=noise
         )

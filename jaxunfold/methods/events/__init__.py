@@ -1,0 +1,1 @@
+"""Several observables of the same events, as one result."""

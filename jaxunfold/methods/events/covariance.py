@@ -1,0 +1,87 @@
+"""The covariance between observables of the same events. docs/events.md gives the formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+
+from jaxunfold._core import Array, Float, compiled, dense, finite_part, ratio, replace, symmetric_power
+from jaxunfold.methods.events.inputs import BinnedEvents
+from jaxunfold.methods.unfold.design import Plan, designed
+from jaxunfold.methods.unfold.linear import Design, Unfolding
+from jaxunfold.methods.unfold.nuisances import Unexplained
+from jaxunfold.model import Experiment
+from jaxunfold.results import NUISANCE_FITS, SIMULATION, STATISTICAL, Covariances, stack
+
+# A nuisance whose error the counts lower by less than this follows them too little to matter.
+UNCONSTRAINED = 0.995
+# The correlations of a source have no direction with less than this share of the variance, but for rounding.
+LEAST_VARIANCE = 1e-10
+
+
+def cross_covariances(events: BinnedEvents, results: dict[str, Unfolding], plans: Sequence[Plan]) -> Covariances:
+    """By source, between the `results` of all observables."""
+    parts = list(results.values())
+    alone = stack(results, {})
+    own = alone.linearisation.sources
+
+    def from_events(gains: Sequence[Array]) -> list[Array]:
+        signal, *backgrounds = events.simulated
+        simulated = signal.covariance(*zip(*map(_by_simulation, parts, gains), strict=True))
+        measured = np.sum([each.covariance(gains) for each in events.measured], axis=0)
+        return [measured, sum((each.covariance(gains) for each in backgrounds), simulated)]
+
+    def matched(found: Array, *names: str) -> Array:
+        return _matched(found, finite_part(np.sum([own[name] for name in names], axis=0)), alone.bins.slices.values())
+
+    gains = [np.asarray(part.linearisation.gain) for part in parts]
+    names = (STATISTICAL, SIMULATION)
+    cross = dict(zip(names, map(matched, from_events(gains), names), strict=True))
+    more = list(map(_through_nuisances, parts, plans))
+    if any(map(np.any, more)):
+        whole = np.add(*from_events(list(map(np.add, gains, more))))
+        cross[NUISANCE_FITS] = matched(whole, *names, NUISANCE_FITS) - sum(cross.values())
+    return cross
+
+
+def _by_simulation(result: Unfolding, gain: Float[Array, "bin reco"]) -> tuple[Array, Array]:
+    """d values / d the simulated weights, in each reco bin and in each true bin, for a response of their ratios."""
+    response = result.model.response
+    assert response.simulated is not None
+    by_reco = -gain * ratio(response.signal(result.values), response.signal(response.simulated))
+    by_true = gain @ dense(response.folding.matrix) * ratio(result.values, response.simulated)
+    return by_reco, by_true * (response.generated_variance is not None)
+
+
+def _through_nuisances(result: Unfolding, plan: Plan) -> Float[Array, "bin reco"] | float:
+    """What the gain lacks, since the fitted nuisances follow the counts too."""
+    linear = result.linearisation
+    if min(result.constraints.values(), default=1) > UNCONSTRAINED:
+        return 0.0
+    free = result.model.sources.free
+    pull = np.asarray(_pull(plan, result.experiment, result.model.design))
+    return linear.slopes.T @ linear.nuisance_covariance[:, free] @ pull
+
+
+@compiled
+def _pull(plan: Plan, experiment: Experiment, design: Design) -> Float[Array, "free reco"]:
+    """d / d counts of the force with which they pull on the profiled nuisances."""
+    model, misfit, _ = experiment.prepared(plan.model)
+    fit = Unexplained.of(model, designed(plan._replace(model=model), misfit, design.held, design.held_root), misfit)
+    return -jax.jacfwd(lambda counts: replace(fit, excess=counts).gradient(design.held[model.sources.free]))(fit.excess)
+
+
+def _matched(found: Array, own: Array, spans: Iterable[slice]) -> Float[Array, "bin bin"]:
+    """T `found` T', where each observable's T takes its block to its `own`, so that the whole stays semidefinite.
+
+    The two differ a little, since a result takes its variances from the fitted counts, and not the observed ones.
+    """
+    stretch = np.zeros_like(found)
+    for span in spans:
+        errors, wanted = (np.sqrt(np.diagonal(each)[span]) for each in (found, own))
+        correlation = ratio(found[span, span], np.outer(errors, errors)) + np.diag(errors == 0)
+        root = symmetric_power(ratio(own[span, span], np.outer(wanted, wanted)), 0.5)
+        stretch[span, span] = ratio(wanted[:, None] * root @ symmetric_power(correlation, -0.5, LEAST_VARIANCE), errors)
+    return stretch @ found @ stretch.T

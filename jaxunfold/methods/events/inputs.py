@@ -1,0 +1,164 @@
+"""From events to the arguments of any method, for each observable, in one pass."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxunfold._core import InputError, replace
+from jaxunfold.detector import (
+    NO_TRUTH,
+    Binning,
+    CellSums,
+    Chunk,
+    Counts,
+    EventCollector,
+    Events,
+    NamedBins,
+    Response,
+    ResponseBuilder,
+    Simulation,
+    Task,
+    in_one_pass,
+    named_bins,
+)
+from jaxunfold.methods.events.pairs import Pairs
+from jaxunfold.methods.events.reco_bins import chosen_reco_bins
+from jaxunfold.model import UNNAMED, BackgroundLike, Model, Systematic, Variation
+
+Backgrounds: TypeAlias = Simulation | Mapping[str, Simulation | Mapping[str, BackgroundLike]] | None
+Source: TypeAlias = Systematic | Variation | Mapping[str, Systematic]
+
+
+class Inputs(NamedTuple):
+    """The first arguments of `unfold`."""
+
+    response: Response
+    counts: Counts
+    background: dict[str, BackgroundLike] | None
+    systematics: list[Systematic]
+
+
+class BinnedEvents:
+    """What `unfold_events` makes of its arguments, which are described there.
+
+    Attributes:
+        inputs: for each observable.
+        measured, simulated: the events that observables share, of the data, and of the signal and each background.
+    """
+
+    def __init__(
+        self,
+        simulation: Simulation,
+        measured: Events | Simulation | None,
+        observables: Mapping[str, NamedBins],
+        background: Backgrounds = None,
+        systematics: Source | Iterable[Source] = (),
+        reco_bins: Mapping[str, NamedBins] | None = None,
+    ):
+        if not isinstance(simulation, Simulation) or not isinstance(observables, Mapping) or not observables:
+            raise InputError('give a Simulation, the measured events, and bins by observable, such as {"pt": edges}')
+        given = reco_bins or {}
+        if not isinstance(given, Mapping) or given.keys() - observables.keys():
+            raise InputError(f"reco_bins must be a dict for some of the observables {list(observables)}")
+        true = {name: named_bins(f"observable {name!r}", bins, (name,)) for name, bins in observables.items()}
+        reco = chosen_reco_bins(simulation, {name: bins for name, bins in true.items() if name not in given})
+        reco |= {name: named_bins(f"reco_bins[{name!r}]", given[name], true[name].axis_labels) for name in given}
+        if not isinstance(background, Mapping):
+            background = {} if background is None else {UNNAMED: background}
+        if not isinstance(measured, Simulation | None):
+            measured = Simulation(None, measured, detected=True)
+        samples = {None: simulation} | {key: each for key, each in background.items() if isinstance(each, Simulation)}
+        listed = [systematics] if isinstance(systematics, Systematic | Variation | Mapping) else systematics
+        sources = [_assigned(each, samples) if isinstance(each, Variation) else each for each in listed]
+
+        sums = [_Observable(name, true[name], reco[name], samples, measured, sources) for name in true]
+        self.simulated = [Pairs([each.samples[key] for each in sums]) for key in samples]
+        self.measured = [Pairs(each.sums, expected=True) for each in self.simulated]
+        if measured:
+            self.measured = [Pairs([each.measured for each in sums if each.measured])]
+        # The tasks of one sample follow each other, so that its weights are computed once.
+        tasks = [task for own in zip(*(each.tasks for each in sums), strict=True) for task in own]
+        if len(sums) > 1:
+            tasks += [("events", each.sums[0].sample, each.add) for each in self.simulated + self.measured]
+        in_one_pass(tasks)
+        self.inputs = {each.name: each.inputs(background, sources) for each in sums}
+
+
+def _assigned(variation: Variation, samples: Mapping[str | None, Simulation]) -> Variation:
+    """With the name of the sample whose events it shares."""
+    first = variation.samples[0]
+    shared = [
+        key
+        for key, each in samples.items()
+        if each.source == first.source and (each.true is None) == (first.true is None)
+    ]
+    if variation.of or not shared:
+        return variation
+    if shared[1:]:
+        raise InputError(f"variation {variation.name!r} fits several samples: give backgrounds no truth, and say of=")
+    return dataclasses.replace(variation, of=shared[0])
+
+
+class _Observable:
+    """The sums of all samples in the bins of one observable. Among the `samples`, the signal has the name None."""
+
+    def __init__(
+        self,
+        name: str,
+        true: Binning,
+        reco: Binning,
+        samples: Mapping[str | None, Simulation],
+        measured: Simulation | None,
+        sources: Sequence[Source],
+    ):
+        self.name = name
+        self.signal = samples[None]
+        self.builder = ResponseBuilder(true, reco)
+        counter = EventCollector(NO_TRUTH, reco)
+        self.measured = CellSums(measured, counter) if measured else None
+        self.samples = {
+            key: CellSums(each, counter if key else EventCollector(true, reco, fine=False))
+            for key, each in samples.items()
+        }
+        self.tasks: list[Task] = [("simulation", self.signal, self._fill)]
+        self.tasks += [(key or "simulation", each.sample, each.add) for key, each in self.samples.items()]
+        self.tasks += [("measured", self.measured.sample, self.measured.add)] if self.measured else []
+        self.varied = {}
+        for each in sources:
+            if isinstance(each, Variation):
+                self.varied[each] = each.sums(true, reco, self.samples.get(each.of))
+                self.tasks += each.tasks(self.varied[each])
+
+    def _fill(self, chunk: Chunk) -> None:
+        self.builder.fill(self.signal.at(chunk))
+
+    def inputs(self, backgrounds: Mapping[str, object], sources: Sequence[Source]) -> Inputs:
+        def own(label: str, given: object) -> Any:
+            if not isinstance(given, Mapping) or self.name not in given:
+                raise InputError(f"{label} must be a dict by observable, and have {self.name!r}")
+            return given[self.name]
+
+        def systematic(source: Source) -> Systematic:
+            if isinstance(source, Variation):
+                return source.systematic(self.varied[source], generated)
+            return source if isinstance(source, Systematic) else own("what is no Systematic or Variation", source)
+
+        def generated(sample: Simulation) -> Any:
+            return own("generated", sample.generated) if isinstance(sample.generated, Mapping) else sample.generated
+
+        response = self.builder.response(generated(self.signal))
+        background = {
+            key: self.samples[key].counts()[0] if key in self.samples else own(f"{key!r}, being no Simulation,", each)
+            for key, each in backgrounds.items()
+        } or None
+        if self.measured is None:
+            counts = Counts(Model(response, background=background).fold(np.asarray(response.simulated)))
+        else:
+            (counts,) = self.measured.counts()
+            if np.array_equal(counts, counts.variances()):
+                counts = replace(counts, variance=None)
+        return Inputs(response, counts, background, list(map(systematic, sources)))

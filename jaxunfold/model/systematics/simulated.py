@@ -1,0 +1,121 @@
+"""Systematics that are given as varied simulations."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+import numpy as np
+
+from jaxunfold._core import InputError, replace
+from jaxunfold.detector import (
+    NO_TRUTH,
+    Binning,
+    CellSums,
+    EventCollector,
+    GeneratedLike,
+    Response,
+    Simulation,
+    Task,
+    in_one_pass,
+)
+from jaxunfold.model.systematics.priors import STANDARD, Prior
+from jaxunfold.model.systematics.systematic import Systematic
+
+# The odd and the even part of a variation, as sums of the nominal sample and one side or two.
+PARTS: dict[int, list[tuple[float, ...]]] = {1: [(-1, 1)], 2: [(0, 0.5, -0.5), (-1, 0.5, 0.5)]}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variation:
+    """A systematic uncertainty, from a simulation with other weights, other columns or other events.
+
+    It goes into `systematics=`, beside any `Systematic`. Those of one name are one parameter. What `Simulation.replace`
+    gives has the nominal events, so `unfold_events` knows how little noise its shift has.
+
+    Args:
+        up: the simulation at xi = 1. For universes, give a list of simulations, or one with weights [event, universe].
+        down: that at xi = -1; by default `up` is mirrored.
+        of: the name of the background that it varies. By default, the sample whose events it shares, or the signal.
+        prior: of xi; universes have none. It, `group` and `profiled` are as for `Systematic`.
+        about_mean: for universes, as in `Systematic.from_replicas`.
+
+    Example:
+        ```py
+        ju.Variation("b-tag", simulation.replace(reco_weights=up), simulation.replace(reco_weights=down), group="jets")
+        ju.Variation("jet scale", simulation.replace(reco={"pt": 1.01 * pt}))
+        ju.Variation("PDF", simulation.replace(weights=replicas))
+        ju.Variation("generator", other_simulation)
+        ```
+    """
+
+    name: str
+    up: Simulation | Sequence[Simulation]
+    down: Simulation | None = None
+    _: dataclasses.KW_ONLY
+    of: str | None = None
+    prior: Prior = STANDARD
+    group: str | None = None
+    profiled: bool = True
+    about_mean: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.samples or not all(isinstance(each, Simulation) for each in self.samples):
+            raise InputError(f"variation {self.name!r} takes Simulations, such as simulation.replace(weights=w)")
+
+    @property
+    def samples(self) -> list[Simulation]:
+        """The universes, or `up` and any `down`."""
+        return [*(self.up if isinstance(self.up, Sequence) else [self.up]), *filter(None, [self.down])]
+
+    def sums(self, true_bins: Binning, reco_bins: Binning, nominal: CellSums | None = None) -> list[CellSums]:
+        """Those of its `samples`, still empty."""
+        sums: list[CellSums] = []
+        if nominal and all(each.source == nominal.sample.source for each in self.samples):
+            for sample in self.samples:
+                sums.append(CellSums(sample, nominal.collector, [nominal, *sums * (sample is self.down)]))
+            return sums
+        # The noise of other events is judged from their scatter, which shows best on fine bins.
+        return [
+            CellSums(each, EventCollector(true_bins if self.of is None else NO_TRUTH, reco_bins))
+            for each in self.samples
+        ]
+
+    def systematic(self, sums: list[CellSums], generated: Callable[[Simulation], GeneratedLike | None]) -> Systematic:
+        """From its `sums`, once they are filled. `generated` gives a sample's totals in their true bins."""
+        is_signal = self.of is None
+        varied: list = [
+            one for each in sums for one in (each.responses(generated(each.sample)) if is_signal else each.counts())
+        ]
+        options: dict = {"group": self.group, "profiled": self.profiled}
+        if len(varied) > len(sums) or isinstance(self.up, Sequence):
+            if self.down:
+                raise InputError(f"variation {self.name!r} has universes, so it takes no down")
+            given = (varied, None) if is_signal else (None, {self.of: varied})
+            return Systematic.from_replicas(self.name, *given, about_mean=self.about_mean, **options)  # type: ignore[arg-type]
+        if is_signal:
+            found = Systematic.from_responses(self.name, *varied, prior=self.prior, **options)  # type: ignore[misc]
+        else:
+            sides: list = [{self.of: each} for each in varied]
+            found = Systematic.from_backgrounds(self.name, *sides, prior=self.prior, **options)  # type: ignore[misc]
+        if not sums[-1].partners:
+            return found
+        noise = np.array([sums[-1].variance(factors, is_signal) for factors in PARTS[len(sums)]])
+        return replace(found, effect=replace(found.effect, noise=noise))
+
+    def tasks(self, sums: Sequence[CellSums]) -> list[Task]:
+        return [(f"variation {self.name!r}", each.sample, each.add) for each in sums]
+
+
+SystematicsLike = Systematic | Variation | Sequence[Systematic | Variation]
+
+
+def as_systematics(given: SystematicsLike, response: Response) -> tuple[Systematic, ...]:
+    """With each `Variation` filled into the bins of a response, whose own events are not known."""
+    listed = [given] if isinstance(given, Systematic | Variation) else list(given)
+    sums = {each: each.sums(response.true_bins, response.reco_bins) for each in listed if isinstance(each, Variation)}
+    in_one_pass([task for each, own in sums.items() for task in each.tasks(own)])
+    return tuple(
+        each.systematic(sums[each], attrgetter("generated")) if isinstance(each, Variation) else each for each in listed
+    )
