@@ -15,7 +15,7 @@ import numpy as np
 from jaxunfold._core import Array, Float, InputError, Int, finite_part
 from jaxunfold.io import export
 from jaxunfold.io.files import FilePath, io_extra
-from jaxunfold.results import Derived, Estimate, Recipe, open_bins
+from jaxunfold.results import Derived, Estimate, Joined, Recipe, open_bins
 
 Word: TypeAlias = str | float
 Qualifiers: TypeAlias = Mapping[str, Word | tuple[Word, str]]
@@ -49,6 +49,7 @@ def to_hepdata(
     keywords: Mapping[str, Word | Iterable[Word]] | None = None,
     qualifiers: Mapping[str, Word | tuple[Word, str]] | None = None,
     matrices: bool = True,
+    joint: Estimate | None = None,
 ) -> Path:
     """Write a submission into `folder`: the values with signed errors by source, and all that `compare` uses.
 
@@ -69,6 +70,7 @@ def to_hepdata(
         keywords: one or several for any of "cmenergies", "observables", "phrases" and "reactions".
         qualifiers: of the values, by name: a word, a number, or a pair of that and its unit.
         matrices: False writes only the spectrum and the shifts.
+        joint: for a dict, the result of `unfold_events` or `join` from which its entries were selected.
     """
     results = export.parts(result)
     if matrices and max(len(each.values) for each in results.values()) > MAX_MATRIX_BINS:
@@ -79,7 +81,8 @@ def to_hepdata(
     given = dict.fromkeys([*results, ""], units) if isinstance(units, str) else units
     if unknown := set(given) - {*results, ""}:
         raise InputError(f"units names {unknown.pop()!r}, but the results are {list(results)}")
-    results |= {"": result} if isinstance(result, Estimate) else {}
+    if isinstance(result, Estimate):
+        results[""] = joint = result
     unit = {key: given.get(key) or each.unit for key, each in results.items()}
     spectra = {
         key: _spectrum(each, name or each.quantity, unit[key], description, qualifiers or {})
@@ -88,7 +91,7 @@ def to_hepdata(
     # The spectra come first, so that HEPData numbers them as `to_yoda` does.
     tables = itertools.chain(
         spectra.items(),
-        _cross_covariances(results, unit) if matrices else (),
+        _cross_covariances(results, unit, joint) if matrices else (),
         ((key, table) for key, each in results.items() for table in _tables(each, spectra[key], unit[key], matrices)),
     )
     folder = Path(folder).expanduser()
@@ -170,10 +173,14 @@ def _tables(result: Estimate, spectrum: Table, units: str, matrices: bool) -> It
     yield Table("Comparison", export.chi2_formula(result), spectrum.independent, columns)
 
 
-def _cross_covariances(results: Mapping[str, Estimate], units: Mapping[str, str]) -> Iterator[tuple[str, Table]]:
+def _cross_covariances(
+    results: Mapping[str, Estimate], units: Mapping[str, str], joint: Estimate | None
+) -> Iterator[tuple[str, Table]]:
     """J_a C J_b', for each two results that were derived from one with the covariance C."""
     for a, b in itertools.combinations([key for key, each in results.items() if key and not each.is_strict], 2):
-        for (origin, left), (other, right) in itertools.product(_lineage(results[a]), _lineage(results[b])):
+        for (origin, left), (other, right) in itertools.product(
+            _lineage(results[a], joint), _lineage(results[b], joint)
+        ):
             if origin is other and origin.covariance is not None:
                 matrix = left @ finite_part(origin.covariance) @ right.T
                 text = f"Covariance of the values of {a} with those of {b}."
@@ -182,13 +189,17 @@ def _cross_covariances(results: Mapping[str, Estimate], units: Mapping[str, str]
                 break
 
 
-def _lineage(result: Estimate) -> Iterator[tuple[Estimate, Float[Array, "bin earlier_bin"]]]:
+def _lineage(result: Estimate, joint: Estimate | None) -> Iterator[tuple[Estimate, Float[Array, "bin earlier_bin"]]]:
     """The result and each that it was derived from, with its derivative by that one's values."""
     jacobian: Array = np.eye(len(result.values))
     yield result, jacobian
     while isinstance(result, Derived):
         jacobian, result = result.step.pull(result.parent.values, jacobian), result.parent
         yield result, jacobian
+    if isinstance(joint, Joined):
+        for part, bins in zip(joint.parts, joint.bins.slices.values(), strict=True):
+            if part is result:
+                yield joint, jacobian @ np.eye(len(joint.values))[bins]
 
 
 def _spectrum(result: Estimate, name: str, units: str, description: str, given: Qualifiers) -> Table:

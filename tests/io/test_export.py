@@ -360,3 +360,13 @@ def test_the_error_table_is_in_percent(tmp_path):
     head, *rows = csv.reader((tmp_path / "errors.csv").read_text().splitlines())
     assert head[1] == "p/T [0, 2)" and [row[0][:3] for row in rows] == ["sta", "'=l", "tot"]
     np.testing.assert_allclose(np.array(rows)[:, 1:].astype(float).T, [[3, 4, 5]] * 6)
+
+
+def test_joined_results_keep_the_covariance_of_their_shared_nuisance(tmp_path):
+    a, b = (ju.Estimate(np.ones(2), np.eye(2), Numbered(2), "given").with_source("lumi", [k, 2 * k]) for k in (1, 3))
+    joined = ju.join({"a": a, "b": b})
+    joined.to_hepdata(tmp_path / "whole")
+    io.to_hepdata({"a": joined.select("a").scale(2), "b": joined.select("b")}, tmp_path / "dict", joint=joined)
+    for folder, factor in (("whole", 3), ("dict", 6)):
+        cross = columns(submission(tmp_path / folder, "covariance_of_a_and_b"))["covariance"]
+        np.testing.assert_allclose(cross, factor * np.array([1, 2, 2, 4]))
