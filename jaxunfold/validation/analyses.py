@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, UnfoldingWarning, as_numbers, in_bin_order, xp
 from jaxunfold.detector import Binning, Counts, CountsLike, Response
+from jaxunfold.methods.classic.direct import classic_model
 from jaxunfold.methods.classic.iterative_bayes import bayes_experiment, checked_prior, floats_per_run, iterative_bayes
 from jaxunfold.methods.classic.wiener import wiener_svd
 from jaxunfold.methods.fit import ROUNDS, fit, fit_experiment
@@ -216,7 +217,8 @@ class IterativeBayes(OnResponse):
         call = inspect.signature(iterative_bayes).bind(model.response, counts, **self.options)
         call.apply_defaults()
         iterations = call.arguments["iterations"]
-        shared = (model.bare, checked_prior(model, iterations, call.arguments["prior"]))
+        classic = classic_model(model.response, model.background, model.systematics)
+        shared = (classic.bare, checked_prior(model, iterations, call.arguments["prior"]))
         lanes = lanes_for(floats_per_run(model.response, iterations))
         experiments = Experiment.stacked(model, counts, off)
         return map_batched(

@@ -12,8 +12,15 @@ from jax import lax
 
 from jaxunfold._core import TINY, Array, Float, InputError, compiled, dense, is_traced, name_bins, outer, sandwich
 from jaxunfold.detector import CountsLike, Response, as_values
-from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
-from jaxunfold.model import BackgroundLike, Experiment, Model
+from jaxunfold.methods.classic.direct import (
+    Derivatives,
+    background_of,
+    classic_model,
+    direct_estimate,
+    folding_matrix,
+    labelled,
+)
+from jaxunfold.model import BackgroundLike, Experiment, Model, SystematicsLike
 from jaxunfold.results import Estimate
 
 # Long before this the method has become the unregularised fit.
@@ -28,6 +35,7 @@ def iterative_bayes(
     iterations: int = 4,
     background: BackgroundLike | None = None,
     prior: CountsLike | None = None,
+    systematics: SystematicsLike = (),
 ) -> Estimate:
     """Unfold by Bayesian updates, f <- f * A'(g / (A f + b)) / efficiency, for cross-checks.
 
@@ -39,8 +47,9 @@ def iterative_bayes(
         iterations: the number of updates.
         background: is added to the expected counts, not subtracted, so that no bin goes negative.
         prior: a spectrum of any normalisation: by default the simulated one, or else the same in each bin.
+        systematics: are propagated, and never fitted. Each shift is the gain times the nuisance's change of the counts.
     """
-    model = Model(response, background=background)
+    model = classic_model(response, background, systematics)
     start = checked_prior(model, iterations, prior)
     found = _compiled(iterations)((model.bare, start), Experiment.single(model, counts))
     return labelled(found, model, f"iterative Bayes, {iterations} iteration{'s' * (iterations != 1)}")

@@ -6,8 +6,15 @@ import numpy as np
 
 from jaxunfold._core import Array, ArrayLike, Float, InputError, as_floats, is_traced, weigh, xp
 from jaxunfold.detector import CountsLike, Response, as_values
-from jaxunfold.methods.classic.direct import Derivatives, background_of, direct_estimate, folding_matrix, labelled
-from jaxunfold.model import BackgroundLike, Gaussian, GaussianMisfit, Model
+from jaxunfold.methods.classic.direct import (
+    Derivatives,
+    background_of,
+    classic_model,
+    direct_estimate,
+    folding_matrix,
+    labelled,
+)
+from jaxunfold.model import BackgroundLike, Gaussian, GaussianMisfit, SystematicsLike
 from jaxunfold.results import Estimate
 
 # Added to the diagonal of the second difference, which is singular without it.
@@ -21,6 +28,7 @@ def wiener_svd(
     signal: CountsLike | None = None,
     order: int | ArrayLike = 2,
     background: BackgroundLike | None = None,
+    systematics: SystematicsLike = (),
 ) -> Estimate:
     """Unfold with the linear filter that has the least mean squared error if the truth is `signal`.
 
@@ -36,9 +44,10 @@ def wiener_svd(
         order: 0, 1 or 2, the differences of neighbouring bins in which the filter acts; or an invertible
             [true, true] matrix of your own.
         background: expected counts per reco bin, which are subtracted.
+        systematics: are propagated as in `iterative_bayes`. Unlike those in `covariance`, they do not shape the filter.
     """
     noise = Gaussian(covariance)
-    model = Model(response, likelihood=noise, background=background)
+    model = classic_model(response, background, systematics, noise)
     matrix = folding_matrix(model)
     measured = model.checked_counts(counts).counts
     offset = background_of(model)
