@@ -43,6 +43,7 @@ from jaxunfold.model.systematics.nuisances import Nuisances, add_changes
 from jaxunfold.model.systematics.priors import Prior
 from jaxunfold.model.systematics.simulated import SystematicsLike, as_systematics
 from jaxunfold.model.systematics.systematic import Systematic
+from jaxunfold.model.systematics.universes import with_principal_modes
 from jaxunfold.model.systematics.weights import keep_positive
 
 # Past either of these a Hessian takes seconds a step, and a binned fit forms none.
@@ -140,6 +141,7 @@ class Model(Displayed, Pytree):
         parts = as_backgrounds(background, response.reco_bins, likelihood.signed)
         self.background = parts[UNNAMED] if list(parts) == [UNNAMED] else parts or None
         self.backgrounds = Backgrounds.of(parts) if parts else None
+        self.systematics = with_principal_modes(self.systematics, response, self.backgrounds)
         built_in = built_in_systematics(response, cells is None)
         self.sources = Nuisances.of([*self.systematics, *built_in], response, self.backgrounds, cells)
 
@@ -246,6 +248,11 @@ class Model(Displayed, Pytree):
     def nuisance_names(self) -> tuple[str, ...]:
         """Those of the systematics, then the sides from which events migrate into the true range."""
         return tuple(label.name for label in self.sources.labels)
+
+    @property
+    def modes(self) -> dict[str, Float[Array, "mode universe"]] | None:
+        """By name, the `Systematic.modes` of those that have any."""
+        return {each.name: each.modes for each in self.systematics if each.modes is not None} or None
 
     @property
     def priors(self) -> tuple[Prior, ...]:

@@ -155,6 +155,7 @@ class Fit(Fitted):
             efficiency=model.efficiency,
             simulated=model.response.simulated,
             reco_bins=model.response.reco_bins,
+            modes=model.modes,
         )
         named = replace(
             self,

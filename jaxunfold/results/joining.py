@@ -25,6 +25,7 @@ from jaxunfold._core import (
     xp,
 )
 from jaxunfold.detector import Stacked
+from jaxunfold.model import Nuisance
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.intervals import ONE_SIGMA, Ends
 from jaxunfold.results.linearisation import BIN_WIDTH, REGULARISATION, Covariances, Linearisation
@@ -92,9 +93,10 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
     """
     parts = _checked(results)
     bins = Stacked({name: part.bins or len(part.values) for name, part in results.items()})
-    nuisances = {label.name: label for part in parts for label in part.labels.nuisances}
+    labelled, modes = _with_modes_apart(parts)
+    nuisances = {label.name: label for own in labelled for label in own}
     names = dict.fromkeys(name for part in parts for name in part.linearisation.sources)
-    own, fitted = zip(*(_completed(part, names, nuisances) for part in parts), strict=True)
+    own, fitted = zip(*(_completed(*pair, names, nuisances) for pair in zip(parts, labelled, strict=True)), strict=True)
     linear = Linearisation(
         {name: _blocks(each.sources[name] for each in own) for name in own[0].sources},
         **{name: xp.concatenate([getattr(each, name) for each in own], axis=-1) for name in SIDE_BY_SIDE},
@@ -102,6 +104,14 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
     )
     if not is_traced(linear) and not linear.sources[NUISANCE_FITS].any():
         del linear.sources[NUISANCE_FITS]
+    for source, rows in modes.items():
+        # With the modes of all parts as rows of M, their parameters have the covariance M M'. Its root mixes them.
+        left, sizes, right = np.linalg.svd(rows, full_matrices=False)
+        place = np.eye(len(nuisances))[:, [label.source == source for label in nuisances.values()]]
+        root = np.diag(1 - place.sum(axis=1)) + sandwich(place @ left, sizes)
+        slopes, unresolved = (root @ each for each in (linear.slopes, linear.unresolved_shifts))
+        linear = linear._replace(slopes=slopes, unresolved_shifts=unresolved, shift_noise=root**2 @ linear.shift_noise)
+        modes[source] = left @ right
 
     between = _blocks(np.ones((part.size,) * 2) for part in bins.species) == 0
     shared_bias = None
@@ -131,6 +141,7 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
         nuisances=best if nuisances else None,
         linearisation=linear,
         simulated=in_turn("record.simulated"),
+        modes=modes or None,
     )
     kinds = {(part.quantity, part.unit) for part in parts}
     quantity, unit = kinds.pop() if len(kinds) == 1 else (MIXED, "")
@@ -156,8 +167,25 @@ def _checked(results: Mapping[str, Estimate]) -> tuple[Estimate, ...]:
     return tuple(results.values())
 
 
+def _with_modes_apart(parts: Iterable[Estimate]) -> tuple[list[list[Nuisance]], dict[str, Array]]:
+    """Each part's nuisances, with the modes of universes numbered through; and these modes one below the other."""
+    modes: dict[str, list[Array]] = {source: [] for part in parts for source in part.record.modes or ()}
+    labelled = []
+    for part in parts:
+        own = {source: iter(rows) for source, rows in (part.record.modes or {}).items()}
+        labelled.append(labels := list(part.labels.nuisances))
+        for number, label in enumerate(labels):
+            if (rows := modes.get(label.source)) is not None:
+                if label.source in own:
+                    rows.append(next(own[label.source]))
+                if label.source not in own or len(rows[0]) != len(rows[-1]):
+                    raise InputError(f"the results have different numbers of universes of {label.source!r}")
+                labels[number] = label._replace(name=f"{label.source} mode {len(rows)}")
+    return labelled, {source: np.array(rows) for source, rows in modes.items()}
+
+
 def _completed(
-    part: Estimate, sources: Iterable[str], nuisances: Iterable[str]
+    part: Estimate, labels: list[Nuisance], sources: Iterable[str], nuisances: Iterable[str]
 ) -> tuple[Linearisation, Float[Array, "nuisance 4"]]:
     """A result's record with every field, source and nuisance; and its `FittedNuisances` as columns.
 
@@ -168,7 +196,7 @@ def _completed(
     fitted = part.record.nuisances
     size = len(part.values)
     zero = np.zeros((size, size))
-    numbers = {label.name: number for number, label in enumerate(part.labels.nuisances)}
+    numbers = {label.name: number for number, label in enumerate(labels)}
     index = np.array([numbers.get(name, -1) for name in nuisances], int)
 
     def placed(rows: Array | None, columns: int = size, missing: float = 0.0) -> Array:

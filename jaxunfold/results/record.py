@@ -56,6 +56,7 @@ class Record(NamedTuple):
     Attributes:
         efficiency: the response's own, at nominal nuisances and without fakes or events from outside the true range.
         simulated: the spectrum by which that is averaged over merged bins.
+        modes: what `join` needs of each source whose nuisances are the principal modes of many universes.
     """
 
     converged: Bool[Array, ...] | bool = True
@@ -68,3 +69,4 @@ class Record(NamedTuple):
     linearisation: Linearisation | None = None
     intervals: Intervals | None = None
     simulated: Float[Array, "... bin"] | None = None
+    modes: dict[str, Float[Array, "mode universe"]] | None = None

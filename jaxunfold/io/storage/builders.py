@@ -63,7 +63,8 @@ def model(response: Response, labels: tuple[Nuisance, ...], **arguments: Any) ->
         given = replace(response, outside=replace(outside, uncertainty=np.maximum(outside.uncertainty, least)))
     built = replace((LinearModel if "design" in arguments else Model)(given, **arguments), response=response)
     if built.nuisance_names != names:
-        # Earlier versions had no nuisances for open bins.
+        # Earlier versions had no nuisances for open bins, and kept every replica.
+        built = replace(built, systematics=tuple(arguments["systematics"]))
         own = [each for each in built_in_systematics(given, not built.is_linear) if each.name in names]
         built = replace(built, sources=Nuisances.of([*built.systematics, *own], given, built.backgrounds, None))
     if built.nuisance_names != names:

@@ -134,7 +134,7 @@ _ESTIMATE = """
     per_width=labels.per_width assume=labels.assume nuisances=labels.nuisances facts=labels.facts
     converged=record.converged unmeasured=record.unmeasured at_zero=record.at_zero efficiency=record.efficiency
     refolding=record.refolding reco_bins=record.reco_bins fitted_nuisances=record.nuisances intervals=record.intervals
-    linearisation=record.linearisation simulated=record.simulated
+    linearisation=record.linearisation simulated=record.simulated modes=record.modes
 """
 _FITTED = f"{_ESTIMATE} model {_EXPERIMENT} status objective"
 
@@ -229,7 +229,7 @@ _TABLE = [
     Kind(
         "systematic",
         Systematic,
-        "names priors effect group profiled source",
+        "names priors effect group profiled source modes",
         lambda names, priors, **rest: Systematic(names, priors, **rest),
     ),
     Kind("nuisance", Nuisance, "name source group"),
@@ -243,6 +243,7 @@ _TABLE = [
     Kind("background factor", effects.BackgroundFactor, "uncertainty nominal of"),
     Kind("varied response", variations.VariedResponse, "up down scale centre noise"),
     Kind("response shift", variations.ResponseShift, "odd even noise"),
+    Kind("background shift", variations.BackgroundShift, "odd even noise"),
     Kind("varied backgrounds", variations.VariedBackgrounds, "up down scale centre noise"),
     Kind("background deviation", variations.BackgroundDeviation, "deviations noise"),
     # Results

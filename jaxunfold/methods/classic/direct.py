@@ -11,6 +11,7 @@ from jaxunfold.detector import Response
 from jaxunfold.model import POISSON, BackgroundLike, Deviance, Likelihood, Model, Systematic, SystematicsLike
 from jaxunfold.model.systematics.nuisances import Nuisances
 from jaxunfold.model.systematics.simulated import as_systematics
+from jaxunfold.model.systematics.universes import with_principal_modes
 from jaxunfold.results import (
     SIMULATION,
     STATISTICAL,
@@ -61,7 +62,7 @@ def classic_model(
     given = as_systematics(systematics, response)
     if not all(isinstance(each, Systematic) for each in given):
         raise InputError("each of systematics must be a Systematic or a Variation")
-    own = [replace(each, profiled=False) for each in given]
+    own = [replace(each, profiled=False) for each in with_principal_modes(given, response, model.backgrounds)]
     sources = Nuisances.of(own, response, model.backgrounds, None)
     if np.isinf(sources.spread).any():
         raise InputError("this method fits no nuisance, so each needs a prior: give one, or use unfold")
@@ -158,7 +159,10 @@ def labelled(result: Estimate, model: Model, method: str) -> Estimate:
         facts=(("errors", "leave out the method's bias"),),
     )
     record = result.record._replace(
-        reco_bins=model.response.reco_bins, efficiency=model.efficiency, simulated=model.response.simulated
+        reco_bins=model.response.reco_bins,
+        efficiency=model.efficiency,
+        simulated=model.response.simulated,
+        modes=model.modes,
     )
     return with_unseen_flagged(replace(result, bins=model.bins, labels=labels, record=record), has_limits=False)
 

@@ -220,6 +220,7 @@ class Unfolding(Fitted):
             efficiency=model.design.folding.sum(axis=0) if model.design.efficiency is None else model.design.efficiency,
             simulated=None if model.response.simulated is None else model.design.simulated,
             reco_bins=model.response.reco_bins,
+            modes=model.modes,
         )
         labels = Labels(assume=model.assume, nuisances=model.sources.labels)
         named = replace(self, bins=model.bins, labels=labels, record=record, model=model, experiment=experiment)

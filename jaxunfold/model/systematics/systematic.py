@@ -59,6 +59,7 @@ class Systematic(Pytree):
         group: the name under which `breakdown(by="group")` adds it to others.
         profiled: False keeps it at its prior's centre and only propagates its uncertainty.
         source: the one name that all its parameters have in a breakdown.
+        modes: if its parameters are the principal modes of many replicas, the amplitude of each replica in each.
     """
 
     names: tuple[str, ...] = eqx.field(static=True)
@@ -67,6 +68,7 @@ class Systematic(Pytree):
     group: str | None = eqx.field(static=True)
     profiled: bool = eqx.field(static=True)
     source: str | None = eqx.field(static=True)
+    modes: Float[Array, "mode universe"] | None
 
     def __init__(
         self,
@@ -77,6 +79,7 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
         source: str | None = None,
+        modes: Float[Array, "mode universe"] | None = None,
     ):
         self.names = _names(name)
         self.priors = tuple(prior) if isinstance(prior, Sequence) else (prior,) * len(self.names)
@@ -84,6 +87,7 @@ class Systematic(Pytree):
         self.group = None if group is None else str(group)
         self.profiled = bool(profiled)
         self.source = source
+        self.modes = modes
         if len(self.priors) != len(self.names) or not all(isinstance(each, Prior) for each in self.priors):
             raise InputError(f"systematic {self.name!r} needs a Normal or Uniform prior for each parameter")
         if not profiled and any(np.isinf(each.spread) for each in self.priors):
@@ -317,7 +321,8 @@ class Systematic(Pytree):
         """From n equally likely universes or PDF replicas, whose covariance about the nominal model is the uncertainty.
 
         Each replica becomes a standard normal parameter, "name 1" and so on, that scales its distance from the nominal
-        model over sqrt(n - 1).
+        model over sqrt(n - 1). Of more than 100, a model takes the principal modes, "name mode 1" and so on, which have
+        the same covariance and are only as many as its rank.
 
         Args:
             backgrounds: by name, the same replicas of some backgrounds; or just those of one without a name.
