@@ -43,11 +43,10 @@ def in_one_pass(tasks: Sequence[Task]) -> None:
                 for label, _, add in own:
                     name = f"{label}, from event {chunk.rows.start} on"
                     add(chunk)
+                placed.cache_clear()
+                weights_of.cache_clear()
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
-        finally:
-            placed.cache_clear()
-            weights_of.cache_clear()
 
 
 def one_hot(rows: Int[Array, " event"], size: int, values: Array) -> csc_array:

@@ -41,7 +41,7 @@ def cross_covariances(events: BinnedEvents, results: dict[str, Unfolding], plans
     cross = dict(zip(names, map(matched, from_events(gains), names), strict=True))
     more = list(map(_through_nuisances, parts, plans))
     if any(map(np.any, more)):
-        whole = np.add(*from_events(list(map(np.add, gains, more))))
+        whole = np.sum(from_events(list(map(np.add, gains, more))), axis=0)
         cross[NUISANCE_FITS] = matched(whole, *names, NUISANCE_FITS) - sum(cross.values())
     return cross
 
