@@ -47,6 +47,7 @@ from .results.joining import join as join
 from .solver.batching import sharded as sharded
 from .validation.choose_bins import choose_bins as choose_bins
 from .validation.toys import toys as toys
+from .validation.validate import non_closure as non_closure
 from .validation.validate import validate as validate
 
 __version__: str

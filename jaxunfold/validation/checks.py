@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core import Array, Float, InputError, compiled, diagonal_of, name_bins, ratio
-from jaxunfold.detector import Counts, Response
+from jaxunfold.detector import Counts, Response, Simulation
 from jaxunfold.model import Experiment, Model
 from jaxunfold.results import LIMIT_LEVEL, Estimate, chi2_survival, chi_squared
 from jaxunfold.validation.analyses import Analysis
@@ -72,26 +72,35 @@ def coverage(truth: str, study: Study, feature: Feature | None) -> Check:
     return Check(name, status, finding)
 
 
-def closure(analysis: Analysis, model: Model, truth: Array, independent: Response | None) -> Check:
+def own_case(
+    name: str, analysis: Analysis, model: Model, truth: Array, other: Response | Simulation
+) -> tuple[Response, Case]:
+    """Another simulation's response, and its spectrum as that folds it, scaled to give as many counts as `truth`."""
+    response = model.response
+    other = other.response(response.true_bins, response.reco_bins) if isinstance(other, Simulation) else other
+    if not isinstance(other, Response) or other.shape != response.shape:
+        raise InputError(f"{name} must be a Simulation, or a Response of shape {response.shape}")
+    if other.simulated is None:
+        raise InputError(f"{name} must know its generated spectrum: build it from events, or give simulated")
+    generated = in_bins = other.simulated * signal(response, truth).sum() / signal(other, other.simulated).sum()
+    if analysis.bins is not None and analysis.bins is not response.true_bins:
+        in_bins = reported(refined(other, generated), finest(other).true_bins, analysis.bins)
+    return other, Case(generated, in_bins, signal(other, generated) + model.fold(0 * truth))
+
+
+def closure(analysis: Analysis, model: Model, truth: Array, independent: Response | Simulation | None) -> Check:
     """Unfold the reco spectrum of another simulation, scaled to the size of the data."""
     if independent is None:
         return Check("closure", "not run", "pass a response from other simulated events as independent")
-    if not isinstance(independent, Response) or independent.shape != model.response.shape:
-        raise InputError(f"independent must be a Response of shape {model.response.shape}")
-    if independent.simulated is None:
-        raise InputError("independent must know its generated spectrum: build it from events, or give simulated")
-    scale = signal(model.response, truth).sum() / signal(independent, independent.simulated).sum()
-    generated = scale * independent.simulated
-    counts: Array | Counts = signal(independent, generated) + model.fold(0 * truth)
+    independent, case = own_case("independent", analysis, model, truth, independent)
+    counts: Array | Counts = case.expected
     if independent.variance is not None and not model.likelihood.signed:
         # A simulation smaller than the data is noisier than they are.
-        counts = Counts(counts, np.maximum(counts, independent.variance @ generated**2))
+        counts = Counts(counts, np.maximum(counts, independent.variance @ case.truth**2))
     result = analysis.one(counts)
     if not result.converged:
         return Check("closure", "FAIL", "the fit of the independent simulation did not converge")
-    if analysis.bins is not None and analysis.bins is not model.response.true_bins:
-        generated = reported(refined(independent, generated), finest(independent).true_bins, analysis.bins)
-    pulls = ratio(np.abs(result.values - generated), result.errors)
+    pulls = ratio(np.abs(result.values - case.reported), result.errors)
     worst = int(pulls.argmax())
     chance = min(np.isfinite(result.errors).sum() * chi2_survival(pulls[worst] ** 2, 1), 1.0)
     finding = f"another simulation unfolds to within {pulls[worst]:.1f} errors of its truth (bin {worst})"

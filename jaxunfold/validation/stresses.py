@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,21 +40,23 @@ class Feature(NamedTuple):
     description: str
 
 
-def broad_stresses(response: Response, own: Mapping[str, Stress]) -> dict[str, Float[Array, " fine"]]:
-    """The factors of the nominal truth, the built-in shapes and the user's, by name."""
+def broad_stresses(response: Response) -> dict[str, Float[Array, " fine"]]:
+    """The factors of the nominal truth and of the built-in shapes, by name."""
     bins = finest(response).true_bins
     place, length = _places(Geometry.of(bins))
     factors = {"nominal": np.ones(bins.size)} | {name: shape(place, length) for name, shape in BROAD_SHAPES.items()}
     if response.fine is not None and (depths := _open_depths(response)).any():
         factors |= {"harder tail": np.exp(TAIL_CHANGE * depths), "softer tail": np.exp(-TAIL_CHANGE * depths)}
-    for name, stress in own.items():
-        label = f"stresses[{name!r}]"
-        if callable(stress):
-            centres = bins.midpoints.T if isinstance(bins, Boxes) else [np.arange(bins.size, dtype=float)]
-            factors[name] = as_floats(label, stress(*centres), (bins.size,), nonnegative=True)
-        else:
-            factors[name] = as_values(label, stress, response.true_bins, nonnegative=True)[parents(response)]
     return factors
+
+
+def own_factors(label: str, stress: Stress, response: Response) -> Float[Array, " fine"]:
+    """Of a user's function of the true values, or of a factor for each true bin."""
+    if not callable(stress):
+        return as_values(label, stress, response.true_bins, nonnegative=True)[parents(response)]
+    bins = finest(response).true_bins
+    centres = bins.midpoints.T if isinstance(bins, Boxes) else [np.arange(bins.size, dtype=float)]
+    return as_floats(label, stress(*centres), (bins.size,), nonnegative=True)
 
 
 def _open_depths(response: Response) -> Float[Array, " fine"]:

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from jaxunfold._core import Array, ArrayLike, Float, InputError, Scalar, as_floats, is_traced, ratio
-from jaxunfold.detector import CountsLike, Response, as_values
+from jaxunfold.detector import CountsLike, Response, Simulation, as_values
+from jaxunfold.methods.unfold.linear import LinearModel
 from jaxunfold.model import BackgroundLike, Experiment, Likelihood, Model, Systematic, weighted
-from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Estimate
+from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Estimate, Fitted, Joined, lacks_value
 from jaxunfold.validation import checks
 from jaxunfold.validation.analyses import Analysis, Method, as_analysis, quietly
 from jaxunfold.validation.draws import Samples
 from jaxunfold.validation.quality import quality
 from jaxunfold.validation.report import Validation
-from jaxunfold.validation.stresses import Feature, Stress, broad_stresses, narrow_features
+from jaxunfold.validation.stresses import Feature, Stress, broad_stresses, narrow_features, own_factors
 from jaxunfold.validation.toys import Case, run
 from jaxunfold.validation.truths import finest, folded_finely, refined, reported, signal
 
 # With fewer, a bin that covers as it should would fail by chance.
 LEAST_TOYS = 50
+# Bayesian updates that reweight a truth to the data. More would follow their noise.
+UPDATES = 4
+
+Alternative: TypeAlias = Stress | Simulation | Response
 
 
 def validate(
@@ -31,8 +37,8 @@ def validate(
     systematics: Systematic | Sequence[Systematic] = (),
     likelihood: Likelihood | None = None,
     truth: CountsLike | None = None,
-    independent: Response | None = None,
-    stresses: Mapping[str, Stress] | None = None,
+    independent: Response | Simulation | None = None,
+    stresses: Mapping[str, Alternative] | None = None,
     n: int = 300,
     seed: int = 0,
     using: Method | None = None,
@@ -48,9 +54,8 @@ def validate(
         counts: the data. They set the size and the weights of the toys, and are tested for their goodness of fit.
         truth: the spectrum of the nominal toys. By default the simulated one, scaled to the counts;
             failing that, the unfolded one.
-        independent: a response with the same bins, from other simulated events, for the closure test.
-        stresses: more reweightings of the truth by name: a factor for each true bin, or a function of
-            the true value (one argument for each axis).
+        independent: other simulated events, or their response with the same bins, for the closure test.
+        stresses: more truths by name, each as the `stress` of `non_closure`.
         n: toys for each truth; at least 50.
     """
     if not isinstance(method, Model | Response):
@@ -71,8 +76,10 @@ def validate(
     with quietly():
         result = None if counts is None else analysis.one(counts)
         spectrum = refined(response, _nominal_truth(analysis, model, counts, result, truth))
-        broad = broad_stresses(response, stresses or {})
+        broad = broad_stresses(response)
         cases = {name: _case(analysis, model, spectrum * factors) for name, factors in broad.items()}
+        for name, stress in (stresses or {}).items():
+            cases[name] = _stressed(f"stresses[{name!r}]", analysis, model, spectrum, stress, counts)
         nominal = cases["nominal"]
         closure = checks.closure(analysis, model, nominal.truth, independent)
         tested = analysis.one(cases["bump"].expected) if result is None else result
@@ -97,6 +104,71 @@ def validate(
         *checks.separation(separation, response),
     ]
     return Validation(tuple(found), studies, separation, response, result)
+
+
+def non_closure(
+    method: Estimate | Model | Response,
+    stress: Alternative = "data",
+    counts: CountsLike | None = None,
+    *,
+    using: Method | None = None,
+    **options: object,
+) -> Float[Array, " bin"]:
+    """The bias if nature is another simulation: its counts, unfolded without noise, less its truth.
+
+    Args:
+        method: a result of `unfold`, `unfold_events` or `fit`; or a method with its `counts`, as for `validate`.
+        stress: a `Simulation` with other weights or events, or its `Response`, which is folded as its own events are;
+            "data", which reweights the true spectrum so that it folds to the counts; a factor for each true bin; or a
+            function of the true value, with one argument for each axis.
+
+    Example:
+        ```py
+        bias = ju.non_closure(result, simulation.replace(weights=weights * (1 + 0.2 * cosine)))
+        result = result.with_source("non-closure", bias)
+        ```
+    """
+    if isinstance(method, Joined):
+        return np.concatenate([non_closure(part, stress) for part in method.parts])
+    if isinstance(method, Fitted):
+        counts = method.experiment.measured
+        method = method.model
+    if isinstance(method, LinearModel):
+        # The prior must follow the other counts, as it did the data.
+        options = {
+            name: getattr(method, name) for name in ("background", "systematics", "bins", "assume", "likelihood")
+        }
+        method = method.response
+    if not isinstance(method, Model | Response) or is_traced(method, counts):
+        raise InputError("non_closure needs a Model, a Response, or a result of unfold or fit before any operation")
+    analysis = as_analysis(method, using, None, None, options)
+    model = analysis.model
+    assert model is not None
+    with quietly():
+        result = None if counts is None or model.response.simulated is not None else analysis.one(counts)
+        spectrum = refined(model.response, _nominal_truth(analysis, model, counts, result, None))
+        case = _stressed("stress", analysis, model, spectrum, stress, counts)
+        found = analysis.one(case.expected)
+    if not found.converged:
+        raise InputError("the counts of this stress could not be unfolded: the fit failed")
+    return np.where(lacks_value(found), 0.0, found.values - case.reported)
+
+
+def _stressed(
+    label: str, analysis: Analysis, model: Model, spectrum: Array, stress: Alternative, counts: CountsLike | None
+) -> Case:
+    if isinstance(stress, Simulation | Response):
+        return checks.own_case(label, analysis, model, folded_finely(model, spectrum)[0], stress)[1]
+    if not isinstance(stress, str):
+        return _case(analysis, model, spectrum * own_factors(label, stress, model.response))
+    if stress != "data" or counts is None:
+        raise InputError(f'{label} is {stress!r}, but the only word for a stress is "data", which needs the counts')
+    measured = np.maximum(model.checked_counts(counts).counts, 0.0)
+    fine = finest(model.response)
+    for _ in range(UPDATES):
+        excess = ratio(measured, folded_finely(model, spectrum)[1]) - 1
+        spectrum = spectrum * (1 + ratio(fine.matrix.T @ excess, fine.matrix.sum(axis=0)))
+    return _case(analysis, model, spectrum)
 
 
 def _case(analysis: Analysis, model: Model, spectrum: Float[Array, " fine"]) -> Case:

@@ -7,7 +7,7 @@ import pytest
 import jaxunfold as ju
 from jaxunfold._core.arrays import replace
 from jaxunfold.validation.quality import quality
-from jaxunfold.validation.stresses import broad_stresses
+from jaxunfold.validation.stresses import broad_stresses, own_factors
 from jaxunfold.validation.truths import folded_finely, refined
 
 EDGES = np.arange(5.0)
@@ -57,7 +57,9 @@ def test_closure_sees_a_simulation_that_differs():
 
 def test_stresses_change_the_shape_inside_wide_bins():
     response, steeper = simulate(0, events=2_000_000), simulate(1, slope=0.75, events=2_000_000)
-    stresses = broad_stresses(response, {"own": lambda x: np.exp(-x / 1.5), "flat": [2] * 4})
+    stresses = broad_stresses(response)
+    for name, stress in {"own": lambda x: np.exp(-x / 1.5), "flat": [2] * 4}.items():
+        stresses[name] = own_factors(name, stress, response)
     spectrum = refined(response, response.simulated)
     cases = {name: folded_finely(ju.Model(response), spectrum * factors) for name, factors in stresses.items()}
     truth, expected = cases["own"]
