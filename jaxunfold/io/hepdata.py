@@ -192,14 +192,15 @@ def _cross_covariances(
 def _lineage(result: Estimate, joint: Estimate | None) -> Iterator[tuple[Estimate, Float[Array, "bin earlier_bin"]]]:
     """The result and each that it was derived from, with its derivative by that one's values."""
     jacobian: Array = np.eye(len(result.values))
-    yield result, jacobian
-    while isinstance(result, Derived):
-        jacobian, result = result.step.pull(result.parent.values, jacobian), result.parent
-        yield result, jacobian
-    if isinstance(joint, Joined):
-        for part, bins in zip(joint.parts, joint.bins.slices.values(), strict=True):
-            if part is result:
+    members = list(zip(joint.parts, joint.bins.slices.values(), strict=True)) if isinstance(joint, Joined) else []
+    while True:
+        for part, bins in members:
+            if part is result and joint is not None:
                 yield joint, jacobian @ np.eye(len(joint.values))[bins]
+        yield result, jacobian
+        if not isinstance(result, Derived):
+            return
+        jacobian, result = result.step.pull(result.parent.values, jacobian), result.parent
 
 
 def _spectrum(result: Estimate, name: str, units: str, description: str, given: Qualifiers) -> Table:
