@@ -27,5 +27,5 @@ from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one, as_matrix, c
 from jaxunfold.detector.measured import CountsLike, as_flat_counts, as_measured, as_rows, as_values
 from jaxunfold.detector.outside import FAKES
 from jaxunfold.detector.response import Response
-from jaxunfold.detector.sample import NO_TRUTH
+from jaxunfold.detector.sample import NO_TRUTH, placeholder
 from jaxunfold.detector.variations import CellSums, Task, in_one_pass, one_hot, placed, weights_of

@@ -1,3 +1,4 @@
+from .events import EventFiles as EventFiles
 from .export import to_csv as to_csv
 from .export import to_error_table as to_error_table
 from .export import to_hist as to_hist

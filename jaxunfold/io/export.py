@@ -61,7 +61,7 @@ def parts(results: Results) -> dict[str, Estimate]:
             check_single(each)
         return {str(name): each for name, each in results.items()}
     check_single(results)
-    if results.bins is None or len(results.bins.species) == 1:
+    if results.bins is None or "" in results.bins.slices:
         return {"": results}
     found = {name: results.select(name) for name in results.bins.slices}
     for name, part, bins in zip(found, found.values(), results.bins.species, strict=True):

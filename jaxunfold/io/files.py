@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -83,7 +84,13 @@ def pick(wanted: str | int | None, names: Iterable[str], noun: str) -> str:
         raise InputError(f"more than one {noun} is called {wanted!r}")
     if len(names) > _MOST_LISTED:
         names.sort(key=lambda name: str(wanted).casefold() not in name.casefold())
-    raise InputError(f"it has no {noun} {wanted!r}, only {_listed(names)}")
+    raise InputError(f"it has no {noun} {wanted!r}{nearest(str(wanted), names)}")
+
+
+def nearest(wanted: str, names: Iterable[str]) -> str:
+    """The end of a complaint about a name: the choices, and the one that may be meant."""
+    close = difflib.get_close_matches(wanted, names := list(names), 1)
+    return f", only {_listed(names)}" + "".join(f"; did you mean {name!r}?" for name in close)
 
 
 def _plain(name: str) -> list[str]:

@@ -37,6 +37,16 @@ def open_object(address: Address, stack: contextlib.ExitStack, noun: str) -> upr
     return file[name + semicolon + cycle]
 
 
+def tree_names(address: Address) -> list[str]:
+    """Those of a ROOT file. Other files have none."""
+    if address.format != "root":
+        return []
+    import uproot
+
+    with uproot.open(address.path) as file:
+        return [name for name, kind in file.classnames(cycle=False).items() if re.match(_CLASSES["tree"], kind)]
+
+
 class Tree(Table):
     """A TTree or RNTuple. The leaves of a leaf list are the columns `branch.leaf`."""
 

@@ -80,22 +80,28 @@ def read_matrix(source: FilePath, **layout: Unpack[Layout]) -> Float[np.ndarray,
     return _read_array(locate(source), layout, "matrix")
 
 
-def _chunks(source: FilePath, columns: Names, rows: int, layout: Layout, whole: bool) -> Iterator[EventColumns]:
+@contextlib.contextmanager
+def open_table(source: FilePath, layout: Layout, whole: bool = False) -> Iterator[Table]:
+    """Complaints inside the block get the file's name."""
     address = locate(source)
     with reading(address, address.format), contextlib.ExitStack() as stack:
         if address.name and address.format in ("text", "parquet"):
             raise InputError("this format holds one table, so give the file without a name after it")
         match address.format:
             case "numpy":
-                table = numpy_table(address)
+                yield numpy_table(address)
             case "parquet":
-                table = ParquetTable(address.path, stack)
+                yield ParquetTable(address.path, stack)
             case "hdf5":
-                table = hdf5_table(address, stack)
+                yield hdf5_table(address, stack)
             case "root":
-                table = Tree(address, stack)
+                yield Tree(address, stack)
             case _:
-                table = TextTable(address.path, whole, **layout)
+                yield TextTable(address.path, whole, **layout)
+
+
+def _chunks(source: FilePath, columns: Names, rows: int, layout: Layout, whole: bool) -> Iterator[EventColumns]:
+    with open_table(source, layout, whole) as table:
         wanted = [columns] if isinstance(columns, str) else table.numeric() if columns is None else columns
         picked = {str(column): table.find(column) for column in wanted}
         for chunk in table.checked_chunks(list(dict.fromkeys(picked.values())), rows, whole):

@@ -1,0 +1,153 @@
+"""Event files as a `Simulation`, and their columns and trees as its variations."""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxunfold._core import InputError
+from jaxunfold.detector import Simulation, placeholder
+from jaxunfold.io.columns import EventColumns
+from jaxunfold.io.expressions import Expression
+from jaxunfold.io.files import FilePath, Layout, locate, nearest, reading
+from jaxunfold.io.root import tree_names
+from jaxunfold.io.tables import CHUNK_ROWS, iter_table, open_table
+from jaxunfold.model import Variation
+
+# Of all columns together, in one chunk: 64 MB.
+CHUNK_NUMBERS = 8_000_000
+
+
+@dataclasses.dataclass(eq=False)
+class EventFiles:
+    """Events in files of any length, described by formulas of their columns. They are read in chunks, when needed.
+
+    Args:
+        files: one or several, as `file` or `file:tree`. A file's name may have wildcards.
+        reco: the measured quantities by name, such as `{"pt": "jet_pt / 1000"}`.
+        true: likewise, for the signal. Backgrounds and measured events have none.
+        weight, reco_weight, selection, fiducial: a `Simulation`'s `weights`, `reco_weights`, `detected` and `fiducial`.
+        missing: the numbers that stand for no value, and become NaN. Any other placeholder such as -999 is refused,
+            unless this is empty.
+        layout: for text: `decimal`, `header` and `index`.
+
+    Example:
+        ```py
+        signal = ju.io.EventFiles("mc/*.root:nominal", {"pt": "pt"}, {"pt": "true_pt"}, "w", "w * sf", "pt > 20")
+        lepton = signal.variations("lepton", "sf_*_up", "sf_*_down", column="sf")
+        data = ju.io.EventFiles("data.root", {"pt": "pt"}, selection="pt > 20")
+        result = ju.unfold_events(signal.simulation, data.simulation, {"pt": edges}, systematics=lepton)
+        ```
+    """
+
+    files: FilePath | Sequence[FilePath]
+    reco: Mapping[str, str]
+    true: Mapping[str, str] | None = None
+    weight: str | None = None
+    reco_weight: str | None = None
+    selection: str | None = None
+    fiducial: str | None = None
+    missing: float | Sequence[float] | None = None
+    layout: Layout = dataclasses.field(default_factory=Layout)
+
+    def __post_init__(self) -> None:
+        found: list[str] = []
+        for source in map(
+            os.path.expanduser, [self.files] if isinstance(self.files, str | os.PathLike) else self.files
+        ):
+            path, *name = re.split(r"(?<=\.root|.\.hdf|\.hdf5|.\.npz|..\.h5)(?=:)", source, maxsplit=1, flags=re.I)
+            paths = [path] if os.path.exists(path) else sorted(glob.glob(path)) or [path]
+            found += [os.path.realpath(each) + "".join(name) for each in paths]
+        if not found or len(set(found)) < len(found):
+            raise InputError("files must name at least one file, and none twice")
+        self.sources = found
+        with open_table(found[0], self.layout) as table:
+            self.names = table.names
+        self.columns: set[str] = set()
+        fields = self._fields({})
+        self.simulation = Simulation(fields.pop("true", None), **fields, source=self._tables)
+
+    def variations(
+        self, name: str, up: str, down: str | None = None, *, column: str | None = None, **options: Any
+    ) -> list[Variation]:
+        """One for each match of a pattern, in the group `name`, and named after what its `*` stands for.
+
+        Args:
+            up: the pattern of the columns that take the place of `column` in every formula. Without `column`, that of
+                the ROOT trees that take the place of this one; each must hold the events that were not selected, too.
+            down: likewise; by default `up` is mirrored.
+            options: those of `Variation`.
+        """
+        ups = self._matches(up, column)
+        downs = self._matches(down, column) if down else dict.fromkeys(ups)
+        if lone := sorted(ups.keys() ^ downs.keys()):
+            raise InputError(f"of {up!r} and {down!r}, only one has a match for {lone[0]!r}")
+        options = {"group": name} | options
+        return [Variation(f"{name} {key}".strip(), ups[key], downs[key], **options) for key in ups]
+
+    def universes(self, name: str, pattern: str, *, column: str | None = None, **options: Any) -> Variation:
+        """One variation, in which each match is a universe. The arguments are as for `variations`."""
+        return Variation(name, list(self._matches(pattern, column).values()), **options)
+
+    def _matches(self, pattern: str, column: str | None) -> dict[str, Simulation]:
+        names = self.names if column else tree_names(locate(self.sources[0]))
+        matches = filter(None, map(re.compile("(.*)".join(map(re.escape, pattern.split("*", 1)))).fullmatch, names))
+        nominal = column or locate(self.sources[0]).name
+        if not (found := {"".join(each.groups()): each[0] for each in matches if each[0] != nominal}):
+            raise InputError(f"no {'column' if column else 'tree'} matches {pattern!r}{nearest(pattern, names)}")
+        if column is None:
+            files = {key: [f"{locate(each).path}:{tree}" for each in self.sources] for key, tree in found.items()}
+            return {key: dataclasses.replace(self, files=own).simulation for key, own in files.items()}
+        if column not in self.columns:
+            raise InputError(f"no formula uses the column {column!r}{nearest(column, sorted(self.columns))}")
+        return {key: self.simulation.replace(**self._fields({column: new})) for key, new in found.items()}
+
+    def _fields(self, renamed: dict[str, str]) -> dict[str, Any]:
+        """Those of the simulation; or only those that a `renamed` column changes, so that the others stay shared."""
+        fields: dict[str, Any] = {}
+        for field, formulas, condition in (
+            ("true", self.true, "fiducial"),
+            ("reco", self.reco, "selection"),
+            ("weights", {"weight": self.weight}, ""),
+            ("reco_weights", {"reco_weight": self.reco_weight}, ""),
+        ):
+            for key, text in (formulas or {}).items():
+                if text is None:
+                    continue
+                own = self._expression(f"{field} {key}" if condition else key, text, renamed)
+                if flags := getattr(self, condition, None):
+                    own.keep_where(self._expression(condition, flags, renamed))
+                if own.columns >= set(renamed.values()):
+                    fields[field] = fields.get(field, {}) | {key: own} if condition else own
+        return fields
+
+    def _expression(self, key: str, text: str, renamed: dict[str, str]) -> Expression:
+        with reading(key, "a formula"):
+            expression = Expression(text, renamed)
+            for column in expression.columns - set(self.names):
+                with open_table(self.sources[0], self.layout) as table:
+                    table.find(column)
+        self.columns |= expression.columns
+        return expression
+
+    def _tables(self) -> Iterator[EventColumns]:
+        rows = min(CHUNK_ROWS, 1 + CHUNK_NUMBERS // (1 + len(self.columns)))
+        # A file of single precision has rounded them.
+        given = np.ravel([] if self.missing is None else self.missing)
+        missing = np.append(given, given.astype(np.float32))
+        for source in self.sources:
+            for table in iter_table(source, sorted(self.columns), rows, **self.layout):
+                for name, column in table.items():
+                    table[name] = column = np.where(np.isin(column, missing), np.nan, column)
+                    if (self.missing is None or missing.size) and (value := placeholder(column[~np.isnan(column)])):
+                        raise InputError(
+                            f"{source}: column {name!r} holds {value}, which looks like a placeholder: "
+                            f"say missing = [{value}] if it stands for no value, or missing = [] if it is one"
+                        )
+                yield table
