@@ -18,6 +18,7 @@ nav:
       - flux-points.md
       - files.md
       - cli.md
+      - analysis.md
       - Migrating: migrating.md
   - How it works:
       - method.md

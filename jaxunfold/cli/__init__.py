@@ -25,13 +25,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
     if argv is None:
         _keep_compiled_code()
-    from jaxunfold.cli import commands
+    import matplotlib
 
+    from jaxunfold.cli import commands, run
+
+    matplotlib.use("Agg")
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *details, **more: _say("warning", message)
         try:
-            {"example": commands.example, "unfold": commands.unfold}[options.command](options)
+            {"example": commands.example, "unfold": commands.unfold, "run": run.run}[options.command](options)
         except (commands.FailedFit, InputError, ImportError, OSError) as error:
             _say("error", error)
             return FAILED_FIT if isinstance(error, commands.FailedFit) else BAD_INPUT

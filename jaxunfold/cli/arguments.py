@@ -56,7 +56,7 @@ def finite_number(text: str) -> float:
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxunfold", description="Unfold spectra that a detector has smeared.")
     parser.add_argument("--version", action="version", version=f"jaxunfold {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{example,unfold}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{example,unfold,run}")
 
     summary = "unfold simulated muon events, print a table and save a figure"
     example = commands.add_parser("example", help=summary, description=f"{summary.capitalize()}.")
@@ -66,6 +66,14 @@ def make_parser() -> argparse.ArgumentParser:
         "-o", "--output", metavar="FILE", action="append", help="also save the result: .npz, .csv or .root"
     )
     example.add_argument("--seed", type=int, metavar="N", help="of the events (0)")
+    example.add_argument("--analysis", metavar="FOLDER", help="instead, write a toy analysis for jaxunfold run")
+
+    summary = "unfold the observables of an analysis file, and write their tables, figures, checks and record"
+    run = commands.add_parser("run", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+    run.register("action", None, _Once)
+    run.add_argument("analysis", metavar="FILE", help="in TOML; jaxunfold example --analysis FOLDER writes one")
+    run.add_argument("--expected", action="store_true", help="unfold the simulation's counts, and never open the data")
+    run.add_argument("-o", "--output", metavar="FOLDER", help="in place of the file's; one that exists is kept")
 
     unfold = commands.add_parser(
         "unfold",

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import os
 from argparse import Namespace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jaxunfold as ju
 from jaxunfold._core import InputError, warn
 from jaxunfold.cli import bins
+from jaxunfold.cli.example import write_analysis
 from jaxunfold.cli.inputs import AUTO, Problem, read_problem
-from jaxunfold.cli.outputs import Outputs
+from jaxunfold.cli.outputs import FailedFit, Outputs
 from jaxunfold.validation.report import Validation
 
 # X-ray responses have true bins far narrower than their resolution, and so does any response with this many.
@@ -21,15 +23,17 @@ MOST_BINS = 1000
 _Result = TypeVar("_Result", bound=ju.Estimate)
 
 
-class FailedFit(Exception):
-    """The fit gave no result that can be used."""
-
-
 def example(options: Namespace) -> None:
     """Unfold simulated muons, print the spectrum and draw it against the truth."""
     seed = options.seed or 0
     if seed < 0:
         raise InputError(f"--seed must be zero or more, but is {seed}")
+    if options.analysis is not None:
+        if options.output or options.plot:
+            raise InputError("--analysis does not go with --output or --plot")
+        write_analysis(Path(options.analysis), seed)
+        print(f"Wrote a toy analysis. Now try: jaxunfold run {Path(options.analysis, 'analysis.toml')}")
+        return
     outputs = Outputs(options.output or [], options.plot or "example.png")
     muons = ju.datasets.muons(seed=seed)
     simulation = muons.simulation

@@ -25,7 +25,24 @@ _WRITERS: dict[str, Callable[[ju.Estimate, Path], None]] = {
     ".root": ju.io.to_root,
     **dict.fromkeys(FORMATS, lambda result, path: cast(FluxPoints, result).write(path)),
 }
-_FIGURES = (".png", ".pdf", ".svg")
+FIGURES = (".png", ".pdf", ".svg")
+
+
+class FailedFit(Exception):
+    """The fit gave no result that can be used."""
+
+
+def save_figure(ax: Axes, path: Path) -> None:
+    """In the format that the name ends in."""
+    import matplotlib.pyplot as plt
+
+    figure = cast("Figure", ax.figure)
+    try:
+        figure.savefig(path, dpi=150, bbox_inches="tight")
+    except ValueError as error:
+        raise InputError(f"a label cannot be drawn: {error}") from None
+    finally:
+        plt.close(figure)
 
 
 class Outputs:
@@ -47,7 +64,7 @@ class Outputs:
         self.page = page
         self.hepdata = hepdata
         self.paths = [*results, plot, *filter(None, [page])]
-        for path, endings in [*((result, tuple(_WRITERS)) for result in results), (plot, _FIGURES)]:
+        for path, endings in [*((result, tuple(_WRITERS)) for result in results), (plot, FIGURES)]:
             if _ending(path) not in endings:
                 raise InputError(f"cannot write {path}: its name must end in one of {', '.join(endings)}")
         targets = [check_target(path) for path in self.paths]
@@ -73,18 +90,10 @@ class Outputs:
 
     def write(self, result: ju.Estimate, draw: Callable[[], Axes], validation: Validation | None = None) -> None:
         """Write every file beside its target, and put them in place once all have succeeded."""
-        import matplotlib
-
-        matplotlib.use("Agg")
-        import matplotlib.pyplot as plt
-
         with contextlib.ExitStack() as drafts:
             for path in self.results:
                 _WRITERS[_ending(path)](result, drafts.enter_context(replacing(path)))
-            figure = cast("Figure", draw().figure)
-            drafts.callback(plt.close, figure)
-            draft = drafts.enter_context(replacing(self.plot))
-            figure.savefig(draft, format=_ending(self.plot)[1:], dpi=150, bbox_inches="tight")
+            save_figure(draw(), drafts.enter_context(replacing(self.plot)))
             if self.page and validation:
                 validation.save(drafts.enter_context(replacing(self.page)))
             if self.hepdata:

@@ -104,7 +104,8 @@ def spectrum(
     """The values with their intervals, arrows for 95% upper limits, and hatching over bins without a value.
 
     Species, and up to six slices of two dimensions, are series. More slices make a colour map or, with a truth, the
-    panels of `slices`; so do species whose axes differ. The first panel is then returned.
+    panels of `slices`; so do species whose axes differ, and any series with a dict of theories. The first panel is
+    then returned.
 
     Args:
         truth: an array or a histogram in the units of the values, or a dict of such theories by name. A new figure
@@ -128,6 +129,8 @@ def spectrum(
     is_many = len(runs) > max(MOST_SERIES, species)
     if is_many and truth is None and species == 1 and not isinstance(ax, np.ndarray):
         return _map(result, given_or_new(ax), runs, power, density)
+    # Lines of several theories for several series could not be told apart.
+    is_many |= isinstance(truth, Mapping) and len(runs) > 1 and ax is None
     if is_many or len({each.axis.label for each in runs}) > 1:
         if ax is None and len(runs) <= MOST_PANELS:
             ax, ratio_ax = _grid(len(runs), truth is not None)
@@ -176,8 +179,9 @@ def spectrum(
             axis.apply(below)
             panel.set_xlabel("")
             below.axhline(1, **GUIDE)
+            gap = " " if len(reference) < 7 else "\n"
             reach = 1.15 * np.clip(abs(np.nan_to_num(below.dataLim.intervaly) - 1).max(), 1e-6, 1.0)
-            below.set(ylim=(1 - reach, 1 + reach), ylabel=f"ratio to {literal(reference)}")
+            below.set(ylim=(1 - reach, 1 + reach), ylabel=f"ratio to{gap}{literal(reference)}")
         if len(axes) > 1:
             panel.set_title(group[0].name, fontsize="medium")
         has_names = len(panel.get_legend_handles_labels()[0]) > 1 or own_label
