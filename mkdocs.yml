@@ -14,6 +14,7 @@ nav:
       - systematics.md
       - results.md
       - validation.md
+      - recipes.md
       - flux-points.md
       - files.md
       - cli.md

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
@@ -28,7 +29,7 @@ from jaxunfold.detector import Stacked
 from jaxunfold.model import Nuisance
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.intervals import ONE_SIGMA, Ends
-from jaxunfold.results.linearisation import BIN_WIDTH, REGULARISATION, Covariances, Linearisation
+from jaxunfold.results.linearisation import BIN_WIDTH, REGULARISATION, SIMULATION, Covariances, Linearisation
 from jaxunfold.results.operations import MIXED, covariance_root
 from jaxunfold.results.record import FittedNuisances, Labels, Record
 
@@ -73,7 +74,7 @@ def join(results: Mapping[str, Estimate]) -> Joined:
     Results on equal bins also share the bias of their regularisation.
 
     Args:
-        results: by name, from any method and after any operation. Their simulations must be independent too.
+        results: by name, from any method and after any operation.
 
     Example:
         ```py
@@ -117,6 +118,8 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
     shared_bias = None
     if cross is None:
         cross = {name: between * _alike(linear.sources[name], bins) for name in BIASES if name in names}
+        if SIMULATION in names:
+            cross[SIMULATION] = _one_simulation(parts) * between * _alike(linear.sources[SIMULATION], bins)
         inner = (xp.diag(0 * part.values) if part.shared_bias is None else part.shared_bias for part in parts)
         shared_bias = sum(cross.values(), _blocks(inner))
     for name, part in cross.items():
@@ -241,6 +244,13 @@ def _alike(bias: Float[Array, "bin bin"], bins: Stacked) -> Float[Array, "bin bi
     root = covariance_root(bias)
     same = [[np.eye(a.size, b.size) * a.matches(b) for b in bins.species] for a in bins.species]
     return root.T @ np.block(same) @ root
+
+
+def _one_simulation(parts: Iterable[Estimate]) -> Array:
+    """Whether the simulated spectra of any two are in proportion, which other events never are."""
+    spectra = [part.record.simulated for part in parts if part.record.simulated is not None]
+    pairs = [(a / a.sum(), b / b.sum()) for a, b in itertools.combinations(spectra, 2) if a.shape == b.shape]
+    return xp.array([xp.allclose(*pair, rtol=1e-9, atol=0) for pair in pairs]).any()
 
 
 def _at_least(covariance: Float[Array, "bin bin"], shared: Float[Array, "bin bin"]) -> Float[Array, "bin bin"]:

@@ -50,7 +50,7 @@ from jaxunfold.detector import (
 )
 from jaxunfold.model import Nuisance
 from jaxunfold.results.intervals import LIMIT_LEVEL, DrawIntervals, Intervals, sigmas
-from jaxunfold.results.linearisation import STATISTICAL, Linearisation
+from jaxunfold.results.linearisation import SIMULATION, STATISTICAL, Linearisation
 from jaxunfold.results.record import FittedNuisances, Labels, Record
 from jaxunfold.results.steps import RANK_TOLERANCE, Step
 
@@ -360,6 +360,10 @@ def flux(
     factors = xp.where(blind, 0.0, efficiency / xp.where(blind, 1.0, areas * exposure))
     variance = xp.where(blind, np.inf, 0.0) if is_traced(blind) or blind.any() else None
     if relative_errors is not None:
+        if same_losses and result.covariance is not None and SIMULATION in result.linearisation.sources:
+            # An area in proportion to the efficiency is from the response's own events, whose errors are counted.
+            shares = ratio(efficiency, areas)
+            relative_errors = relative_errors * ~xp.isclose(shares, shares.max() * ~blind, atol=0).all()
         variance = xp.where(blind, np.inf, (result.values * factors * relative_errors) ** 2)
     differential = per_width or result.per_width
     unit = "m-2 s-1" + " sr-1" * (solid_angle is not None)

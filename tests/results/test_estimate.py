@@ -223,3 +223,16 @@ def test_a_derived_result_is_saved_whole(tmp_path):
 def test_bad_input_is_refused_by_name(operation, cause):
     with pytest.raises(ju.InputError, match=cause):
         operation(estimate())
+
+
+def test_the_errors_of_one_simulation_count_once_in_a_flux():
+    random = np.random.default_rng(0)
+    true, edges = random.uniform(0, 2, 4000), [0, 1, 2]
+    detected, other = random.random((2, 4000)) < 0.1 + 0.2 * true
+    result = ju.iterative_bayes(ju.Response.from_events(true, true, edges, edges, None, detected), [900, 2000])
+    same, second = (
+        result.flux(ju.effective_area(true, edges, 5.0, detected=each), 1.0, same_losses=True)
+        for each in (detected, other)
+    )
+    np.testing.assert_allclose(same.errors, result.flux(5.0, 1.0).errors)
+    assert (second.errors / second.values > 1.2 * same.errors / same.values).all()

@@ -117,3 +117,12 @@ def test_what_cannot_be_joined_or_combined_is_refused(years):
     for other in (first.rebin(EDGES[::2]), first.normalise()):
         with pytest.raises(ju.InputError, match="equal bins, of one quantity"):
             ju.join({"a": first, "b": other}).combine()
+
+
+def test_one_simulation_for_both_years_is_not_averaged_away():
+    def year(simulated):
+        return ju.iterative_bayes(ju.Response(MATRIX, simulated=simulated, variance=MATRIX / 1000), COUNTS)
+
+    first = year(TRUTH)
+    same, other = (ju.join({"a": first, "b": year(each)}) for each in (2 * TRUTH, TRUTH + 1))
+    assert np.allclose(same.covariance[:6, 6:], first.breakdown()["simulation"]) and not other.covariance[:6, 6:].any()
