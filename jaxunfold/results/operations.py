@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core import (
+    ROUNDING,
     TINY,
     Array,
     ArrayLike,
@@ -88,7 +89,7 @@ def with_unseen_flagged(result: Result, has_limits: bool) -> Result:
     efficiency = result.record.efficiency
     assert efficiency is not None
     faint = efficiency < FAINT * efficiency.max()
-    if not is_traced(faint) and not faint.any() and not np.any(result.record.unmeasured):
+    if not is_traced(faint, result.record.unmeasured) and not faint.any() and not np.any(result.record.unmeasured):
         return result
     z = sigmas(LIMIT_LEVEL)
     variance = 0 * values if result.covariance is None else diagonal(result.covariance)
@@ -162,7 +163,9 @@ def shared_bias(parent: Estimate, step: Step) -> tuple[Float[Array, "new new"], 
 def covariance_root(matrix: Float[Array, "bin bin"], like: Array | None = None) -> Float[Array, "row bin"]:
     """Shifts R with R' R = `matrix`, less its negative part: the symmetric root, in units of the errors of `like`."""
     errors = square_root(diagonal(finite_part(matrix if like is None else like)))
-    return symmetric_power(ratio(finite_part(matrix), errors[:, None] * errors), 0.5) * errors
+    # Equal eigenvalues have no derivatives.
+    apart = ROUNDING * np.arange(len(errors)) * is_traced(matrix)
+    return symmetric_power(add_diagonal(ratio(finite_part(matrix), errors[:, None] * errors), apart), 0.5) * errors
 
 
 def scale(result: Estimate, factor: ArrayLike, quantity: str | None) -> Derivation:

@@ -203,7 +203,8 @@ class OnResponse(Analysis):
             parts["likelihood"] = _bound_call(Gaussian, options["covariance"])
         self.model = _bound_call(Model, response, **parts)
         self.function = function
-        self.options = dict(options)
+        # The model's are filled from their events, and reduced to their modes, once for all toys.
+        self.options = {**options, **({"systematics": self.model.systematics} if "systematics" in options else {})}
         self.name = getattr(function, "__name__", type(function).__name__)
 
     def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -64,3 +65,11 @@ def test_toys_with_drawn_nuisances_cover():
     options = {"using": ju.iterative_bayes, "background": BACKGROUND, "systematics": SYSTEMATICS}
     study = ju.toys(ju.Response(MATRIX, simulated=TRUTH), TRUTH, 1000, nuisances=True, **options)
     assert np.allclose(study.pull_width, 1, atol=0.08) and np.abs(study.pull_mean).max() < 0.15
+
+
+def test_the_errors_have_derivatives_by_the_counts():
+    def error(counts):
+        return bayes(MATRIX, counts, systematics=SYSTEMATICS).errors[0]
+
+    wanted = slope(lambda x: error(COUNTS * (1 + x)))
+    assert np.isclose(jax.jit(lambda counts: jax.jvp(error, (counts,), (counts,))[1])(COUNTS), wanted)
