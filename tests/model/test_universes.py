@@ -22,11 +22,11 @@ def test_ten_thousand_universes_have_their_covariance_in_every_method(tmp_path):
     counts = MATRIX @ TRUTH + BACKGROUND
     model = ju.Model(RESPONSE, background=BACKGROUND, systematics=flux)
     assert model.nuisance_names == ("flux mode 1", "flux mode 2", "flux mode 3")
-    ju.fit(model, counts).save(tmp_path / "fit.npz")
+    ju.unfold(RESPONSE, counts, BACKGROUND, model.systematics).save(tmp_path / "result.npz")
     for result, tolerance in (
-        (ju.load(tmp_path / "fit.npz"), 1e-4),
+        (ju.fit(model, counts), 1e-4),
         (ju.iterative_bayes(RESPONSE, counts, 4, BACKGROUND, systematics=model.systematics), 1e-4),
-        (ju.unfold(RESPONSE, counts, BACKGROUND, model.systematics), 0.03),
+        (ju.load(tmp_path / "result.npz"), 0.03),
     ):
         rows = shifts(result, TRUTH)
         errors = np.linalg.norm(rows, axis=0)
