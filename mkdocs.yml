@@ -15,6 +15,7 @@ nav:
       - results.md
       - figures.md
       - validation.md
+      - recipes.md
       - flux-points.md
       - files.md
       - cli.md
