@@ -41,7 +41,7 @@ class Case(NamedTuple):
 
     Attributes:
         size: the simulated events over the data's.
-        background: its share of the data. It has peaks narrower than the resolution, so the counts measure its rate.
+        background: its share of the data. It alone reaches the sidebands of pt and y, so both fits measure its rate.
     """
 
     size: float
@@ -59,11 +59,10 @@ class Case(NamedTuple):
     def scale_factor(true, z):
         return 1 + 0.02 * z * (0.5 + true["y"] / 2)
 
-    def peaks(self, random, mean):
-        count = random.poisson(mean * self.background * self.events)
-        narrow = random.random(count) < 0.15
-        flat = smeared(random, true_events(random, count))
-        return flat | {name: np.where(narrow, at, flat[name]) for name, at in (("pt", 24.0), ("y", 1.1))}
+    def others(self, random, mean):
+        reco = smeared(random, true_events(random, random.poisson(mean * self.background * self.events)))
+        lots = random.random(len(reco["pt"]))
+        return reco | {name: np.where(lots < share, 300.0, reco[name]) for name, share in (("pt", 0.03), ("y", 0.02))}
 
     def __call__(self, random, bins=BINS):
         true = true_events(random, random.poisson(self.size * self.events))
@@ -72,19 +71,20 @@ class Case(NamedTuple):
         background, systematics, z = None, [], np.zeros(2)
         if self.background:
             z = random.standard_normal(2)
-            sample = self.peaks(random, self.size)
+            sample = self.others(random, self.size)
             background = ju.Simulation(None, sample, np.full(len(sample["pt"]), 1 / self.size))
             varied = simulation.replace(reco_weights=weights * self.scale_factor(true, 1.0))
             systematics = [ju.Variation("efficiency", varied), ju.Systematic.background("rate", 0.15)]
         true = true_events(random, random.poisson(self.events))
         seen = self.detected(random, true, z[0])
-        others = self.peaks(random, 1 + 0.15 * z[1])
+        others = self.others(random, 1 + 0.15 * z[1])
         measured = {name: np.append(column[seen], others[name]) for name, column in smeared(random, true).items()}
         if self.weighted:
             # Prescaled: one in three of the soft events is kept, with the weight 3.
             weights = np.where(measured["pt"] < 30, 3.0, 1.0)
             measured = ju.Simulation(None, measured, weights, random.random(len(weights)) < 1 / weights)
-        reco_bins = {name: RECO_BINS[name] for name in bins}
+        sideband = [250.0] if self.background else []
+        reco_bins = {name: np.r_[RECO_BINS[name][:-1], sideband, np.inf] for name in bins}
         return ju.unfold_events(simulation, measured, bins, background, systematics, reco_bins=reco_bins)
 
     def truth(self, bins=BINS):

@@ -1,9 +1,10 @@
 """Whole experiments from events: each toy draws every simulated sample, the nuisances and the data anew.
 
-python -m benchmarks.experiments [--toys 200] [--seed 100] [--sizes 0.1:10 1:3] [collider muons on_off]
+python -m benchmarks.experiments [--toys 200] [--seed 100] [--sizes 0.1:10 1:3] [collider collider_events muons on_off]
 
 A size is the number of simulated events over that of the data, and the number of reco bins for each true bin. The seed
-also sets the true spectrum's departure from the simulated one.
+also sets the true spectrum's departure from the simulated one. collider_events goes through `unfold_events`, which
+chooses the reco bins if their number is 0.
 """
 
 import argparse
@@ -21,7 +22,7 @@ SIZES = ["100:3", "10:1", "1:3", "0.1:10"]
 
 
 class Toy(NamedTuple):
-    """The arguments of `unfold`, and what nature was."""
+    """The arguments of `unfold`, or of the experiment's own `method`, and what nature was."""
 
     arguments: tuple
     truth: np.ndarray
@@ -143,6 +144,61 @@ class Collider:
         return Toy((response, counts, backgrounds, systematics), truth, z)
 
 
+class ColliderEvents(Collider):
+    """The same as events and variations. The control region is a last reco bin, where the reco bins are given."""
+
+    CONTROL = 1e6
+
+    def __init__(self, seed, size, per_bin):
+        super().__init__(seed, size, per_bin or 1)
+        self.reco_bins = {"pt": np.r_[self.reco_edges[:-1], self.CONTROL, np.inf]} if per_bin else None
+
+    def method(self, *arguments):
+        return ju.unfold_events(*arguments, reco_bins=self.reco_bins).select("pt")
+
+    def simulation(self, random, z):
+        """With a function that gives the reco values of its events at other parameters."""
+        true = self.simulated.draw(random, self.size * self.EVENTS / 0.35)
+        smeared = functools.partial(self.smeared, true, random.standard_normal(len(true)))
+        detected, fiducial = random.random(len(true)) < self.efficiency(true, true, z), random.random(len(true)) > 0.15
+        return ju.Simulation(true, smeared(z), self.signs(random, len(true)), detected, fiducial=fiducial), smeared
+
+    def others(self, random, name, size, factor=1.0, shape=0.0):
+        signal_region, control, slope = self.BACKGROUNDS[name]
+        reco = 30 + random.exponential(slope * (1 + 0.1 * shape), random.poisson(size * factor * signal_region))
+        reco = np.append(reco, np.full(random.poisson(size * factor * control * bool(self.reco_bins)), self.CONTROL))
+        return ju.Simulation(None, reco, np.full(len(reco), 1 / size))
+
+    def rates(self, reco):
+        return [0.01 * np.sin(0.2 * k * np.log(reco.clip(1, 400)) + 1) for k in range(len(self.RATES))]
+
+    def __call__(self, random):
+        names = (*self.SHIFTS, *self.WEIGHTS, *self.SAMPLES, *self.SHAPES, *self.RATES, "top rate", "multijet rate")
+        z = dict(zip(names, random.standard_normal(len(names)), strict=True))
+        nominal, smeared = self.simulation(random, {})
+        changes = [*(self.wave(k, nominal.reco) for k in range(len(self.WEIGHTS))), *self.rates(nominal.reco)]
+        systematics = [
+            ju.Variation(name, nominal.replace(reco_weights=nominal.weights * (1 + change)))
+            for name, change in zip(self.WEIGHTS + self.RATES, changes, strict=True)
+        ]
+        for name in self.SHIFTS:
+            systematics += [ju.Variation(name, *(nominal.replace(reco=smeared({name: side})) for side in (1, -1)))]
+        systematics += [ju.Variation(name, self.simulation(random, {name: 1})[0]) for name in self.SAMPLES]
+        backgrounds = {name: self.others(random, name, self.size) for name in self.BACKGROUNDS}
+        for name in self.BACKGROUNDS:
+            systematics += [ju.Variation(f"{name} shape", self.others(random, name, self.size, shape=1), of=name)]
+            systematics += [Systematic.background(f"{name} rate", 0.2, of=name)]
+
+        true = self.nature.draw(random, self.EVENTS / 0.35)
+        reco = self.smeared(true, random.standard_normal(len(true)), z)
+        factors = np.prod([1 + z[name] * rate for name, rate in zip(self.RATES, self.rates(reco), strict=True)], axis=0)
+        measured = [reco[random.random(len(true)) < self.efficiency(true, reco, z) * factors]]
+        for name in self.BACKGROUNDS:
+            measured += [self.others(random, name, 1, max(1 + 0.2 * z[f"{name} rate"], 0), z[f"{name} shape"]).reco]
+        truth = 0.85 * self.EVENTS / 0.35 * self.nature.shares(self.EDGES)
+        return Toy((nominal, np.concatenate(measured), {"pt": self.EDGES}, backgrounds, systematics), truth, z)
+
+
 class Muons:
     """The built-in muon detector, with tree bins on two proxies, and five parameters that vary event by event."""
 
@@ -217,7 +273,7 @@ class OnOff:
         return Toy((nominal, on, off, systematics), truth, {"scale": scale, "area": area})
 
 
-EXPERIMENTS = {"collider": Collider, "muons": Muons, "on_off": OnOff}
+EXPERIMENTS = {"collider": Collider, "collider_events": ColliderEvents, "muons": Muons, "on_off": OnOff}
 
 
 class Outcome(NamedTuple):
@@ -236,7 +292,7 @@ def measure(experiment, toys, seed, method=ju.unfold):
     for _ in range(toys):
         try:
             toy = experiment(random)
-            result = method(*toy.arguments)
+            result = getattr(experiment, "method", method)(*toy.arguments)
             if not result.converged:
                 raise ju.InputError(result.summary()["status"])
         except ju.InputError as error:

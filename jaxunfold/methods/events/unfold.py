@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 
 from jaxunfold._core import InputError
 from jaxunfold.detector import Events, NamedBins, Simulation
-from jaxunfold.methods.events.covariance import cross_covariances
+from jaxunfold.methods.events.covariance import joint_result
 from jaxunfold.methods.events.inputs import Backgrounds, BinnedEvents, Source
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder
-from jaxunfold.results import Joined, stack
+from jaxunfold.results import Joined
 
 
 def unfold_events(
@@ -56,6 +56,4 @@ def unfold_events(
     results: dict = {
         name: unfold(each.counts) for (name, each), unfold in zip(events.inputs.items(), unfolders, strict=True)
     }
-    return stack(
-        results, cross_covariances(events, results, [each.plan for each in unfolders]) if unfolders[1:] else {}
-    )
+    return joint_result(events, results, [each.plan for each in unfolders])
