@@ -10,6 +10,7 @@ nav:
   - Start: index.md
   - Unfolding:
       - choosing.md
+      - events.md
       - responses.md
       - systematics.md
       - results.md

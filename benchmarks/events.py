@@ -203,7 +203,7 @@ def speed(options):
     histograms, seconds = timed(with_boost, table, axes := [bh.axis.Variable(e) for e in (RECO_EDGES, EDGES)])
     row("boost-histogram, the same edges", seconds, "")
     last = histograms[-1].values(flow=True)[:, 1:-1]
-    np.testing.assert_allclose(found.systematics[-1].effect.up.matrix, last[1:-1] / last.sum(axis=0), atol=1e-12)
+    np.testing.assert_allclose(found.systematics[-1].effect[0].up.matrix, last[1:-1] / last.sum(axis=0), atol=1e-12)
     regular = [bh.axis.Regular(len(axis), 0, 150) for axis in axes]
     row("boost-histogram, as many equal bins", timed(with_boost, table, regular)[1], "")
     universes = np.empty((options.events, COLUMNS))

@@ -120,7 +120,7 @@ class Simulation:
                 yield Chunk(Chunk({}, slice(first, last)).read(table), slice(start + first, start + last))
             start += length
         if not start:
-            raise InputError("no events: names and functions of columns need a source that starts anew at each call")
+            raise InputError("there are no events. Names and functions of columns need a source, which starts anew")
 
     def at(self, chunk: Chunk) -> EventSample:
         """The columns, weights and flags of one of the `chunks`."""

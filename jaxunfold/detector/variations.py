@@ -99,7 +99,7 @@ class CellSums:
         collector = self.collector
         cells = placed(chunk, self.placing, collector)
         true, reco = weights_of(chunk, self.sample)
-        universes = {true.shape[1], reco.shape[1], 1}
+        universes = {1, true.shape[1], reco.shape[1]}
         if len(universes) > 2 or cells.shape[0] * max(universes) > MAX_DENSE_CELLS:
             raise InputError(
                 f"weights and reco_weights must have equally many universes, and at most {MAX_DENSE_CELLS:,} cells in "
@@ -109,7 +109,7 @@ class CellSums:
             refuse_placeholders("a weight", reco, cells.indices >= collector.shape[1])
         measured = cells @ reco
         sums = [measured if true is reco else cells @ true, measured, cells @ reco**2]
-        for partner in self.partners if len(universes) == 1 else ():
+        for partner in self.partners:
             other = weights_of(chunk, partner.sample)[1]
             if partner.placing is not self.placing:
                 other = np.where(
@@ -136,7 +136,7 @@ class CellSums:
         true, sums, squares = self.sums[:3].sum(axis=2).mT
         return list(map(Counts, sums[:, 1:], squares[:, 1:], true[:, 0]))
 
-    def variance(self, factors: Iterable[float], normalised: bool) -> Float[Array, " reco"]:
+    def variance(self, factors: Iterable[float], normalised: bool) -> Float[Array, "universe reco"]:
         """That of the partners' counts and these, added up with some factors.
 
         Args:
@@ -149,4 +149,4 @@ class CellSums:
             scale * (scale * each.sums[2] + 2 * sum(map(np.multiply, scales, each.sums[3:])))
             for scale, each in zip(scales, members, strict=True)
         ]
-        return np.sum(variance, axis=(0, 2, 3))[1:].clip(0)
+        return functools.reduce(np.add, variance).sum(axis=1)[1:].T.clip(0)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,6 +27,7 @@ from jaxunfold.detector import (
     in_one_pass,
     named_bins,
 )
+from jaxunfold.errors import UnfoldingWarning
 from jaxunfold.methods.events.pairs import Pairs
 from jaxunfold.methods.events.reco_bins import chosen_reco_bins
 from jaxunfold.model import UNNAMED, BackgroundLike, Model, Systematic, Variation
@@ -85,7 +88,22 @@ class BinnedEvents:
         if len(sums) > 1:
             tasks += [("events", each.sums[0].sample, each.add) for each in self.simulated + self.measured]
         in_one_pass(tasks)
-        self.inputs = {each.name: each.inputs(background, sources) for each in sums}
+        self.inputs = {}
+        for each in sums:
+            with about(each.name):
+                self.inputs[each.name] = each.inputs(background, sources)
+
+
+@contextlib.contextmanager
+def about(observable: str) -> Iterator[None]:
+    """Puts its name on errors and warnings."""
+    try:
+        with warnings.catch_warnings(record=True, action="always", category=UnfoldingWarning) as caught:
+            yield
+    except InputError as error:
+        raise InputError(f"observable {observable!r}: {error}") from None
+    for each in caught:
+        warnings.warn(f"observable {observable!r}: {each.message}", each.category, 4)
 
 
 def _assigned(variation: Variation, samples: Mapping[str | None, Simulation]) -> Variation:
@@ -142,6 +160,12 @@ class _Observable:
                 raise InputError(f"{label} must be a dict by observable, and have {self.name!r}")
             return given[self.name]
 
+        def counted(sums: CellSums) -> Counts:
+            counts, *more = sums.counts()
+            if more:
+                raise InputError("measured events and backgrounds have one weight each: universes go into a Variation")
+            return counts
+
         def systematic(source: Source) -> Systematic:
             if isinstance(source, Variation):
                 return source.systematic(self.varied[source], generated)
@@ -152,13 +176,13 @@ class _Observable:
 
         response = self.builder.response(generated(self.signal))
         background = {
-            key: self.samples[key].counts()[0] if key in self.samples else own(f"{key!r}, being no Simulation,", each)
+            key: counted(self.samples[key]) if key in self.samples else own(f"{key!r}, being no Simulation,", each)
             for key, each in backgrounds.items()
         } or None
         if self.measured is None:
             counts = Counts(Model(response, background=background).fold(np.asarray(response.simulated)))
         else:
-            (counts,) = self.measured.counts()
+            counts = counted(self.measured)
             if np.array_equal(counts, counts.variances()):
                 counts = replace(counts, variance=None)
         return Inputs(response, counts, background, list(map(systematic, sources)))

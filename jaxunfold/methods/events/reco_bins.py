@@ -9,8 +9,8 @@ import numpy as np
 from jaxunfold._core import Array, Float, InputError
 from jaxunfold.detector import Binning, Boxes, Grid, Simulation, subdivide
 
-# So many events show where a part of a true bin is measured, to a tenth of the resolution.
-ENOUGH_EVENTS = 200
+# So many events show where a part of a true bin is measured, to a twentieth of the resolution.
+ENOUGH_EVENTS = 500
 # The share of the events in an outermost part that are measured beyond the reco bins.
 LOST_SHARE = 0.02
 
@@ -54,15 +54,17 @@ class _Axis:
     def add(self, events: Float[np.ndarray, "2 event"]) -> None:
         for k in np.flatnonzero(self.counts < ENOUGH_EVENTS):
             inside = (events[0] >= self.edges[k]) & (events[0] <= self.edges[k + 1])
-            self.parts[k] = np.hstack([self.parts[k], events[:, inside]])
+            self.parts[k] = np.hstack([self.parts[k], events[:, inside]])[:, :ENOUGH_EVENTS]
 
     def reco_edges(self, name: str) -> Float[np.ndarray, " reco_edge"]:
         parts = [part for part in self.parts if part.size]
         if not parts:
             raise InputError(f"no detected event lies inside the bins of {name!r}: are they in the events' units?")
         places, offsets = np.transpose([(np.median(true), np.median(reco - true)) for true, reco in parts])
-        low, high = np.quantile(parts[0][1], LOST_SHARE), np.quantile(parts[-1][1], 1 - LOST_SHARE)
-        edges = np.sort([low, *(self.edges + np.interp(self.edges, places, offsets)), high])
-        # An edge stays if events lie above it, before the next.
-        filled = np.histogram(np.hstack(parts)[1], edges)[0] > 0
-        return np.unique(edges[np.r_[True, filled[1:], True]])
+        ends = np.quantile(parts[0][1], LOST_SHARE), np.quantile(parts[-1][1], 1 - LOST_SHARE)
+        edges = self.edges + np.interp(self.edges, places, offsets)
+        edges = np.sort([*edges, *np.compress(np.isfinite(edges[[0, -1]]), ends)])
+        # A bin that is all but empty beside its neighbours joins the one before it, or is dropped at an end.
+        counts = np.histogram(np.hstack(parts)[1], edges)[0]
+        (filled,) = np.nonzero(counts > LOST_SHARE * np.convolve(counts, np.ones(3))[1:-1])
+        return np.unique(edges[np.append(filled, filled[-1] + 1)])

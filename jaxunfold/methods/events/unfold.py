@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from jaxunfold._core import InputError
 from jaxunfold.detector import Events, NamedBins, Simulation
 from jaxunfold.methods.events.covariance import joint_result
-from jaxunfold.methods.events.inputs import Backgrounds, BinnedEvents, Source
+from jaxunfold.methods.events.inputs import Backgrounds, BinnedEvents, Source, about
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder
 from jaxunfold.results import Joined
 
@@ -50,10 +50,11 @@ def unfold_events(
     if assume in STRICT:
         raise InputError(f"strict bounds have no covariance to join: use unfold for assume={assume!r}")
     events = BinnedEvents(simulation, measured, observables, background, systematics, reco_bins)
-    unfolders = [
-        Unfolder(each.response, each.background, each.systematics, assume=assume) for each in events.inputs.values()
-    ]
-    results: dict = {
-        name: unfold(each.counts) for (name, each), unfold in zip(events.inputs.items(), unfolders, strict=True)
-    }
-    return joint_result(events, results, [each.plan for each in unfolders])
+    results: dict = {}
+    plans = []
+    for name, (response, counts, backgrounds, sources) in events.inputs.items():
+        with about(name):
+            unfolder = Unfolder(response, backgrounds, sources, assume=assume)
+            results[name] = unfolder(counts)
+        plans.append(unfolder.plan)
+    return joint_result(events, results, plans)

@@ -74,7 +74,7 @@ class Variation:
         sums: list[CellSums] = []
         if nominal and all(each.source == nominal.sample.source for each in self.samples):
             for sample in self.samples:
-                sums.append(CellSums(sample, nominal.collector, [nominal, *sums * (sample is self.down)]))
+                sums.append(CellSums(sample, nominal.collector, [nominal, *sums] if self.down else [nominal]))
             return sums
         # The noise of other events is judged from their scatter, which shows best on fine bins.
         return [
@@ -92,17 +92,20 @@ class Variation:
         if len(varied) > len(sums) or isinstance(self.up, Sequence):
             if self.down:
                 raise InputError(f"variation {self.name!r} has universes, so it takes no down")
-            given = (varied, None) if is_signal else (None, {self.of: varied})
-            return Systematic.from_replicas(self.name, *given, about_mean=self.about_mean, **options)  # type: ignore[arg-type]
-        if is_signal:
+            given: list = [varied] if is_signal else [None, {self.of: varied}]
+            found = Systematic.from_replicas(self.name, *given, about_mean=self.about_mean, **options)
+        elif is_signal:
             found = Systematic.from_responses(self.name, *varied, prior=self.prior, **options)  # type: ignore[misc]
         else:
-            sides: list = [{self.of: each} for each in varied]
-            found = Systematic.from_backgrounds(self.name, *sides, prior=self.prior, **options)  # type: ignore[misc]
+            given = [{self.of: each} for each in varied]
+            found = Systematic.from_backgrounds(self.name, *given, prior=self.prior, **options)  # type: ignore[misc]
         if not sums[-1].partners:
             return found
-        noise = np.array([sums[-1].variance(factors, is_signal) for factors in PARTS[len(sums)]])
-        return replace(found, effect=replace(found.effect, noise=noise))
+        # Each of them is [universe, part, reco].
+        parts = PARTS[2 if self.down else 1]
+        noise = [np.stack([each.variance(k, is_signal) for k in parts], 1) for each in sums[bool(self.down) :]]
+        effects = zip(found.effects, np.concatenate(noise), strict=True)
+        return replace(found, effect=tuple(replace(effect, noise=own) for (effect, _), own in effects))
 
     def tasks(self, sums: Sequence[CellSums]) -> list[Task]:
         return [(f"variation {self.name!r}", each.sample, each.add) for each in sums]

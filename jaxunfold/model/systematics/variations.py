@@ -187,7 +187,8 @@ class VariedBackgrounds(_Varied):
         sides = [(side, given) for side, given, own in ((up, has_up, self.up), (down, has_down, self.down)) if own]
         noise = self.noise
         if noise is None and _has_variances(self.up, self.down):
-            noise = _noise(nominal, sides) * self.scale**2
+            noise = _noise(nominal, sides)
+        noise = None if noise is None else noise * self.scale**2
         return BackgroundShift(
             self.scale * (above - below) / 2, (above + below) / 2 if len(sides) == 2 else None, noise=noise
         )
