@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 
 from jaxunfold._core import InputError
 from jaxunfold.detector import Events, NamedBins, Simulation
-from jaxunfold.methods.events.covariance import cross_covariances
-from jaxunfold.methods.events.inputs import Backgrounds, BinnedEvents, Source
+from jaxunfold.methods.events.covariance import joint_result
+from jaxunfold.methods.events.inputs import Backgrounds, BinnedEvents, Source, about
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder
-from jaxunfold.results import Joined, stack
+from jaxunfold.results import Joined
 
 
 def unfold_events(
@@ -50,12 +50,11 @@ def unfold_events(
     if assume in STRICT:
         raise InputError(f"strict bounds have no covariance to join: use unfold for assume={assume!r}")
     events = BinnedEvents(simulation, measured, observables, background, systematics, reco_bins)
-    unfolders = [
-        Unfolder(each.response, each.background, each.systematics, assume=assume) for each in events.inputs.values()
-    ]
-    results: dict = {
-        name: unfold(each.counts) for (name, each), unfold in zip(events.inputs.items(), unfolders, strict=True)
-    }
-    return stack(
-        results, cross_covariances(events, results, [each.plan for each in unfolders]) if unfolders[1:] else {}
-    )
+    results: dict = {}
+    plans = []
+    for name, (response, counts, backgrounds, sources) in events.inputs.items():
+        with about(name):
+            unfolder = Unfolder(response, backgrounds, sources, assume=assume)
+            results[name] = unfolder(counts)
+        plans.append(unfolder.plan)
+    return joint_result(events, results, plans)
