@@ -18,7 +18,8 @@ class ParquetTable(Table):
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         import pyarrow.parquet
 
-        self.file = stack.enter_context(pyarrow.parquet.ParquetFile(path))
+        # By default PyArrow keeps all that it has read of a file, and reads each group of rows whole.
+        self.file = stack.enter_context(pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**16))
         schema = self.file.schema_arrow
         self.names = schema.names
         self.length = self.file.metadata.num_rows
