@@ -10,13 +10,17 @@ nav:
   - Start: index.md
   - Unfolding:
       - choosing.md
+      - events.md
       - responses.md
       - systematics.md
       - results.md
+      - figures.md
       - validation.md
+      - recipes.md
       - flux-points.md
       - files.md
       - cli.md
+      - analysis.md
       - Migrating: migrating.md
   - How it works:
       - method.md

@@ -8,6 +8,7 @@ from .detector.binning.merged import MergedGrid as MergedGrid
 from .detector.binning.slices import Slices as Slices
 from .detector.binning.tree import TreeBinning as TreeBinning
 from .detector.counts import Counts as Counts
+from .detector.events import Simulation as Simulation
 from .detector.generated import GeneratedPowerLaw as GeneratedPowerLaw
 from .detector.response import Response as Response
 from .errors import InputError as InputError
@@ -16,6 +17,7 @@ from .io.storage import load as load
 from .io.storage import save as save
 from .methods.classic.iterative_bayes import iterative_bayes as iterative_bayes
 from .methods.classic.wiener import wiener_svd as wiener_svd
+from .methods.events.unfold import unfold_events as unfold_events
 from .methods.fit import fit as fit
 from .methods.fit import fit_each as fit_each
 from .methods.sample.density import log_density as log_density
@@ -37,12 +39,15 @@ from .model.spectra.splines import Splines as Splines
 from .model.systematics.priors import Free as Free
 from .model.systematics.priors import Normal as Normal
 from .model.systematics.priors import Uniform as Uniform
+from .model.systematics.simulated import Variation as Variation
 from .model.systematics.systematic import Systematic as Systematic
 from .results.estimate import Estimate as Estimate
 from .results.fit import Fit as Fit
+from .results.joining import join as join
 from .solver.batching import sharded as sharded
 from .validation.choose_bins import choose_bins as choose_bins
 from .validation.toys import toys as toys
+from .validation.validate import non_closure as non_closure
 from .validation.validate import validate as validate
 
 __version__: str

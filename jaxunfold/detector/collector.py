@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 
+import jax
 import numpy as np
 
 from jaxunfold._core import (
@@ -25,93 +25,74 @@ from jaxunfold.detector.binning import BinsLike, as_binning
 from jaxunfold.detector.binning.holdout import ROLES, role_factors
 from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.binning.tree import TreeBinning
-from jaxunfold.detector.columns import Columns, Events, as_column, as_mask
+from jaxunfold.detector.columns import Columns
 from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, assemble
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.origins import origins_of
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
-from jaxunfold.detector.tally import DenseSums, SparseSums, Tally, Totals
+from jaxunfold.detector.sample import EventSample, is_fake
+from jaxunfold.detector.tally import MAX_FINE_CELLS, DenseSums, SparseSums, Tally, Totals
 
 
 class EventCollector:
     """Tallies simulated events by their reco bin and their origin, in memory that the bins alone set."""
 
-    def __init__(self, true_bins: BinsLike, reco_bins: BinsLike):
+    def __init__(self, true_bins: BinsLike, reco_bins: BinsLike, *, fine: bool = True):
         self.true_bins = as_binning("true_bins", true_bins)
         self.reco_bins = as_binning("reco_bins", reco_bins)
-        self._origins = origins_of(self.true_bins, self.reco_bins.size)
         self._holdout = self.reco_bins.holdout if isinstance(self.reco_bins, TreeBinning) else None
+        # With so many reco bins, no true bin is split. A tree's events are reweighted by fine bin, so they must be.
+        self._origins = origins_of(self.true_bins, self.reco_bins.size if fine or self._holdout else MAX_FINE_CELLS + 1)
         # Row 0 takes the events that are lost; the columns repeat for each role in a tree's growth.
         roles = 1 if self._holdout is None else ROLES
-        shape = (self.reco_bins.size + 1, self._origins.size * roles)
+        self.shape = shape = (self.reco_bins.size + 1, self._origins.size * roles)
         self._cells = DenseSums(shape) if shape[0] * shape[1] <= MAX_DENSE_CELLS else SparseSums(shape)
+        # The true bin of each column; past those, the sides and the fakes.
+        self.parents = np.tile(np.append(self._origins.parents, self.true_bins.size + self._origins.rows), roles)
         self._weighted = False
         self._may_have_fakes = False
 
-    def add(
-        self,
-        true: Events,
-        reco: Events,
-        weights: ArrayLike | None = None,
-        detected: ArrayLike | None = None,
-        *,
-        reco_weights: ArrayLike | None = None,
-    ) -> None:
-        """Adds events; the arguments are those of `Response.from_events`."""
+    def fill(self, sample: EventSample) -> None:
+        """Adds events that are in memory."""
         if len(self.true_bins.species) == len(self.reco_bins.species) == 1:
-            true, reco, weights, detected, reco_weights = aligned(
-                true=true, reco=reco, weights=weights, detected=detected, reco_weights=reco_weights
-            )
-        x = self.true_bins.columns("true", true, nan=True)
-        length = len(x[0])
-        mask = None if detected is None else as_mask("detected", detected, length)
-        y = self.reco_bins.columns("reco", reco, mask)
-        if len(y[0]) != length:
-            raise InputError(f"true and reco must hold the same events, but hold {length} and {len(y[0])}")
-        at_reco = None if reco_weights is None else as_column("reco_weights", reco_weights, length, mask)
-        needed = None if at_reco is None else ~_is_fake(x)
-        at_true = None if weights is None else as_column("weights", weights, length, needed)
-        traced = is_traced(x, y, at_true, at_reco, mask, self.true_bins, self.reco_bins)
-        step = max(length, 1) if traced else CHUNK
-        for start in range(0, length, step):
-            part = slice(start, start + step)
-            self._add_chunk(
-                [column[part] for column in x],
-                [column[part] for column in y],
-                *(None if column is None else column[part] for column in (mask, at_true, at_reco)),
-            )
+            sample = EventSample(*aligned(**sample._asdict()))
+        true, reco, detected = sample.columns(self.true_bins, self.reco_bins)
+        events = (true, reco, detected, *sample.checked_weights(true, detected))
+        step = max(len(detected), 1) if is_traced(events, self.true_bins, self.reco_bins) else CHUNK
+        for start in range(0, len(detected), step):
+            self._add_chunk(*jax.tree.map(operator.itemgetter(slice(start, start + step)), events))
+
+    def cells(self, true: Columns, reco: Columns, detected: Bool[Array, " event"]) -> Int[Array, " event"]:
+        """The cell of each event in a tally of `shape`, row by row."""
+        origin = self._origin_of(true)
+        if self._holdout is not None:
+            origin = origin + self._origins.size * self._holdout.roles(reco, true[0]) * detected
+        return origin + (self.reco_bins.locate(reco) + 1) * detected * self.shape[1]
 
     def _add_chunk(
         self,
         true: Columns,
         reco: Columns,
-        detected: Bool[Array, " event"] | None,
+        detected: Bool[Array, " event"],
         weights: Float[Array, " event"] | None,
         reco_weights: Float[Array, " event"] | None,
     ) -> None:
         if weights is not None and not self._weighted:
             self._weighted = is_traced(weights) or bool((weights != 1).any())
-        origin = self._origin_of(true)
-        offsets = self.reco_bins.locate(reco)
-        offsets += 1
-        offsets *= self._cells.shape[1]
-        if self._holdout is not None:
-            offsets += self._origins.size * self._holdout.roles(reco, true[0])
-        if detected is not None:
-            offsets = offsets * detected
+        cells = self.cells(true, reco, detected)
         if reco_weights is None:
-            self._cells.add(origin + offsets, weights)
+            self._cells.add(cells, weights)
             return
         # An event is measured with its reco weight, and lost with the rest of its true weight.
-        measured = xp.where(offsets >= self._cells.shape[1], reco_weights, 0.0)
-        lost = xp.where(_is_fake(true), 0.0, (1.0 if weights is None else weights) - measured)
-        self._cells.add(origin + offsets, measured)
-        self._cells.add(origin + offsets % self._cells.shape[1], lost)
+        measured = xp.where(cells >= self.shape[1], reco_weights, 0.0)
+        lost = xp.where(is_fake(true), 0.0, (1.0 if weights is None else weights) - measured)
+        self._cells.add(cells, measured)
+        self._cells.add(cells % self.shape[1], lost)
 
     def _origin_of(self, true: Columns) -> Int[Array, " event"]:
-        fake = _is_fake(true)
+        fake = is_fake(true)
         if not is_traced(fake) and not fake.any():
             return self._origins.locate(true)
         self._may_have_fakes = True
@@ -122,11 +103,12 @@ class EventCollector:
         generated: GeneratedLike | None = None,
         outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
         fakes_uncertainty: ArrayLike = 0.0,
+        varied: Tally | None = None,
     ) -> ResponseParts:
-        """Of the response of the events so far; the arguments are those of `Response.from_events`."""
+        """Of the response of the events so far, or of a `varied` tally of its `cells`; see `Response.from_events`."""
         origins = self._origins
         size = self.true_bins.size
-        events, unthinned = self._events()
+        events, unthinned = self._events(varied or self._cells.tally())
         feed_in = FeedIn.around(self.true_bins, outside_uncertainty, fakes_uncertainty)
         feed_in = feed_in._replace(shells=origins.shells(_measured(events)))
         # Under a trace empty rows cannot be dropped, so that of the fakes is there only if it may be filled.
@@ -138,7 +120,12 @@ class EventCollector:
         totals = coarse.totals().first(size)
         given = None if generated is None else self._generated(generated, totals, unthinned)
         parts = normalise(
-            _measured(coarse), totals if given is None else given.totals, self.true_bins, self.reco_bins, feed_in
+            _measured(coarse),
+            totals if given is None else given.totals,
+            self.true_bins,
+            self.reco_bins,
+            feed_in,
+            quiet=bool(varied),
         )
         if origins.subdivision is None or is_traced(events, parts.matrix):
             return parts
@@ -149,9 +136,8 @@ class EventCollector:
         fine_events = _measured(fine_events.beside(coarse.columns(size, coarse.width)))
         return replace(parts, fine=normalise(fine_events, fine_totals, fine_bins, self.reco_bins, feed_in, quiet=True))
 
-    def _events(self) -> tuple[Tally, Totals | None]:
+    def _events(self, events: Tally) -> tuple[Tally, Totals | None]:
         """The tally without the events that grew a tree; if there is one, also the totals per fine bin with them."""
-        events = self._cells.tally()
         origins = np.arange(events.width) % self._origins.size
         squares = _measured(events).totals().squares
         if squares is not None and not is_traced(events) and not squares[origins < self._origins.fine.size].any():
@@ -172,10 +158,6 @@ class EventCollector:
         if squares is None or selected.squares is None or unthinned.squares is None:
             return generated
         return generated._replace(totals=Totals(sums, squares + selected.squares - unthinned.squares))
-
-
-def _is_fake(true: Columns) -> Bool[Array, " event"]:
-    return functools.reduce(operator.or_, map(xp.isnan, true))
 
 
 def _measured(events: Tally) -> Tally:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core import (
+    ROUNDING,
     TINY,
     Array,
     ArrayLike,
@@ -28,7 +29,10 @@ from jaxunfold._core import (
     ratio,
     refuse_fork,
     replace,
+    sandwich,
     split_unit,
+    square_root,
+    symmetric_power,
     to_host,
     xp,
 )
@@ -45,10 +49,11 @@ from jaxunfold.detector import (
     as_values,
     is_histogram,
 )
+from jaxunfold.model import Nuisance
 from jaxunfold.results.intervals import LIMIT_LEVEL, DrawIntervals, Intervals, sigmas
-from jaxunfold.results.linearisation import STATISTICAL
-from jaxunfold.results.record import Labels, Record
-from jaxunfold.results.steps import Step
+from jaxunfold.results.linearisation import SIMULATION, STATISTICAL, Linearisation
+from jaxunfold.results.record import FittedNuisances, Labels, Record
+from jaxunfold.results.steps import RANK_TOLERANCE, Step
 
 if TYPE_CHECKING:
     from jaxunfold.results.estimate import Estimate
@@ -57,18 +62,21 @@ if TYPE_CHECKING:
 LOSSLESS = 0.999
 # Only a bin with less than this share of the largest efficiency can be one that the detector hardly sees.
 FAINT = 0.01
+# The quantity of joined results that differ in theirs, or in its unit.
+MIXED = "values of several kinds"
 
 Result = TypeVar("Result", bound="Estimate")
 
 
 class Derivation(NamedTuple):
-    """A step, with the bins and labels of its outcome, and any variance or intervals of its own."""
+    """A step, with the bins and labels of its outcome, and any variance, intervals or shifts of its own."""
 
     step: Step
     bins: Binning | None
     labels: Labels
     area_variance: Float[Array, "... bin"] | None = None
     intervals: Intervals | None = None
+    source: Float[Array, "row bin"] | None = None
 
 
 def with_unseen_flagged(result: Result, has_limits: bool) -> Result:
@@ -81,7 +89,7 @@ def with_unseen_flagged(result: Result, has_limits: bool) -> Result:
     efficiency = result.record.efficiency
     assert efficiency is not None
     faint = efficiency < FAINT * efficiency.max()
-    if not is_traced(faint) and not faint.any() and not np.any(result.record.unmeasured):
+    if not is_traced(faint, result.record.unmeasured) and not faint.any() and not np.any(result.record.unmeasured):
         return result
     z = sigmas(LIMIT_LEVEL)
     variance = 0 * values if result.covariance is None else diagonal(result.covariance)
@@ -125,7 +133,14 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     intervals = derivation.intervals
     if intervals is None and record.intervals is not None:
         intervals = record.intervals.mapped(step, parent.values)
+    if derivation.source is not None:
+        fitted = record.nuisances or np.zeros((4, 0))
+        pad = (0, len(derivation.source))
+        # Its parameters stay at their standard normal priors.
+        columns = (x if x is None else xp.pad(x, pad, constant_values=k % 2) for k, x in enumerate(fitted))
+        record = record._replace(nuisances=FittedNuisances._make(columns))
     return record._replace(
+        converged=parent.converged,
         unmeasured=unmeasured,
         at_zero=at_zero,
         efficiency=efficiency,
@@ -135,9 +150,70 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     )
 
 
+def shared_bias(parent: Estimate, step: Step) -> tuple[Float[Array, "new new"], Float[Array, "new new"]]:
+    """What the parent's `shared_bias` gives to the new covariance, and the diagonal that undoes it where negative.
+
+    Two spectra may differ in what is not resolved. So their biases add up in a sum, but never cancel in a ratio.
+    """
+    assert parent.shared_bias is not None
+    shared = step.push(parent.values, step.push(parent.values, parent.shared_bias).T)
+    return shared, xp.diag(xp.maximum(-diagonal(shared), 0.0))
+
+
+def covariance_root(matrix: Float[Array, "bin bin"], like: Array | None = None) -> Float[Array, "row bin"]:
+    """Shifts R with R' R = `matrix`, less its negative part: the symmetric root, in units of the errors of `like`."""
+    errors = square_root(diagonal(finite_part(matrix if like is None else like)))
+    # Equal eigenvalues have no derivatives.
+    apart = ROUNDING * np.arange(len(errors)) * is_traced(matrix)
+    return symmetric_power(add_diagonal(ratio(finite_part(matrix), errors[:, None] * errors), apart), 0.5) * errors
+
+
 def scale(result: Estimate, factor: ArrayLike, quantity: str | None) -> Derivation:
     labels = result.labels._replace(quantity=quantity or f"scaled {result.quantity}", unit="")
     return Derivation(Step(_diagonal(per_bin("factor", factor, result))), result.bins, labels)
+
+
+def with_source(
+    result: Estimate, name: str, shift: ArrayLike | None, covariance: ArrayLike | None, group: str | None
+) -> Derivation:
+    size = result.values.shape[-1]
+    own = result.labels.nuisances
+    if (shift is None) == (covariance is None) or result.values.ndim > 1:
+        raise InputError("with_source needs a single result, and either a shift or a covariance")
+    if not isinstance(name, str) or any(name in each[:2] for each in own):
+        raise InputError(f"a source needs a name that the result does not have yet, not {name!r}")
+    if covariance is not None:
+        matrix = as_floats("covariance", covariance, (size, size))
+        rows = covariance_root(matrix)
+        # Published matrices are rounded to about three digits.
+        if not is_traced(rows) and (abs(rows.T @ rows - matrix) > 0.01 * xp.abs(rows.T) @ xp.abs(rows)).any():
+            raise InputError("covariance must be symmetric and positive semidefinite")
+    elif np.shape(shift)[1:] == (size,):  # type: ignore[arg-type]
+        rows = as_floats("shift", shift, unit=result.unit or None)
+    else:
+        rows = per_bin("shift", shift, result, unit=result.unit or None)[None]
+    added = (Nuisance(name if len(rows) == 1 else f"{name} {k + 1}", name, group or name) for k in range(len(rows)))
+    draws = None
+    if result.draws is not None:
+        normal = np.random.default_rng(len(own)).normal(size=(*result.draws.shape[:2], len(rows)))
+        draws = DrawIntervals(result.draws + normal @ rows)
+    labels = result.labels._replace(nuisances=(*own, *added))
+    return Derivation(Step(Sparse.identity(size)), result.bins, labels, None, draws, rows)
+
+
+def with_shifts(linear: Linearisation, rows: Float[Array, "row bin"], first: int) -> Linearisation:
+    """With the `rows` as the slopes of further nuisances, which are numbered from `first` on."""
+    below = (0, len(rows))
+    names = ("same_sign_shifts", "unresolved_shifts", "shift_noise")
+    padded = jax.tree.map(lambda own: xp.pad(own, (below, (0, 0))), {name: getattr(linear, name) for name in names})
+    if (covariance := linear.nuisance_covariance) is not None:
+        covariance = add_diagonal(xp.pad(covariance, below), np.arange(first + len(rows)) >= first)
+    return linear._replace(
+        slopes=xp.concatenate([np.zeros((first, rows.shape[1])) if linear.slopes is None else linear.slopes, rows]),
+        nuisance_covariance=covariance,
+        scatter=None if linear.scatter is None else linear.scatter + rows.T @ rows,
+        **padded,
+    )
 
 
 def density(result: Estimate) -> Derivation:
@@ -216,6 +292,27 @@ def select(result: Estimate, species: str) -> Derivation:
     return Derivation(Step(matrix), bins.parts[species], result.labels)
 
 
+def combine(result: Estimate) -> Derivation:
+    parts = result.bins.species if isinstance(result.bins, Stacked) and result.values.ndim == 1 else ()
+    if not parts or not all(parts[0].matches(part) for part in parts) or result.labels.quantity == MIXED:
+        raise InputError("combine needs joined results with equal bins, of one quantity and unit")
+    errors = result.errors
+    repeat = np.tile(np.eye(parts[0].size), (len(parts), 1))
+    measured = (errors < np.inf) & ~lacks_value(result)
+    precision = ratio(measured, errors**2) + TINY * (measured | (repeat @ (measured @ repeat) == 0))
+    mean = repeat.T * precision / (precision @ repeat)[:, None]
+    shifts = result.shift_rows
+    scaled = shifts * xp.where(result.values > errors, ratio(repeat @ mean @ result.values, result.values), 1.0)
+    # Weights that knew of a shared bias would set the parts against each other to cancel it.
+    covariance = finite_part(result.full_covariance) - (0.0 if result.shared_bias is None else result.shared_bias)
+    covariance = covariance + scaled.T @ scaled - shifts.T @ shifts
+    # The mean, less what the parts' distances from it tell of its error. This holds for a singular covariance too.
+    distances = ratio(measured, errors)[:, None] * (np.eye(len(errors)) - repeat @ mean)
+    inverse = xp.linalg.pinv(sandwich(distances, covariance), rtol=RANK_TOLERANCE, hermitian=True)
+    weights = mean - mean @ covariance @ distances.T @ inverse @ distances
+    return Derivation(Step(weights, merges=True, shift=np.zeros(len(mean))), parts[0], result.labels)
+
+
 def transform(result: Estimate, function: Callable[[Array], Array], bins: BinsLike | None, quantity: str) -> Derivation:
     if result.values.ndim > 1:
         raise InputError("transform needs a single result, not a stack of them")
@@ -266,6 +363,10 @@ def flux(
     factors = xp.where(blind, 0.0, efficiency / xp.where(blind, 1.0, areas * exposure))
     variance = xp.where(blind, np.inf, 0.0) if is_traced(blind) or blind.any() else None
     if relative_errors is not None:
+        if same_losses and result.covariance is not None and SIMULATION in result.linearisation.sources:
+            # An area in proportion to the efficiency is from the response's own events, whose errors are counted.
+            shares = ratio(efficiency, areas)
+            relative_errors = relative_errors * ~xp.isclose(shares, shares.max() * ~blind, atol=0).all()
         variance = xp.where(blind, np.inf, (result.values * factors * relative_errors) ** 2)
     differential = per_width or result.per_width
     unit = "m-2 s-1" + " sr-1" * (solid_angle is not None)
@@ -282,8 +383,10 @@ def widths(bins: Binning | None) -> Float[Array, " bin"] | None:
     """Each bin's width or volume, or None if some bins have no edges. An open bin is as wide as its neighbour."""
     if bins is None or bins.widths is None:
         return None
-    ends = (part.finite_ends for part in bins.species if isinstance(part, Boxes))
-    return xp.concatenate([(high - low).prod(axis=1) for low, high in ends])
+    if not isinstance(bins, Boxes):
+        return xp.concatenate([widths(part) for part in bins.species]) if isinstance(bins, Stacked) else bins.widths
+    low, high = bins.finite_ends
+    return (high - low).prod(axis=1)
 
 
 def open_bins(result: Estimate) -> str:

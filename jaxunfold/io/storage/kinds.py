@@ -49,6 +49,7 @@ from jaxunfold.results.comparison import Comparison
 from jaxunfold.results.estimate import Derived, Estimate
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.goodness import Goodness
+from jaxunfold.results.joining import Joined
 from jaxunfold.results.linearisation import Linearisation
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
 from jaxunfold.results.steps import Step
@@ -133,7 +134,7 @@ _ESTIMATE = """
     per_width=labels.per_width assume=labels.assume nuisances=labels.nuisances facts=labels.facts
     converged=record.converged unmeasured=record.unmeasured at_zero=record.at_zero efficiency=record.efficiency
     refolding=record.refolding reco_bins=record.reco_bins fitted_nuisances=record.nuisances intervals=record.intervals
-    linearisation=record.linearisation simulated=record.simulated
+    linearisation=record.linearisation simulated=record.simulated modes=record.modes
 """
 _FITTED = f"{_ESTIMATE} model {_EXPERIMENT} status objective"
 
@@ -228,7 +229,7 @@ _TABLE = [
     Kind(
         "systematic",
         Systematic,
-        "names priors effect group profiled source",
+        "names priors effect group profiled source modes",
         lambda names, priors, **rest: Systematic(names, priors, **rest),
     ),
     Kind("nuisance", Nuisance, "name source group"),
@@ -240,10 +241,11 @@ _TABLE = [
     Kind("weight function", effects.WeightFunction, "function arguments takes_number=scalar", caches="reco"),
     Kind("background rate", effects.BackgroundRate, "uncertainty nominal of"),
     Kind("background factor", effects.BackgroundFactor, "uncertainty nominal of"),
-    Kind("varied response", variations.VariedResponse, "up down scale centre"),
+    Kind("varied response", variations.VariedResponse, "up down scale centre noise"),
     Kind("response shift", variations.ResponseShift, "odd even noise"),
-    Kind("varied backgrounds", variations.VariedBackgrounds, "up down scale centre"),
-    Kind("background deviation", variations.BackgroundDeviation, "deviations"),
+    Kind("background shift", variations.BackgroundShift, "odd even noise"),
+    Kind("varied backgrounds", variations.VariedBackgrounds, "up down scale centre noise"),
+    Kind("background deviation", variations.BackgroundDeviation, "deviations noise"),
     # Results
     Kind("estimate", Estimate, _ESTIMATE),
     Kind(
@@ -264,8 +266,9 @@ _TABLE = [
         _ESTIMATE + "model names other_draws diverging r_hat ess nuisance_r_hat nuisance_ess method warmup mode",
     ),
     Kind("prior average", PriorAverage, _ESTIMATE + "model weights failures"),
-    Kind("derived", Derived, _ESTIMATE + "parent step area_variance"),
-    Kind("flux points", FluxPoints, _ESTIMATE + "parent step area_variance"),
+    Kind("derived", Derived, _ESTIMATE + "parent step area_variance source"),
+    Kind("flux points", FluxPoints, _ESTIMATE + "parent step area_variance source"),
+    Kind("joined", Joined, _ESTIMATE + "parts shared_bias=between"),
     Kind("step", Step, "matrix total_weights merges shift"),
     Kind("refolding", Refolding, "counts expected variance goodness=goodness.numbers"),
     Kind("fitted nuisances", FittedNuisances, "values errors centres sigmas"),
