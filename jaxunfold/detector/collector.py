@@ -69,7 +69,10 @@ class EventCollector:
         origin = self._origin_of(true)
         if self._holdout is not None:
             origin = origin + self._origins.size * self._holdout.roles(reco, true[0]) * detected
-        return origin + (self.reco_bins.locate(reco) + 1) * detected * self.shape[1]
+        offsets = self.reco_bins.locate(reco)
+        offsets += 1
+        offsets *= self.shape[1]
+        return origin + (offsets if not is_traced(detected) and detected.all() else offsets * detected)
 
     def _add_chunk(
         self,

@@ -17,7 +17,7 @@ from jaxunfold.detector.columns import Events, column_names
 from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY
 from jaxunfold.detector.response import Response
-from jaxunfold.detector.sample import EventSample, lengths
+from jaxunfold.detector.sample import EventSample
 
 # Bins, or the edges of each axis by the name of its column.
 NamedBins: TypeAlias = BinsLike | Mapping[str, ArrayLike]
@@ -94,7 +94,7 @@ class Simulation:
         vars(self).update(zip(FIELDS, aligned(**{name: getattr(self, name) for name in FIELDS}), strict=True))
         if not callable(self.source):
             raise InputError("source must be a function that starts a new pass, such as lambda: iter_table(file)")
-        found = {name: set(own) for name in FIELDS if (own := lengths(getattr(self, name)))}
+        found = {name: set(own) for name in FIELDS if (own := _lengths(getattr(self, name)))}
         if len(set().union(*found.values())) > 1:
             raise InputError(f"all columns must hold the same events, but their lengths are {found}")
 
@@ -114,7 +114,7 @@ class Simulation:
         """One pass over the events. A chunk serves every simulation with the same `source`, and so the same events."""
         start = 0
         for table in self.source():
-            length = max(lengths(table) or lengths(self.reco), default=0)
+            length = max(_lengths(table) or _lengths(self.reco), default=0)
             for first in range(0, length, rows):
                 last = min(first + rows, length)
                 yield Chunk(Chunk({}, slice(first, last)).read(table), slice(start + first, start + last))
@@ -146,6 +146,13 @@ class Simulation:
         for chunk in self.chunks():
             builder.fill(self.at(chunk))
         return builder.response(self.generated, outside_uncertainty, fakes_uncertainty=fakes_uncertainty)
+
+
+def _lengths(field: object) -> list[int]:
+    """The number of events in each column of a field that is in memory."""
+    if isinstance(field, Mapping) or (isinstance(field, tuple) and field and np.iterable(field[0])):
+        return [n for column in (field.values() if isinstance(field, Mapping) else field) for n in _lengths(column)]
+    return [len(field)] if np.iterable(field) and not isinstance(field, str) else []  # type: ignore[arg-type]
 
 
 def named_bins(name: str, bins: NamedBins, labels: tuple[str, ...] = ()) -> Binning:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -32,23 +31,25 @@ class EventSample(NamedTuple):
 
         A fake has a NaN among its true columns.
         """
-        length = sum(lengths(self.reco)) if len(reco_bins.species) > 1 else max(lengths(self.reco), default=0)
         detected, fiducial = (
-            np.ones(length, bool) if flags is None or flags is True else as_mask(name, flags, length)
+            None if flags is None or flags is True else as_mask(name, flags, np.size(flags))
             for name, flags in (("detected", self.detected), ("fiducial", self.fiducial))
         )
         reco = reco_bins.columns("reco", self.reco, detected, nan=self.detected is None)
+        length = len(reco[0])
+        detected = np.ones(length, bool) if detected is None else detected
         for column in reco:
-            detected = detected & ~xp.isnan(column) & ~_missing("reco", column, detected, "not detected")
+            detected = _with_values("reco", column, detected & ~xp.isnan(column) if self.detected is None else detected)
         if true_bins is NO_TRUTH:
             return [np.zeros(length)], reco, detected
         if self.true is None:
             raise InputError("these events have no truth, so they make no response. To vary a background, say of=")
-        true = true_bins.columns("true", self.true, None if self.fiducial is None else fiducial, nan=True)
+        true = true_bins.columns("true", self.true, fiducial, nan=True)
         if len(true[0]) != length:
             raise InputError(f"true and reco must hold the same events, but hold {len(true[0])} and {length}")
+        fiducial = np.ones(length, bool) if fiducial is None else fiducial
         for column in true:
-            fiducial = fiducial & ~_missing("true", column, fiducial, "not fiducial")
+            fiducial = _with_values("true", column, fiducial)
         if is_traced(fiducial) or not fiducial.all():
             true = [xp.where(fiducial, column, np.nan) for column in true]
         return true, reco, detected
@@ -67,23 +68,17 @@ class EventSample(NamedTuple):
         return checked("weights", needed), checked("reco_weights", detected)
 
 
-def lengths(field: object) -> list[int]:
-    """The number of events in each column of a field that is in memory."""
-    if isinstance(field, Mapping) or (isinstance(field, tuple) and field and np.iterable(field[0])):
-        return [n for column in (field.values() if isinstance(field, Mapping) else field) for n in lengths(column)]
-    return [len(field)] if np.iterable(field) and not isinstance(field, str) else []  # type: ignore[arg-type]
-
-
 def is_fake(true: Columns) -> Bool[Array, " event"]:
     return functools.reduce(xp.logical_or, map(xp.isnan, true))
 
 
 def placeholder(column: Array, used: Array | None = None) -> int | None:
     """Any of `PLACEHOLDERS` that more of the `used` events have than have another value within 5% of it."""
-    if is_traced(column, used) or (column.min(initial=0) > -99 and column.max(initial=0) < 999):
+    if is_traced(column, used):
         return None
+    low, high = (extreme.reduce(column, None, initial=0) for extreme in (np.fmin, np.fmax))
     for value in PLACEHOLDERS:
-        if (column == value).any():
+        if low <= value <= high and (column == value).any():
             own = np.asarray(column if used is None else column[used], float)
             if 2 * (own == value).sum() > (abs(own / value - 1) < 0.05).sum():
                 return value
@@ -96,8 +91,10 @@ def refuse_placeholders(name: str, weights: Array, used: Array | None) -> None:
         raise InputError(f"{name} holds {value}, a placeholder: give those events a weight, or deselect them")
 
 
-def _missing(name: str, column: Array, used: Array, meaning: str) -> Bool[Array, " event"] | np.bool_:
-    if (value := placeholder(column, used)) is None:
-        return np.False_
-    warn(f"{name} holds {value}, which is taken for a placeholder: those events count as {meaning}. Flag them so")
-    return (found := column == value) | _missing(name, column, used & ~found, meaning)
+def _with_values(name: str, column: Array, used: Bool[Array, " event"]) -> Bool[Array, " event"]:
+    """The `used` events that hold no placeholder."""
+    while value := placeholder(column, used):
+        flag = "fiducial" if name == "true" else "detected"
+        warn(f"{name} holds {value}, which is taken for a placeholder: those events count as not {flag}. Flag them so")
+        used = used & (column != value)
+    return used

@@ -13,7 +13,7 @@ from jaxunfold.detector.columns import Columns, Events, as_column
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
 from jaxunfold.detector.parts import ResponseParts
-from jaxunfold.detector.sample import EventSample, is_fake, lengths
+from jaxunfold.detector.sample import EventSample, is_fake
 from jaxunfold.detector.tally import Tally, Totals
 
 # Every event has a share in every bin, so events times bins is what takes memory: here 1.6 GB.
@@ -60,10 +60,10 @@ def from_soft_events(
     true_binning = as_binning("true_bins", true_bins)
     reco_binning = _with_edges("reco_bins", reco_bins)
     true, reco, weights, detected = aligned(true=true, reco=reco, weights=weights, detected=detected)
-    passing = 1.0 if detected is None else as_column("detected", detected, max(lengths(reco), default=0))
+    passing = 1.0 if detected is None else as_column("detected", detected, np.size(detected))
     if not is_traced(passing) and np.any((passing < 0) | (passing > 1)):
         raise InputError("detected must be a mask, or probabilities between 0 and 1")
-    sample = EventSample(true, reco, weights, passing > 0)
+    sample = EventSample(true, reco, weights, detected is None or passing > 0)
     x, y, seen = sample.columns(true_binning, reco_binning)
     w = np.ones(len(seen)) if (given := sample.checked_weights(x, seen)[0]) is None else given
     passing = passing * seen
