@@ -36,18 +36,24 @@ def smeared(random, true):
     return {name: random.normal(column, RESOLUTION[name]) for name, column in true.items()}
 
 
+def scaled(reco, z):
+    return reco | {name: (1 + 0.02 * z) * reco[name] for name in ("pt", "mass")}
+
+
 class Case(NamedTuple):
     """One kind of experiment.
 
     Attributes:
         size: the simulated events over the data's.
         background: its share of the data. It alone reaches the sidebands of pt and y, so both fits measure its rate.
+        shifted: with an energy scale from shifted columns, and an efficiency from another sample.
     """
 
     size: float
     efficiency: float = 0.6
     weighted: bool = False
     background: float = 0.0
+    shifted: bool = False
     events: int = 10_000
 
     def detected(self, random, true, z=0.0):
@@ -64,21 +70,30 @@ class Case(NamedTuple):
         lots = random.random(len(reco["pt"]))
         return reco | {name: np.where(lots < share, 300.0, reco[name]) for name, share in (("pt", 0.03), ("y", 0.02))}
 
-    def __call__(self, random, bins=BINS):
+    def simulation(self, random, z=0.0):
         true = true_events(random, random.poisson(self.size * self.events))
         weights = np.full(len(true["pt"]), 1 / self.size)
-        simulation = ju.Simulation(true, smeared(random, true), weights, self.detected(random, true))
-        background, systematics, z = None, [], np.zeros(2)
+        return ju.Simulation(true, smeared(random, true), weights, self.detected(random, true, z))
+
+    def __call__(self, random, bins=BINS):
+        simulation = self.simulation(random)
+        true, weights = simulation.true, simulation.weights
+        background, systematics, z = None, [], np.zeros(3)
         if self.background:
-            z = random.standard_normal(2)
+            z[:2] = random.standard_normal(2)
             sample = self.others(random, self.size)
             background = ju.Simulation(None, sample, np.full(len(sample["pt"]), 1 / self.size))
             varied = simulation.replace(reco_weights=weights * self.scale_factor(true, 1.0))
             systematics = [ju.Variation("efficiency", varied), ju.Systematic.background("rate", 0.15)]
+        if self.shifted:
+            z[::2] = random.standard_normal(2)
+            sides = (simulation.replace(reco=scaled(simulation.reco, side)) for side in (1, -1))
+            systematics = [ju.Variation("scale", *sides), ju.Variation("generator", self.simulation(random, 1.0))]
         true = true_events(random, random.poisson(self.events))
         seen = self.detected(random, true, z[0])
         others = self.others(random, 1 + 0.15 * z[1])
-        measured = {name: np.append(column[seen], others[name]) for name, column in smeared(random, true).items()}
+        reco = scaled(smeared(random, true), z[2])
+        measured = {name: np.append(column[seen], others[name]) for name, column in reco.items()}
         if self.weighted:
             # Prescaled: one in three of the soft events is kept, with the weight 3.
             weights = np.where(measured["pt"] < 30, 3.0, 1.0)
@@ -98,6 +113,7 @@ CASES = {
     "small simulation": Case(0.5),
     "background and nuisances": Case(5, background=0.4),
     "no losses": Case(10, efficiency=1),
+    "shifts and another sample": Case(5, shifted=True),
 }
 
 

@@ -32,7 +32,7 @@ class EventSample(NamedTuple):
         A fake has a NaN among its true columns.
         """
         detected, fiducial = (
-            None if flags is None or flags is True else as_mask(name, flags, np.size(flags))
+            None if flags is None or flags is True else as_mask(name, flags, np.size(flags))  # type: ignore[arg-type]
             for name, flags in (("detected", self.detected), ("fiducial", self.fiducial))
         )
         reco = reco_bins.columns("reco", self.reco, detected, nan=self.detected is None)
