@@ -30,7 +30,17 @@ from jaxunfold.plot.common import (
     with_unit,
     zoom,
 )
-from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, STATISTICAL, Estimate, Fit, per_bin, sigmas, widths
+from jaxunfold.results import (
+    INPUT_COVARIANCE,
+    LIMIT_LEVEL,
+    ONE_SIGMA,
+    STATISTICAL,
+    Estimate,
+    Fit,
+    per_bin,
+    sigmas,
+    widths,
+)
 
 # More slices on one pair of axes cannot be told apart, and more panels do not fit on a page.
 MOST_SERIES = 6
@@ -147,7 +157,7 @@ def spectrum(
         rows = [per_bin(name, each, result, unit=result.unit or None) for each in (low, values, high)]
         marks.theories[name] = np.array(rows) * factors
     if statistical:
-        if STATISTICAL not in (sources := result.breakdown()):
+        if STATISTICAL not in (sources := result.breakdown()) or INPUT_COVARIANCE in sources:
             raise InputError("this result does not tell its statistical error apart")
         variance = np.nan_to_num([diagonal(sources[STATISTICAL]), result.errors**2])
         marks = marks._replace(inner=np.sqrt(ratio(*variance)))

@@ -19,6 +19,7 @@ from jaxunfold.results.laplace import SINGULAR_INFLATION
 from jaxunfold.results.limits import Minima, bounded_interval
 from jaxunfold.results.linearisation import (
     BIN_WIDTH,
+    INPUT_COVARIANCE,
     REGULARISATION,
     SIMULATION,
     STATISTICAL,
@@ -32,6 +33,7 @@ from jaxunfold.results.linearisation import (
 )
 from jaxunfold.results.operations import (
     Derivation,
+    covariance_root,
     lacks_value,
     mapped_record,
     open_bins,

@@ -294,7 +294,8 @@ class Estimate(Displayed, Pytree):
     def breakdown(self, by: str = "source") -> dict[str, Float[Array, "bin bin"]]:
         """Covariances that add up to `covariance`, by "source" or by "group".
 
-        "statistical" is that of the counts at fixed nuisances, with the bias that a prior or penalty allows.
+        "statistical" is the scatter of the counts at fixed nuisances, and "regularisation" the bias that a prior or
+        penalty allows. Counts with a covariance matrix have "input covariance", and zero for "statistical".
         """
         if by not in ("source", "group"):
             raise InputError(f'by must be "source" or "group", not {by!r}')

@@ -89,7 +89,7 @@ class Fitted(Estimate):
         # A bin that is at zero or unmeasured does not scatter to first order, and keeps its variance.
         missing = xp.where(self.at_zero | xp.isinf(own), own, 0.0) - diagonal(found.covariance())
         found = found.adding(STATISTICAL, add_diagonal(np.zeros(own.shape[-1:] * 2), xp.maximum(missing, 0.0)))
-        whole = found if self.covariance_kind == PROPAGATED else whole
+        whole = (found if self.covariance_kind == PROPAGATED else whole).named_for(self.model.likelihood)
         return whole._replace(gain=found.gain, smearing=found.smearing, offset=found.offset, scatter=found.covariance())
 
     def facts(self) -> dict[str, str]:

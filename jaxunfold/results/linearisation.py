@@ -20,10 +20,11 @@ from jaxunfold._core import (
     weigh,
     xp,
 )
-from jaxunfold.model import Misfit, Model, Nuisance
+from jaxunfold.model import Likelihood, Misfit, Model, Nuisance
 
 STATISTICAL = "statistical"
 REGULARISATION = "regularisation"
+INPUT_COVARIANCE = "input covariance"
 SIMULATION = "simulation"
 BIN_WIDTH = "bin width"
 AREA = "area"
@@ -78,6 +79,13 @@ class Linearisation(NamedTuple):
     def adding(self, name: str, covariance: Float[Array, "... bin bin"]) -> Linearisation:
         return self._replace(sources=self.sources | {name: self.sources.get(name, 0.0) + covariance})
 
+    def named_for(self, likelihood: Likelihood) -> Linearisation:
+        """A user's covariance matrix of the counts may hold any errors, so what it gives is not called statistical."""
+        if not likelihood.is_correlated:
+            return self
+        given = self.sources[STATISTICAL]
+        return self._replace(sources=self.sources | {STATISTICAL: xp.zeros_like(given), INPUT_COVARIANCE: given})
+
     def covariance(self) -> Float[Array, "... bin bin"]:
         """The sum of the sources, slopes' nuisance_covariance slopes, and the squares of the further shifts."""
         parts = list(self.sources.values())
@@ -112,17 +120,15 @@ class Linearisation(NamedTuple):
         return symmetric_power(self.nuisance_covariance, 0.5) @ self.slopes
 
     def breakdown(self, nuisances: Sequence[Nuisance], by_group: bool) -> Covariances:
-        """Covariances that add up to `covariance`. The statistical one holds the regularisation."""
+        """Covariances that add up to `covariance`."""
         parts = {STATISTICAL: self.sources[STATISTICAL]} if STATISTICAL in self.sources else {}
         parts |= self.sources
-        if REGULARISATION in parts:
-            parts[STATISTICAL] = parts[STATISTICAL] + parts.pop(REGULARISATION)
         if (shifts := self.shifts) is None:
             return parts
         members: dict[str, list[int]] = {}
         for number, nuisance in enumerate(nuisances[: shifts.shape[-2]]):
             name = nuisance.group if by_group else nuisance.source
-            reserved = name in (STATISTICAL, SIMULATION, BIN_WIDTH, AREA)
+            reserved = name in (STATISTICAL, REGULARISATION, INPUT_COVARIANCE, SIMULATION, BIN_WIDTH, AREA)
             members.setdefault(f"{name} (nuisance)" if reserved else name, []).append(number)
         for name, numbers in members.items():
             rows = xp.concatenate([each[..., numbers, :] for each in (shifts, *self.further_shifts)], axis=-2)

@@ -54,3 +54,35 @@ def test_the_sources_are_variances_that_add_up_through_any_operation(method):
         np.testing.assert_allclose(sum(parts.values()), each.covariance, atol=1e-9 * each.covariance.max())
         assert all(np.diag(part).min() >= -1e-9 * each.covariance.max() for part in parts.values())
     np.testing.assert_allclose(result.scale(3.0).linearisation.gain, 3 * result.linearisation.gain)
+
+
+def test_the_breakdown_has_the_regularisation_apart():
+    parts = ju.unfold(RESPONSE, COUNTS).breakdown()
+    assert list(parts)[0] == "statistical" and np.diag(parts["regularisation"]).min() > 0
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda given: ju.unfold(RESPONSE, COUNTS, likelihood=ju.Gaussian(given)),
+        lambda given: ju.fit(ju.Model(ju.Response(MATRIX), likelihood=ju.Gaussian(given)), COUNTS),
+        lambda given: ju.wiener_svd(RESPONSE, COUNTS, given),
+    ],
+    ids=["unfold", "fit", "wiener"],
+)
+def test_a_covariance_matrix_of_the_counts_is_a_source_of_its_own(method):
+    given = 0.2 ** abs(np.subtract.outer(range(12), range(12))) * np.sqrt(np.outer(VARIANCES, VARIANCES))
+    result = method(given)
+    parts, gain = result.breakdown(), result.linearisation.gain
+    np.testing.assert_allclose(parts["input covariance"], gain @ given @ gain.T, atol=1e-6 * result.covariance.max())
+    np.testing.assert_allclose(sum(parts.values()), result.covariance, atol=1e-9 * result.covariance.max())
+    assert not parts["statistical"].any()
+
+
+def test_a_posterior_has_the_sources_of_its_mode():
+    model = ju.Model(ju.Response(MATRIX), ju.Tikhonov(1e3, order=1), likelihood=ju.Gaussian(VARIANCES))
+    posterior = ju.sample(model, COUNTS)
+    parts = posterior.breakdown()
+    np.testing.assert_allclose(sum(parts.values()), posterior.covariance, atol=1e-9 * posterior.covariance.max())
+    for name, part in posterior.mode.breakdown().items():
+        np.testing.assert_allclose(np.diag(parts[name]), np.diag(part), rtol=0.25)

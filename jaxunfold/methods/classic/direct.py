@@ -108,7 +108,8 @@ def direct_estimate(
     efficiency = model.response.efficiency
     one_event = xp.where(efficiency == 0, np.inf, ratio(found.at_zero, efficiency**2))
     sources = {STATISTICAL: sandwich(found.gain, covariance) + xp.diag(one_event), **_sources(model, found)}
-    linear = Linearisation(sources).with_gain(found.gain, found.values, matrix, counts - expected)
+    linear = Linearisation(sources).named_for(model.likelihood)
+    linear = linear.with_gain(found.gain, found.values, matrix, counts - expected)
     variance = diagonal_of(covariance) if model.likelihood.signed else expected
     if model.sources.size:
         linear, share = _with_nuisances(model.bare, linear, found.values, matrix, counts - expected, variance)

@@ -8,9 +8,9 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, Bool, Float, InputError, compiled
+from jaxunfold._core import Array, Bool, Float, InputError, compiled, finite_part, memoized, sandwich
 from jaxunfold.model import Model
-from jaxunfold.results import ONE_SIGMA, Estimate, Fit
+from jaxunfold.results import ONE_SIGMA, STATISTICAL, Estimate, Fit, Linearisation, covariance_root
 
 # The usual bars (Vehtari et al., arXiv:1903.08008, ask more of long runs): past them no quantile is good to 0.1 sigma.
 MOST_R_HAT = 1.05
@@ -44,6 +44,20 @@ class Posterior(Estimate):
     @property
     def significance(self) -> Float[Array, " bin"]:
         return self.mode.significance if self.mode else super().significance
+
+    @memoized
+    def linearisation(self) -> Linearisation:
+        """Draws tell only the nuisances apart. The rest is shared among the other sources as it is at the mode."""
+        found = super().linearisation
+        if self.mode is None or self.mode.covariance is None or list(found.sources) != [STATISTICAL]:
+            return found
+        parts = {name: finite_part(part) for name, part in self.mode.linearisation.sources.items()}
+        rest = found.sources[STATISTICAL]
+        whole = Linearisation(parts).covariance()
+        # T whole T' = rest, and so T part T' add up to it. What the mode holds fixed is left to the counts.
+        stretch = covariance_root(rest).T @ np.linalg.pinv(covariance_root(whole).T)
+        found = found._replace(sources={name: sandwich(stretch, part) for name, part in parts.items()})
+        return found.adding(STATISTICAL, rest - sandwich(stretch, whole))
 
     @property
     def converged(self) -> bool:

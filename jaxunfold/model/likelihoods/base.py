@@ -114,6 +114,11 @@ class Likelihood(Pytree):
     # Whether counts, and so a spectrum without a logarithmic penalty, may be negative.
     signed: ClassVar[bool] = False
 
+    @property
+    def is_correlated(self) -> bool:
+        """Whether it holds a covariance matrix of the counts."""
+        return False
+
     def terms(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, " reco"]:
         """Minus the log likelihood of each bin, up to a constant. It must be least where `expected` is `counts`."""
         raise InputError(f"{type(self).__name__} must define terms(expected, counts)")

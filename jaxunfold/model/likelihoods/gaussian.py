@@ -64,6 +64,10 @@ class Gaussian(Likelihood):
     def __call__(self, expected: ArrayLike, counts: ArrayLike) -> Float[Array, ""]:
         return gaussian_nll(expected, counts, self.covariance)
 
+    @property
+    def is_correlated(self) -> bool:
+        return self.precision.ndim == 2
+
     def check(self, reco: int) -> None:
         if len(self.covariance) != reco:
             raise InputError(f"covariance has {len(self.covariance)} rows, but is for {reco} reco bins")
