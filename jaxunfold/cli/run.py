@@ -18,12 +18,13 @@ from jaxunfold.cli.analysis import Analysis
 from jaxunfold.cli.outputs import FIGURES, FailedFit, save_figure
 from jaxunfold.io.export import parts
 from jaxunfold.io.files import io_extra, reading
+from jaxunfold.methods.events.inputs import expected_counts
 from jaxunfold.results import widths
 from jaxunfold.validation.validate import LEAST_TOYS
 
 DEFAULTS: dict[str, Any] = {"assume": "resolved", "bayes_iterations": 4, "non_closure": [], "toys": 300}
 DEFAULTS |= {"folder": "results", "figures": "pdf", "rivet": "ANALYSIS", "luminosity": None, "unit": ""}
-DEFAULTS |= {"math": False, "stamp": True, "arrows": True}
+DEFAULTS |= {"math": False, "stamp": True, "arrows": True, "fixed_prior": False}
 
 
 def run(options: Namespace) -> None:
@@ -51,6 +52,7 @@ def run(options: Namespace) -> None:
             analysis.systematics,
             reco_bins=analysis.bins["reco_bins"],
             assume=settings.assume,
+            fixed_prior=settings.fixed_prior,
         )
         if not unfolded.converged:
             raise FailedFit("the fit did not converge, so nothing was written; try fewer bins")
@@ -109,7 +111,9 @@ def _write_observable(name: str, result: ju.Estimate, unfolded: Any, settings: N
     for kind, ax in figures.items():
         save_figure(ax, folder / f"{kind}_{name}.{settings.figures}")
     if settings.toys:
-        validation = ju.validate(model.response, counts, n=settings.toys, assume=settings.assume, **inputs)
+        fixed = expected_counts(model.response, model.background) if settings.fixed_prior else None
+        inputs |= {"assume": settings.assume, "prior_counts": fixed}
+        validation = ju.validate(model.response, counts, n=settings.toys, **inputs)
         validation.save(folder / f"validation_{name}.html")
         print(f"Validation: {validation.verdict}")
         if not validation.passed:

@@ -91,6 +91,12 @@ def bin_names(result: Estimate) -> list[str]:
     return [] if has_edges else [bin_label(bins, index) for index in range(len(result.values))]
 
 
+def keywords(result: Estimate) -> dict[str, str]:
+    """The options of `unfold` on which the intervals rest."""
+    words = {"assume": result.assume, "prior": "fixed on prior_counts" * result.labels.fixed_prior}
+    return {key: word for key, word in words.items() if word}
+
+
 def assumption(result: Estimate) -> str:
     return result.assume and f'assume="{result.assume}": {result.labels.assumption}'
 
@@ -159,7 +165,7 @@ def _columns(result: Estimate) -> dict[str, np.ndarray]:
         "is limit": result.is_limit,
         "95% upper limit": result.upper_limits,
     }
-    words = {"unit": result.unit, "assume": result.assume, "density": open_bins(result)}
+    words = {"unit": result.unit, **keywords(result), "density": open_bins(result)}
     columns |= {name: word for name, word in words.items() if word}
     return {name: np.full(len(low), column) for name, column in columns.items()}
 
@@ -211,7 +217,7 @@ def to_hist(result: Estimate) -> hist.Hist:
     """
     check_single(result)
     histogram = _histogram(_grid(result), _values(result), result.errors**2, title(result))
-    histogram.metadata = {"assume": result.assume, "upper_limits": np.asarray(result.upper_limits)}
+    histogram.metadata = {"assume": "", **keywords(result), "upper_limits": np.asarray(result.upper_limits)}
     return histogram
 
 

@@ -204,7 +204,7 @@ def _lineage(result: Estimate, joint: Estimate | None) -> Iterator[tuple[Estimat
 
 
 def _spectrum(result: Estimate, name: str, units: str, description: str, given: Qualifiers) -> Table:
-    qualifiers = {**given, **({"assume": result.assume} if result.assume else {})}
+    qualifiers = {**given, **export.keywords(result)}
     values = export.measured_values(result)
     columns = [_column(name, values, units, qualifiers, _errors(result))]
     if np.any(result.is_limit):

@@ -165,7 +165,8 @@ class CountIntervals(Intervals):
         # A deficit does not lower the upper end, so that no limit is ever empty.
         high = xp.maximum(self.centre, 0.0) + error * _poisson_reach(z, skew)
         high = xp.maximum(high, -np.log1p(-level) * self.one_count)
-        return xp.minimum(low, values), xp.where(xp.isinf(errors), np.inf, xp.maximum(high, values))
+        low = xp.minimum(low, xp.maximum(values, 0.0))
+        return low, xp.where(xp.isinf(errors), np.inf, xp.maximum(high, values))
 
     def significance(self, values: Float[Array, "... bin"], errors: Float[Array, "... bin"]) -> Float[Array, "... bin"]:
         """Li and Ma's (ApJ 272 (1983) 317, eq. 17) for the on/off bin with this excess, variance and skew."""

@@ -151,6 +151,10 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
     # In the alphabet's order, the assumptions grow stronger.
     assume = max(part.assume for part in parts)
     labels = Labels("", quantity, unit, parts[0].per_width, assume, tuple(nuisances.values()))
+    labels = labels._replace(
+        resolution=max(part.labels.resolution for part in parts),
+        fixed_prior=any(part.labels.fixed_prior for part in parts),
+    )
     kind = "; ".join(dict.fromkeys(part.covariance_kind for part in parts))
     return Joined(in_turn("values"), covariance, bins, kind, parts, shared_bias, labels=labels, record=record)
 

@@ -29,6 +29,8 @@ class Labels(NamedTuple):
         unit: theirs, if it is known.
         per_width: whether the values have been divided by the bin widths.
         assume: a key of `ASSUMPTIONS`, for a result of `unfold`.
+        resolution: the detector's, in the bins that were unfolded; zero where it is not known.
+        fixed_prior: whether `unfold` had `prior_counts`.
         facts: more lines of the summary, as pairs of a label and a text.
     """
 
@@ -39,11 +41,15 @@ class Labels(NamedTuple):
     assume: str = ""
     nuisances: tuple[Nuisance, ...] = ()
     facts: tuple[tuple[str, str], ...] = ()
+    resolution: float = 0.0
+    fixed_prior: bool = False
 
     @property
     def assumption(self) -> str:
         """What the intervals take for granted, as every plot and export says it; "" if they assume nothing."""
-        return ASSUMPTIONS.get(self.assume, "")
+        resolution = f" of {self.resolution:.2g} bins" * (self.assume == "resolved" and self.resolution > 0)
+        fixed = "; a spectrum like that of prior_counts, on which the prior was fixed" * self.fixed_prior
+        return ASSUMPTIONS.get(self.assume, "") + resolution + fixed
 
 
 class Refolding(NamedTuple):

@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxunfold._core import Array, Rows, name_bins, per_bin_table, rounded
 from jaxunfold.results.operations import lacks_value, open_bins
-from jaxunfold.results.record import ASSUMPTIONS
 
 if TYPE_CHECKING:
     from jaxunfold.results.estimate import Estimate
@@ -21,7 +20,7 @@ def summary(result: Estimate, own: dict[str, str]) -> dict[str, str]:
     """The lines above the table; the method's `own` come first."""
     facts = dict(own)
     if assume := result.labels.assume:
-        facts["ASSUMES" if assume in ("smooth", "falling") else "assumes"] = ASSUMPTIONS[assume]
+        facts["ASSUMES" if assume in ("smooth", "falling") else "assumes"] = result.labels.assumption
     if np.ndim(result.values) > 1:
         return facts
     if result.record.refolding is not None:

@@ -169,6 +169,7 @@ class Default(Analysis):
         self.unfolder = unfolder
         self.model = unfolder.model
         self.name = "unfold" + f' with assume="{self.model.assume}"' * (self.model.assume != "resolved")
+        self.name += ", its prior fixed on prior_counts" * (unfolder.plan.expected is not None)
 
     def one(self, counts: CountsLike, off: Array | None = None) -> Estimate:
         return self.unfolder(counts, off)

@@ -133,7 +133,7 @@ def non_closure(
     if isinstance(method, Fitted):
         counts = method.experiment.measured
         method = method.model
-    if isinstance(method, LinearModel):
+    if isinstance(method, LinearModel) and method.design.weights is None:
         # The prior must follow the other counts, as it did the data.
         options = {
             name: getattr(method, name) for name in ("background", "systematics", "bins", "assume", "likelihood")

@@ -58,7 +58,7 @@ def test_the_sources_are_variances_that_add_up_through_any_operation(method):
 
 def test_the_breakdown_has_the_regularisation_apart():
     parts = ju.unfold(RESPONSE, COUNTS).breakdown()
-    assert list(parts)[0] == "statistical" and np.diag(parts["regularisation"]).min() > 0
+    assert next(iter(parts)) == "statistical" and np.diag(parts["regularisation"]).min() > 0
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_covariance_matrix_of_the_counts_is_a_source_of_its_own(method):
 
 
 def test_a_posterior_has_the_sources_of_its_mode():
-    model = ju.Model(ju.Response(MATRIX), ju.Tikhonov(1e3, order=1), likelihood=ju.Gaussian(VARIANCES))
+    model = ju.Model(ju.Response(MATRIX), ju.Tikhonov(1e6, order=1), likelihood=ju.Gaussian(VARIANCES))
     posterior = ju.sample(model, COUNTS)
     parts = posterior.breakdown()
     np.testing.assert_allclose(sum(parts.values()), posterior.covariance, atol=1e-9 * posterior.covariance.max())

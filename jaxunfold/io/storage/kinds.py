@@ -134,7 +134,8 @@ _ESTIMATE = """
     per_width=labels.per_width assume=labels.assume nuisances=labels.nuisances facts=labels.facts
     converged=record.converged unmeasured=record.unmeasured at_zero=record.at_zero efficiency=record.efficiency
     refolding=record.refolding reco_bins=record.reco_bins fitted_nuisances=record.nuisances intervals=record.intervals
-    linearisation=record.linearisation simulated=record.simulated modes=record.modes
+    linearisation=record.linearisation simulated=record.simulated modes=record.modes resolution=labels.resolution
+    fixed_prior=labels.fixed_prior
 """
 _FITTED = f"{_ESTIMATE} model {_EXPERIMENT} status objective"
 
@@ -209,7 +210,8 @@ _TABLE = [
     Kind(
         "linear model",
         LinearModel,
-        "response likelihood background systematics nuisances=sources.labels assume bins=reported_bins design",
+        """response likelihood background systematics nuisances=sources.labels assume bins=reported_bins design
+        resolution""",
         builders.model,
         caches="backgrounds dataset_sizes regularizer spectrum hessian_free groups",
         rank=2,
@@ -218,7 +220,7 @@ _TABLE = [
         "design",
         Design,
         """in_true_bins in_counts in_bins folding bin_width_shift unmeasured one_count pilot least_variance held
-        held_root bin_width_variance bin_width_spread efficiency simulated classes""",
+        held_root bin_width_variance bin_width_spread efficiency simulated classes weights moved""",
     ),
     Kind("affine map", Affine, "mean modes"),
     Kind("exponential", shapes.Exponential, "pivot"),

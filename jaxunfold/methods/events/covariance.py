@@ -69,7 +69,7 @@ def _through_nuisances(result: Unfolding, plan: Plan) -> Float[Array, "bin reco"
     if min(result.constraints.values(), default=1) > UNCONSTRAINED:
         return 0.0
     free = result.model.sources.free
-    pull = np.asarray(_pull(plan, result.experiment, result.model.design))
+    pull = np.asarray(_pull(plan, plan.expected or result.experiment, result.model.design))
     return linear.slopes.T @ linear.nuisance_covariance[:, free] @ pull
 
 

@@ -94,6 +94,10 @@ class BinnedEvents:
                 self.inputs[each.name] = each.inputs(background, sources)
 
 
+def expected_counts(response: Response, background: BackgroundLike | None) -> Counts:
+    return Counts(Model(response, background=background).fold(np.asarray(response.simulated)))
+
+
 @contextlib.contextmanager
 def about(observable: str) -> Iterator[None]:
     """Puts its name on errors and warnings."""
@@ -180,7 +184,7 @@ class _Observable:
             for key, each in backgrounds.items()
         } or None
         if self.measured is None:
-            counts = Counts(Model(response, background=background).fold(np.asarray(response.simulated)))
+            counts = expected_counts(response, background)
         else:
             counts = counted(self.measured)
             if np.array_equal(counts, counts.variances()):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from jaxunfold._core import InputError
 from jaxunfold.detector import Events, NamedBins, Simulation
 from jaxunfold.methods.events.covariance import joint_result
-from jaxunfold.methods.events.inputs import Backgrounds, BinnedEvents, Source, about
+from jaxunfold.methods.events.inputs import Backgrounds, BinnedEvents, Source, about, expected_counts
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder
 from jaxunfold.results import Joined
 
@@ -21,6 +21,7 @@ def unfold_events(
     *,
     reco_bins: Mapping[str, NamedBins] | None = None,
     assume: str = "resolved",
+    fixed_prior: bool = False,
 ) -> Joined:
     """The true spectra of several observables, with the covariance between them.
 
@@ -39,6 +40,7 @@ def unfold_events(
         reco_bins: for some of the observables. The others get finer bins than their true ones, placed where the
             simulation measures these.
         assume: "resolved" or "smooth", as for `unfold`.
+        fixed_prior: gives `unfold` the counts that the simulation expects as its `prior_counts`.
 
     Example:
         ```py
@@ -54,7 +56,8 @@ def unfold_events(
     plans = []
     for name, (response, counts, backgrounds, sources) in events.inputs.items():
         with about(name):
-            unfolder = Unfolder(response, backgrounds, sources, assume=assume)
+            expected = expected_counts(response, backgrounds) if fixed_prior else None
+            unfolder = Unfolder(response, backgrounds, sources, assume=assume, prior_counts=expected)
             results[name] = unfolder(counts)
         plans.append(unfolder.plan)
     return joint_result(events, results, plans)

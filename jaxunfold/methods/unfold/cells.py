@@ -193,6 +193,19 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
     return cells, inner.parts.bins
 
 
+def resolution_of(cells: Cells) -> float:
+    """The standard deviation, in reported bins, of a normal resolution that confuses as many: 2 sqrt(pi) times it."""
+    if is_traced(cells) or cells.classes:
+        return 0.0
+    matrix = np.maximum(cells.matrix, 0.0)
+    columns = ratio(matrix.T, np.sqrt(matrix @ cells.reference))
+    columns = ratio(columns, np.linalg.norm(columns, axis=1, keepdims=True))
+    shares = np.maximum(cells.report, 0.0)
+    sizes = ratio(shares, shares.sum(axis=1, keepdims=True)).sum(axis=0)
+    confused = (columns @ (sizes @ columns))[(sizes > 0) & columns.any(axis=1)]
+    return float(np.median(confused) ** (1 / cells.positions.shape[1]) / np.sqrt(4 * np.pi)) if confused.size else 0.0
+
+
 def _merged(response: Response, bins: Binning | None) -> Response:
     """The response on fewer true bins, if it has far more than a result on `bins` needs."""
     own = response.true_bins

@@ -28,7 +28,7 @@ from jaxunfold._core import (
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, normal_counts
 from jaxunfold.methods.unfold.prior import Prior, Sensitivity
-from jaxunfold.model import Misfit, Model
+from jaxunfold.model import Experiment, Misfit, Model
 from jaxunfold.solver.implicit import minimum
 
 # More events weigh no more against the pilot's prior: with few reco bins the fit would creep along a curved valley.
@@ -40,11 +40,15 @@ UNFILLED_VARIANCE = 1e-9
 
 
 class Plan(NamedTuple):
-    """All that an unfolding needs but its counts. `model` holds the response, backgrounds and nuisances."""
+    """All that an unfolding needs but its counts. `model` holds the response, backgrounds and nuisances.
+
+    `expected` holds the counts on which the prior is fixed, if it is.
+    """
 
     model: LinearModel
     cells: Cells
     prior: Prior
+    expected: Experiment | None = None
 
 
 class Pilot(Objective):
@@ -107,7 +111,7 @@ class Designed(NamedTuple):
 
 def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_root: Array) -> Designed:
     """For nuisances that are taken to be `held`."""
-    model, cells, _ = plan
+    model, cells = plan.model, plan.cells
     xi = model.sources.centres + model.sources.widths * held
     matrix = cell_matrix(model, cells, xi)
     background = model.smear(jnp.zeros(len(cells.to_true)), xi)

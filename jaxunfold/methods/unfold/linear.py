@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -35,7 +35,7 @@ from jaxunfold._core import (
 from jaxunfold.detector import Binning, Response
 from jaxunfold.methods.unfold.cells import cells_of
 from jaxunfold.methods.unfold.nonnegative import nonnegative
-from jaxunfold.model import BINS, BackgroundLike, Deviance, Experiment, Likelihood, Misfit, Model, Systematic
+from jaxunfold.model import BINS, BackgroundLike, Deviance, Experiment, Likelihood, Misfit, Model, SystematicsLike
 from jaxunfold.results import (
     BIN_WIDTH,
     ONE_SIGMA,
@@ -92,6 +92,8 @@ class Design(NamedTuple):
         bin_width_variance: what that width adds to each reco bin's variance on its own.
         bin_width_spread: more shifts like `bin_width_shift`, an independent one for each of the response's bins.
         efficiency, simulated, classes: those of the `Cells`, in the reported bins. Older files lack them.
+        weights: those of the counts, where `prior_counts` have fixed them too.
+        moved: how far the counts then move the nuisances from `held`. `in_counts` holds what that does to the signal.
     """
 
     in_true_bins: Affine
@@ -110,6 +112,8 @@ class Design(NamedTuple):
     efficiency: Float[Array, " bin"] | None = None
     simulated: Float[Array, " bin"] | None = None
     classes: Bool[Array, ""] | bool = False
+    weights: Array | None = None
+    moved: Float[Array, " nuisance"] | None = None
 
 
 class LinearModel(Model):
@@ -120,6 +124,7 @@ class LinearModel(Model):
 
     reported_bins: Binning
     assume: str = eqx.field(static=True)
+    resolution: float = eqx.field(static=True)
     design: Design
     groups: Int[Array, " reco"] | None
 
@@ -130,10 +135,11 @@ class LinearModel(Model):
         response: Response,
         likelihood: Likelihood,
         background: BackgroundLike | None,
-        systematics: Systematic | Sequence[Systematic],
+        systematics: SystematicsLike,
         assume: str,
         reported_bins: Binning | None = None,
         design: Design | None = None,
+        resolution: float = 0.0,
     ):
         def columns() -> Float[Array, "reco cell"]:
             cells, _ = cells_of(
@@ -147,6 +153,7 @@ class LinearModel(Model):
         self.spectrum = BINS
         self.hessian_free = False
         self.assume = assume
+        self.resolution = resolution
         self.reported_bins = reported_bins or response.true_bins
         self.design = design  # type: ignore[assignment]
 
@@ -155,7 +162,7 @@ class LinearModel(Model):
 
     @memoized
     def bare(self) -> LinearModel:
-        return replace(super().bare, reported_bins=None, assume="")
+        return replace(super().bare, reported_bins=None, assume="", resolution=0.0)
 
     @memoized
     def _unfed(self) -> Array | None:
@@ -222,7 +229,7 @@ class Unfolding(Fitted):
             reco_bins=model.response.reco_bins,
             modes=model.modes,
         )
-        labels = Labels(assume=model.assume, nuisances=model.sources.labels)
+        labels = self.labels._replace(assume=model.assume, nuisances=model.sources.labels, resolution=model.resolution)
         named = replace(self, bins=model.bins, labels=labels, record=record, model=model, experiment=experiment)
         return with_unseen_flagged(named, has_limits=True)
 
@@ -287,6 +294,7 @@ class LeastSquares(NamedTuple):
     @classmethod
     def of(cls, model: LinearModel, design: Design, misfit: Misfit) -> LeastSquares:
         excess, weights = normal_counts(model, misfit, design.pilot, design.least_variance, design.bin_width_variance)
+        weights = weights if design.weights is None else design.weights
         xi = model.sources.centres + model.sources.widths * design.held
         signal = model.matrix_at(xi) @ design.in_true_bins.modes + design.in_counts.modes
         by_bin = (signal.T * model.signal_weights(xi)).T
@@ -312,7 +320,9 @@ class Unconstrained(NamedTuple):
     classes: Bool[Array, ""] | bool
 
     def constrained(self) -> Unfolding:
-        return nonnegative(*self) if is_traced(self) or (self.result.values < 0).any() else self.result
+        """With a fixed prior the values stay linear in the counts."""
+        may_be_negative = is_traced(self) or (self.result.values < 0).any()
+        return nonnegative(*self) if may_be_negative and not self.result.labels.fixed_prior else self.result
 
 
 def linear_fit(
@@ -325,6 +335,7 @@ def linear_fit(
     """
     fit = LeastSquares.of(model, design, misfit)
     sources = model.sources
+    nuisances = design.held if design.moved is None else design.held + design.moved
     values = design.in_bins(fit.x)
     cross = design.in_bins.modes @ fit.covariance
     gain = weigh(fit.weights, fit.jacobian @ cross.T).T
@@ -371,20 +382,21 @@ def linear_fit(
         dof: Array = jnp.maximum(len(fit.x) - jnp.trace(fit.covariance), 0.0)
     else:
         deviance, dof = _pearson(model, misfit, design, fit._replace(expected=moved))
-    statistic = jnp.maximum(deviance.value + sources.precision @ design.held**2 + cost, 0.0)
+    statistic = jnp.maximum(deviance.value + sources.precision @ nuisances**2 + cost, 0.0)
     goodness = Goodness.of(deviance._replace(value=statistic), dof)
     variance = sum(map(diagonal_of, noise.values()), jnp.zeros(()))
     status = jnp.where((status == Status.CONVERGED) & ~fit.regular, Status.SINGULAR, status)
     record = Record(
         converged=status == Status.CONVERGED,
         refolding=Refolding(misfit.counts, fit.expected + misfit.counts - fit.excess, variance, goodness),
-        nuisances=sources.fitted(fit.spectrum[1], nuisance_errors),
+        nuisances=sources.fitted(sources.centres + sources.widths * nuisances, nuisance_errors),
         linearisation=errors,
         intervals=intervals,
     )
-    objective = (slope @ (fit.expected - fit.excess) + fit.x @ fit.x + sources.precision @ design.held**2) / 2
+    objective = (slope @ (fit.expected - fit.excess) + fit.x @ fit.x + sources.precision @ nuisances**2) / 2
     kind = "scatter, and the bias that the assumption allows"
-    result = Unfolding(values, errors.covariance(), None, kind, status, objective, record=record)
+    labels = Labels(fixed_prior=design.weights is not None)
+    result = Unfolding(values, errors.covariance(), None, kind, status, objective, labels=labels, record=record)
     return Unconstrained(result, design.folding, normalisation, design.classes)
 
 

@@ -25,10 +25,11 @@ from jaxunfold._core import (
     inverse_and_logdet,
     outer,
     ratio,
+    replace,
     weigh,
 )
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
-from jaxunfold.methods.unfold.linear import LeastSquares, LinearModel
+from jaxunfold.methods.unfold.linear import Design, LeastSquares, LinearModel, normal_counts
 from jaxunfold.methods.unfold.prior import mode_covariance
 from jaxunfold.model import Misfit
 from jaxunfold.solver.implicit import minimum
@@ -122,3 +123,17 @@ def with_fitted_nuisances(plan: Plan, misfit: Misfit, unfitted_root: Array) -> D
 
     _, passes = lax.scan(one_pass, jnp.zeros(len(place)), length=PASSES)
     return jax.tree.map(lambda leaf: leaf[-1], passes)
+
+
+def stepped(model: LinearModel, found: Designed, expected: Misfit, measured: Misfit) -> Design:
+    """With one Gauss-Newton step of the nuisances from the `expected` counts. It is linear in the `measured`."""
+    design = found.design
+    sources = model.sources
+    excess = normal_counts(model, measured, design.pilot, design.least_variance, None)[0]
+    objective = replace(Unexplained.of(model, found, expected), excess=excess)
+    start = design.held[sources.free]
+    _, gradient, hessian = objective.expand(start, False)
+    moved = -inverse_and_logdet(formed(hessian))[0] @ gradient @ np.eye(sources.size)[sources.free]
+    xi = sources.at(start)
+    shift = moved @ model.nuisance_jacobian(objective.spectrum[0], xi, objective.spectrum[1]) / model.signal_weights(xi)
+    return design._replace(in_counts=design.in_counts._replace(mean=design.in_counts.mean + shift), moved=moved)

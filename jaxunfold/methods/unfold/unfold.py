@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core import Array, InputError, compiled, is_traced, memoized, name_bins, replace, warn
 from jaxunfold.detector import Binning, BinsLike, CountsLike, Response, as_binning
-from jaxunfold.methods.unfold.cells import Cells, cells_of
-from jaxunfold.methods.unfold.design import Plan, designed
-from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit
-from jaxunfold.methods.unfold.nuisances import with_fitted_nuisances
+from jaxunfold.methods.unfold.cells import Cells, cells_of, resolution_of
+from jaxunfold.methods.unfold.design import Designed, Plan, designed
+from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit, normal_counts
+from jaxunfold.methods.unfold.nuisances import stepped, with_fitted_nuisances
 from jaxunfold.methods.unfold.resolved import Resolved
 from jaxunfold.methods.unfold.smooth import Smooth
-from jaxunfold.model import POISSON, BackgroundLike, Experiment, Likelihood, Systematic
+from jaxunfold.model import POISSON, BackgroundLike, Experiment, Likelihood, Misfit, SystematicsLike
 from jaxunfold.results import ASSUMPTIONS, Estimate
 from jaxunfold.solver.threads import blas_threads_for, one_blas_thread
 
@@ -29,11 +27,12 @@ def unfold(
     response: Response,
     counts: CountsLike,
     background: BackgroundLike | None = None,
-    systematics: Systematic | Sequence[Systematic] = (),
+    systematics: SystematicsLike = (),
     bins: BinsLike | None = None,
     assume: str = "resolved",
     *,
     likelihood: Likelihood = POISSON,
+    prior_counts: CountsLike | None = None,
 ) -> Estimate:
     """The true spectrum, with intervals that hold also where nature differs from the simulation.
 
@@ -44,14 +43,16 @@ def unfold(
     Args:
         counts: per reco bin: an array, a histogram, or what `response.count` returns.
         background: expected counts per reco bin, an `OffRegion`, or a dict of these by name.
-        systematics: any number of `Systematic`. Only the counts constrain them, never the prior.
+        systematics: any number of `Systematic` and `Variation`. Only the counts constrain them, never the prior.
         bins: any edges inside the true range, to report on; by default the response's.
         assume: when each bin's interval holds. "resolved": the spectrum has no hidden structure finer than the
             resolution. "smooth": it is smooth over many bins. "falling": its density never rises. "nothing": always.
             The last two give strict bounds.
         likelihood: `Poisson()`, `Gaussian(covariance)`, or your own.
+        prior_counts: expected counts, background included, on which the pilot and the prior are fixed. The values are
+            then linear in `counts`, and may be negative. Features that only `counts` have are no longer covered.
     """
-    unfolder = Unfolder(response, background, systematics, bins, assume, likelihood)
+    unfolder = Unfolder(response, background, systematics, bins, assume, likelihood, prior_counts)
     return unfolder(counts)
 
 
@@ -62,19 +63,27 @@ class Unfolder:
         self,
         response: Response,
         background: BackgroundLike | None = None,
-        systematics: Systematic | Sequence[Systematic] = (),
+        systematics: SystematicsLike = (),
         bins: BinsLike | None = None,
         assume: str = "resolved",
         likelihood: Likelihood = POISSON,
+        prior_counts: CountsLike | None = None,
     ):
         if not isinstance(assume, str) or assume not in ASSUMPTIONS:
             raise InputError(f"assume must be one of {', '.join(map(repr, ASSUMPTIONS))}, not {assume!r}")
         chosen = None
         if bins is not None and isinstance(response, Response):
             chosen = _named_like(as_binning("bins", bins).in_units_of(response.true_bins), response.true_bins)
-        self.model = LinearModel(response, likelihood, background, systematics, assume, chosen)
-        cells, self.inner_bins = _cells(response, chosen)
-        self.plan = Plan(self.model.bare, cells, SMOOTH if assume == "smooth" else RESOLVED)
+        if prior_counts is not None and assume in STRICT:
+            raise InputError(f"strict bounds have no prior, so assume={assume!r} takes no prior_counts")
+        model = LinearModel(response, likelihood, background, systematics, assume, chosen)
+        cells, self.inner_bins, resolution = _cells(response, chosen)
+        self.model = replace(model, resolution=resolution)
+        try:
+            expected = None if prior_counts is None else Experiment.single(model, prior_counts)
+        except InputError as error:
+            raise InputError(f"prior_counts: {error}") from None
+        self.plan = Plan(self.model.bare, cells, SMOOTH if assume == "smooth" else RESOLVED, expected)
 
     def linear(self, counts: CountsLike, off_counts: Array | None = None) -> Unfolding:
         """The linear fit, from which strict bounds start too. Nothing warns."""
@@ -106,14 +115,24 @@ class Unfolder:
 def unfolded(plan: Plan, experiment: Experiment) -> tuple[Design, Unconstrained]:
     """The design for these counts, and its linear fit."""
     model, misfit, _ = experiment.prepared(plan.model)
-    plan = plan._replace(model=model)
+    if plan.expected is None:
+        found = _designed(plan._replace(model=model), misfit)
+        design = found.design
+    else:
+        fixed, expected, _ = plan.expected.prepared(plan.model)
+        found = _designed(plan._replace(model=fixed), expected)
+        design = stepped(fixed, found, expected, misfit) if any(fixed.sources.profiled) else found.design
+        weights = normal_counts(fixed, expected, design.pilot, design.least_variance, design.bin_width_variance)[1]
+        design = design._replace(weights=weights)
+    return design, linear_fit(model, design, misfit, found.status)
+
+
+def _designed(plan: Plan, misfit: Misfit) -> Designed:
     sources = plan.model.sources
     root = np.diag(np.where(sources.profiled, 0.0, sources.spread))
     if any(sources.profiled):
-        design, *_, status = with_fitted_nuisances(plan, misfit, root)
-    else:
-        design, *_, status = designed(plan, misfit, jnp.zeros(sources.size), root)
-    return design, linear_fit(plan.model, design, misfit, status)
+        return with_fitted_nuisances(plan, misfit, root)
+    return designed(plan, misfit, jnp.zeros(sources.size), root)
 
 
 _unfolded = compiled(unfolded)
@@ -131,18 +150,19 @@ def _named_like(bins: Binning, own: Binning) -> Binning:
 
 
 @memoized
-def _last_cells(response: Response) -> dict[object, tuple[Cells, Binning]]:
+def _last_cells(response: Response) -> dict[object, tuple[Cells, Binning, float]]:
     return {}
 
 
-def _cells(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
-    """`cells_of`, which is kept for as long as the same response is unfolded onto the same bins."""
+def _cells(response: Response, bins: Binning | None) -> tuple[Cells, Binning, float]:
+    """`cells_of` and `resolution_of`, which are kept while the same response is unfolded onto the same bins."""
     if is_traced(bins):
-        return cells_of(response, bins)
+        return *cells_of(response, bins), 0.0
     leaves, structure = jax.tree.flatten(bins)
     key = (structure, *(np.asarray(leaf).tobytes() for leaf in leaves))
     known = _last_cells.fget(response)
-    found = known.get(key) or cells_of(response, bins)
-    known.clear()
-    known[key] = found
-    return found
+    if key not in known:
+        known.clear()
+        cells, inner = cells_of(response, bins)
+        known[key] = cells, inner, resolution_of(cells)
+    return known[key]
