@@ -675,7 +675,8 @@ class Derived(Estimate):
         seen = jacobian @ smearing
         leak = seen - seen @ lift @ jacobian
         noise = finite_part(self.origin.propagated())
-        covariance = transform_covariance(jacobian - leak, noise) + self._added
+        covariance = transform_covariance(jacobian - leak, finite_part(self.origin.comparison_covariance()))
+        covariance = covariance + self._added
         covariance = covariance + transform_covariance(leak, finite_part(self.origin.full_covariance) - noise)
         area = self.linearisation.sources.get(AREA)
         return covariance if area is None else covariance + transform_covariance(seen @ lift, finite_part(area))

@@ -97,7 +97,10 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
     labelled, modes = _with_modes_apart(parts)
     nuisances = {label.name: label for own in labelled for label in own}
     names = dict.fromkeys(name for part in parts for name in part.linearisation.sources)
-    own, fitted = zip(*(_completed(*pair, names, nuisances) for pair in zip(parts, labelled, strict=True)), strict=True)
+    # The blocks of `cross` come from the values' own gains, and so must those beside them.
+    scatters = [part.comparison_covariance() if cross is None else part.propagated() for part in parts]
+    each_part = zip(parts, scatters, labelled, strict=True)
+    own, fitted = zip(*(_completed(*each, names, nuisances) for each in each_part), strict=True)
     linear = Linearisation(
         {name: _blocks(each.sources[name] for each in own) for name in own[0].sources},
         **{name: xp.concatenate([getattr(each, name) for each in own], axis=-1) for name in SIDE_BY_SIDE},
@@ -192,7 +195,7 @@ def _with_modes_apart(parts: Iterable[Estimate]) -> tuple[list[list[Nuisance]], 
 
 
 def _completed(
-    part: Estimate, labels: list[Nuisance], sources: Iterable[str], nuisances: Iterable[str]
+    part: Estimate, scatter: Array, labels: list[Nuisance], sources: Iterable[str], nuisances: Iterable[str]
 ) -> tuple[Linearisation, Float[Array, "nuisance 4"]]:
     """A result's record with every field, source and nuisance; and its `FittedNuisances` as columns.
 
@@ -231,7 +234,7 @@ def _completed(
         # A theory meets a result without a smearing matrix as it is.
         smearing=np.eye(size) if linear.smearing is None else linear.smearing,
         offset=zero[0] if linear.offset is None else linear.offset,
-        scatter=_at_least(part.comparison_covariance(), shifts.covariance()),
+        scatter=_at_least(scatter, shifts.covariance()),
     ).adding(NUISANCE_FITS, left), placed(fitted and xp.stack(fitted, axis=1), 4, np.inf)
 
 

@@ -261,7 +261,7 @@ _TABLE = [
             "answers": lambda fit: None,
         },
     ),
-    Kind("unfolding", Unfolding, _FITTED),
+    Kind("unfolding", Unfolding, f"{_FITTED} offset_covariance"),
     Kind(
         "posterior",
         Posterior,

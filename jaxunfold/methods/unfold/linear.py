@@ -213,9 +213,17 @@ def _groups(response: Response, sizes: tuple[int, ...], unfed: Array | None) -> 
 
 
 class Unfolding(Fitted):
-    """The result of `unfold`."""
+    """The result of `unfold`.
+
+    Attributes:
+        offset_covariance: what the scatter of `smearing_offset` adds to that of the values less a smeared theory.
+    """
 
     model: LinearModel = eqx.field(kw_only=True, default=None)
+    offset_covariance: Float[Array, "... bin bin"] | float = eqx.field(kw_only=True, default=0.0)
+
+    def comparison_covariance(self) -> Float[Array, "bin bin"]:
+        return self.propagated() + self.offset_covariance
 
     def labelled(self, model: Model, experiment: Experiment) -> Self:
         intervals = self.record.intervals
@@ -376,14 +384,22 @@ def linear_fit(
     shifts = model.merged(jnp.concatenate(unfitted).T).T
     step, cost = unfitted_step(shifts, slope, fit.weights, fit.jacobian, fit.covariance)
     moved = fit.expected + step
+    # The residuals are (1 - H) times the counts, where 1 - H has the eigenvalues c of the covariance, and else ones.
+    squared = fit.covariance @ fit.covariance
     if misfit.is_quadratic:
         residual = moved - fit.excess
         deviance = misfit.deviance(moved)._replace(value=weigh(fit.weights, residual) @ residual)
-        dof: Array = jnp.maximum(len(fit.x) - jnp.trace(fit.covariance), 0.0)
+        dof: Array = jnp.maximum(len(fit.x) - jnp.trace(squared), 0.0)
     else:
         deviance, dof = _pearson(model, misfit, design, fit._replace(expected=moved))
     statistic = jnp.maximum(deviance.value + sources.precision @ nuisances**2 + cost, 0.0)
-    goodness = Goodness.of(deviance._replace(value=statistic), dof)
+    # Their squares have the mean sum(c^2), but only the variance 2 sum(c^4).
+    narrowing = 1 - (jnp.trace(squared) - jnp.sum(squared**2)) / jnp.maximum(deviance.mean - dof, 1.0)
+    goodness = Goodness.of(deviance._replace(value=statistic, variance=narrowing * deviance.variance), dof)
+    # The offset holds the shape that was fitted inside the bins, so a comparison follows the counts by another gain.
+    compared = gain @ design.folding @ gain
+    compared += weigh(fit.weights, fit.jacobian @ (design.in_bins.modes @ squared).T).T
+    offset_covariance = sum(sandwich(compared, part) - sandwich(gain, part) for part in noise.values())
     variance = sum(map(diagonal_of, noise.values()), jnp.zeros(()))
     status = jnp.where((status == Status.CONVERGED) & ~fit.regular, Status.SINGULAR, status)
     record = Record(
@@ -396,7 +412,8 @@ def linear_fit(
     objective = (slope @ (fit.expected - fit.excess) + fit.x @ fit.x + sources.precision @ nuisances**2) / 2
     kind = "scatter, and the bias that the assumption allows"
     labels = Labels(fixed_prior=design.weights is not None)
-    result = Unfolding(values, errors.covariance(), None, kind, status, objective, labels=labels, record=record)
+    fields = (values, errors.covariance(), None, kind, status, objective)
+    result = Unfolding(*fields, labels=labels, record=record, offset_covariance=offset_covariance)
     return Unconstrained(result, design.folding, normalisation, design.classes)
 
 
@@ -406,10 +423,13 @@ def _pearson(model: LinearModel, misfit: Misfit, design: Design, fit: LeastSquar
     weights = jnp.minimum(fit.weights, 1 / fitted)
     # A bin with far less than one count expected adds next to nothing, and is that share of a degree of freedom.
     more = 0.0 if design.bin_width_variance is None else model.merged(design.bin_width_variance)
-    shares = weights * (jnp.maximum(fitted, pilot) + more)
+    # The fit may empty a bin by chance, so up to one count of the pilot's stays.
+    shares = weights * (fitted + jnp.clip(pilot - fitted, 0.0, model.merged(design.least_variance)) + more)
     each = 1.0 if model.groups is None else 1 / jnp.bincount(model.groups, length=len(weights))[model.groups]
     kurtosis = jnp.minimum(misfit.dispersion**2 * weights * each, 10.0)
     value = weights @ model.merged(fit.expected - fit.excess) ** 2
     bins = jnp.sum(each * shares)
-    leverage = fit.weights * (fit.jacobian @ fit.covariance * fit.jacobian).sum(axis=1)
+    spread = fit.jacobian @ fit.covariance
+    # The diagonal of 2 H - H^2, for H = J C J' W.
+    leverage = fit.weights * (spread * (fit.jacobian + spread)).sum(axis=1)
     return Deviance(value, bins, each * shares @ (2 * shares + kurtosis), bins), shares @ leverage

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
-from benchmarks import features, measurements, scenarios, trials
+from benchmarks import features, measurements, p_values, scenarios, trials
 
 SEED = 31
 
@@ -84,6 +84,12 @@ def test_the_prior_does_not_depend_on_the_reported_bins():
     merged = finer.rebin(edges)
     np.testing.assert_allclose(wide.errors, merged.errors, rtol=0.1)
     assert (abs(wide.values - merged.values) < 0.2 * wide.errors).all()
+
+
+def test_a_true_model_is_rejected_at_the_stated_rate():
+    listed = list(measurements.real_shapes(SEED))[:8]
+    fit, comparison, statistical = np.mean([p_values.rejected(each, 250, k) for k, each in enumerate(listed)], axis=0)
+    assert 0.02 < fit < 0.07 and 0.03 < comparison < 0.07 and 0.75 < statistical < 1.05
 
 
 def test_smooth_truths_cost_little_width():
