@@ -182,7 +182,7 @@ def test_shifts_are_signed_and_the_groups_add_up(measurements, tmp_path):
     assert errors["lumi/2018; A"] == pytest.approx(shifts["lumi/2018; A"][0], rel=1e-3) and errors["lumi/2018; A"] < 0
     tables = [yaml.safe_load(path.read_text()) for path in sorted(tmp_path.glob("covariance_part_*.yaml"))]
     groups = [table["dependent_variables"][0]["qualifiers"][0]["value"] for table in tables]
-    assert groups == ["statistical", "jets", "ungrouped nuisances"]
+    assert groups == ["statistical", "regularisation", "jets", "ungrouped nuisances"]
     np.testing.assert_allclose(sum(sum(columns(table).values()) for table in tables), fit.covariance.ravel())
     with uproot.open(tmp_path / "out.root") as file:
         np.testing.assert_equal({each.title: each.values() for each in file["shifts"].values()}, fit.shifts)

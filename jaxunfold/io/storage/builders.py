@@ -74,6 +74,8 @@ def model(response: Response, labels: tuple[Nuisance, ...], **arguments: Any) ->
 
 def incomplete_model(needed_name: str, arguments: Mapping[str, object]) -> IncompleteModel:
     fields = {"regularizer": None, "spectrum": None, "hessian_free": False, **arguments}
+    if "design" in fields:
+        fields.setdefault("resolution", 0.0)
     sources = Missing(needed_name, {"labels": fields.pop("labels")})
     kind = IncompleteLinearModel if "design" in fields else IncompleteModel
     return assembled(kind, **fields, sources=sources, backgrounds=Missing(needed_name, {}), dataset_sizes=())
