@@ -392,6 +392,8 @@ def linear_fit(
         dof: Array = jnp.maximum(len(fit.x) - jnp.trace(squared), 0.0)
     else:
         deviance, dof = _pearson(model, misfit, design, fit._replace(expected=moved))
+    # Counts that only a spectrum far beyond the prior can give, such as one of huge negative cells, fit poorly too.
+    cost += jnp.maximum(fit.x @ fit.x - dof, 0.0)
     statistic = jnp.maximum(deviance.value + sources.precision @ nuisances**2 + cost, 0.0)
     # Their squares have the mean sum(c^2), but only the variance 2 sum(c^4).
     narrowing = 1 - (jnp.trace(squared) - jnp.sum(squared**2)) / jnp.maximum(deviance.mean - dof, 1.0)

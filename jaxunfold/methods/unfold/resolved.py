@@ -53,10 +53,14 @@ class Resolved(Prior):
         resolution = scale[:, None] * sensitivity.overlap * scale
         smooth_part = sandwich(counts.columns, resolution)
 
+        # No cell of a spectrum that is not negative can hold more than all the signal around it.
+        signal = sensitivity.overlap @ content + sensitivity.residual @ sensitivity.columns
+        most = jnp.maximum(signal**2, excess) / neighbours
+
         def update(variances: Array, unused: None) -> tuple[Array, Array]:
             weights = mode_covariance(smooth_part + sandwich(counts.columns, variances))[0]
             seen, expected = (local_mean @ (variances * each) for each in counts.scores(counts.columns, weights))
-            return variances * seen / (expected + TINY), weights
+            return jnp.minimum(variances * seen / (expected + TINY), most), weights
 
         # At first all of an excess may lie in single cells.
         single, weights = lax.scan(update, excess / neighbours, length=self.updates)
