@@ -103,7 +103,7 @@ def test_the_diagnostics_of_a_fit(fitted):
     np.testing.assert_allclose(deviations, (COUNTS - fitted.expected) / np.sqrt(fitted.expected))
     assert plot.pulls(fitted).containers[0][0].get_xdata() == pytest.approx(fitted.pulls[AWKWARD])
     ax = plot.breakdown(fitted)
-    assert legend_of(ax) == ["total", "statistical", AWKWARD]
+    assert legend_of(ax) == ["total", "statistical", "regularisation", AWKWARD]
     np.testing.assert_allclose(ax.patches[-1].get_data().values, [10, 10, 10, np.nan], rtol=0.1)
 
 
