@@ -14,7 +14,11 @@ SMALL = """
 selection = "triggered and pt > 20"
 missing = -999
 data.files = "data.root"
-signal = { files = "signal.root:nominal", weight = "w_mc", reco_weight = "w_mc * sf", fiducial = "true_pt > 20" }
+signal.files = "signal.root:nominal"
+signal.generated = "signal.root:truth"
+signal.weight = "w_mc"
+signal.reco_weight = "w_mc * sf"
+signal.fiducial = "true_pt > 20"
 backgrounds.top = { files = "top.root:nominal", weight = "w_mc * sf" }
 observables.y = { true = "abs(true_y)", reco = "abs(y)", bins = [0, 1, 2.5], reco_bins = [0, 0.5, 1, 1.5, 2.5] }
 variations.trigger = { column = "sf", up = "sf_trigger_0_up" }
@@ -56,7 +60,7 @@ def test_a_run_gives_the_cross_section_and_replaces_nothing(folder):
     assert (folder / "results/result.npz").read_text() == "earlier"
 
     # Hardly any event changes its bin, so a factor for each bin gives the same.
-    wanted = spectrum(folder / "signal.root:nominal", "true_") / spectrum(folder / "signal.root:nominal")
+    wanted = spectrum(folder / "signal.root:truth", "true_") / spectrum(folder / "signal.root:nominal")
     wanted *= spectrum(folder / "data.root") - spectrum(folder / "top.root:nominal") / 5
     out = folder / "results-2"
     result = ju.load(out / "result.npz")
@@ -73,7 +77,7 @@ def test_a_run_gives_the_cross_section_and_replaces_nothing(folder):
 def test_the_expected_result_needs_no_data(folder):
     assert run(folder, SMALL.replace("data.root", "sealed.root"), "--expected") == 0
     result = ju.load(folder / "results-expected/result.npz")
-    np.testing.assert_allclose(result.values, spectrum(folder / "signal.root:nominal", "true_") / 5 / 2, rtol=5e-3)
+    np.testing.assert_allclose(result.values, spectrum(folder / "signal.root:truth", "true_") / 5 / 2, rtol=5e-3)
     assert result.quantity.startswith("expected")
 
 
@@ -84,7 +88,9 @@ def test_the_expected_result_needs_no_data(folder):
         ('reco = "abs(y)",', "", "'observables.y.reco' is needed"),
         ("scale = 0.02", 'scale = "2%"', "variations.luminosity.scale must be a number"),
         ("scale = 0.02", "of = 'top'", "variations.luminosity.*give one of"),
-        ('"w_mc",', '"w_mv",', "signal: weight: .*no column 'w_mv'.*did you mean 'w_mc'"),
+        ('"w_mc"', '"w_mv"', "signal: weight: .*no column 'w_mv'.*did you mean 'w_mc'"),
+        ('signal.generated = "signal.root:truth"', "", "'signal.generated' is needed"),
+        ("variations.luminosity.scale = 0.02", "variations.other.files = 'top.root:nominal'", "generated is needed"),
         ("abs(y)", "abz(y)", "no function 'abz'.*did you mean 'abs'"),
         ("0_up", "*_upp", "variations.trigger: in signal: no column matches.*did you mean"),
         ('column = "sf"', 'column = "sf", of = "tpo"', "no sample 'tpo'.*did you mean 'top'"),
@@ -93,7 +99,7 @@ def test_the_expected_result_needs_no_data(folder):
         ("missing = -999", "", "holds -999"),
         ("luminosity = 2", "luminosity = 0", "output.luminosity must be positive"),
         ("data.root", "dat.root", "data: .*no such file"),
-        ("toys = 0", "toys = ", "line 10"),
+        ("toys = 0", "toys = ", "line 14"),
     ],
 )
 def test_an_error_names_its_key_and_writes_nothing(folder, tmp_path, capsys, right, wrong, message):

@@ -21,14 +21,14 @@ KEYS = {
     "selection": str,
     "missing": [float],
     "data": _SAMPLE,
-    "signal!": _SAMPLE | {"reco_weight": str, "fiducial": str},
+    "signal!": _SAMPLE | {"generated!": [str], "reco_weight": str, "fiducial": str},
     "backgrounds": {"*": _SAMPLE},
     "observables!": {
         "*": {"true!": [str], "reco!": [str], "bins!": [float], "reco_bins": [float], "label": [str], "unit": [str]}
     },
     "variations": {
         "*": dict.fromkeys(("column", "up", "down", "universes"), str)
-        | {"files": [str], "scale": float, "of": [str], "profiled": bool}
+        | {"files": [str], "generated": [str], "scale": float, "of": [str], "profiled": bool}
     },
     "unfolding": {"assume": str, "fixed_prior": bool, "bayes_iterations": int, "non_closure": [str], "toys": int},
     "output": dict.fromkeys(("folder", "unit", "figures", "rivet"), str)
@@ -69,7 +69,8 @@ class Analysis:
         with reading(key, "events"):
             cuts = filter(None, [self.keys.get("selection"), given.pop("selection", None)])
             given |= {"selection": " and ".join(map("({})".format, cuts)), "missing": self.keys.get("missing")}
-            return ju.io.EventFiles(self._paths(files), self.formulas["reco"], layout=Layout(decimal=decimal), **given)
+            given |= {"generated": self._paths(given.get("generated", [])), "layout": Layout(decimal=decimal)}
+            return ju.io.EventFiles(self._paths(files), self.formulas["reco"], **given)
 
     def reweighted(self, factor: str) -> ju.Simulation:
         """The signal, with both of its weights times a formula."""
@@ -117,8 +118,9 @@ class Analysis:
                         found = events.variations(name, **given, **options)
                     case ["universes"]:
                         found = [events.universes(name, given["universes"], column=column, **options)]
-                    case ["files"] if not column:
-                        other = dataclasses.replace(events, files=self._paths(given["files"]))
+                    case ["files"] | ["files", "generated"] if not column:
+                        paths: dict = {key: self._paths(given.get(key, [])) for key in ("files", "generated")}
+                        other = dataclasses.replace(events, **paths)
                         found = [ju.Variation(name, other.simulation, **options)]
                     case ["scale"] if not column:
                         scaled: Any = ju.Systematic.rate if key == SIGNAL else ju.Systematic.background

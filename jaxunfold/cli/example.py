@@ -30,15 +30,18 @@ def write_analysis(folder: Path, seed: int) -> None:
     for name, (expected, mean, width) in PROCESSES.items():
         data.append(_events(random, random.poisson(expected), 1.1 * mean, width))
         events = _events(random, SIMULATED_PER_EXPECTED * expected, mean, width)
+        events["w_mc"] = 0 * events["pt"] + 1 / SIMULATED_PER_EXPECTED
+        truth = {key: each for key, each in events.items() if key not in MEASURED}
+        events = {key: each[events["triggered"]] for key, each in events.items()}
         pt, y = events["true_pt"], events["true_y"]
-        events |= {"w_mc": 0 * pt + 1 / SIMULATED_PER_EXPECTED, "sf": 0 * pt + 1}
+        events["sf"] = 0 * pt + 1
         weights = {f"sf_lepton_{k}": 1 + 0.002 * np.cos(k + pt / 40 * np.sin(k) + y**2 / 4) for k in range(80)}
         with uproot.recreate(folder / f"{name}.root") as file:
+            file.mktree("truth", truth)
             for side, sign in (("up", 0.003), ("down", -0.003)):
                 weights |= {f"sf_trigger_{k}_{side}": 1 + sign * np.cos(k * y / 7) for k in range(14)}
                 for k in range(3):
-                    scale = np.where(events["triggered"], 1 + sign * np.cos(k * y), 1)
-                    shifted = {key: scale * events[key] for key in ("pt", "mass")}
+                    shifted = {key: (1 + sign * np.cos(k * y)) * events[key] for key in ("pt", "mass")}
                     file.mktree(f"momentum_{k}_{side}", events | shifted)
             file.mktree("nominal", events | {key: each.astype("f4") for key, each in weights.items()})
     with uproot.recreate(folder / "data.root") as file:

@@ -26,7 +26,7 @@ from jaxunfold.detector.binning.holdout import ROLES, role_factors
 from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.binning.tree import TreeBinning
 from jaxunfold.detector.columns import Columns
-from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated
+from jaxunfold.detector.generated import Generated, GeneratedLike, as_generated, check_enough
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS, assemble
 from jaxunfold.detector.migrations import normalise
 from jaxunfold.detector.origins import origins_of
@@ -51,6 +51,8 @@ class EventCollector:
         self._cells = DenseSums(shape) if shape[0] * shape[1] <= MAX_DENSE_CELLS else SparseSums(shape)
         # The true bin of each column; past those, the sides and the fakes.
         self.parents = np.tile(np.append(self._origins.parents, self.true_bins.size + self._origins.rows), roles)
+        # Of the events without reco columns, which stand for all that were generated.
+        self._all: DenseSums | None = None
         self._weighted = False
         self._may_have_fakes = False
 
@@ -60,6 +62,10 @@ class EventCollector:
             sample = EventSample(*aligned(**sample._asdict()))
         true, reco, detected = sample.columns(self.true_bins, self.reco_bins)
         events = (true, reco, detected, *sample.checked_weights(true, detected))
+        if not reco:
+            self._all = self._all or DenseSums((1, self.shape[1]))
+            self._all.add(self._origin_of(true), events[3])
+            return
         step = max(len(detected), 1) if is_traced(events, self.true_bins, self.reco_bins) else CHUNK
         for start in range(0, len(detected), step):
             self._add_chunk(*jax.tree.map(operator.itemgetter(slice(start, start + step)), events))
@@ -67,6 +73,8 @@ class EventCollector:
     def cells(self, true: Columns, reco: Columns, detected: Bool[Array, " event"]) -> Int[Array, " event"]:
         """The cell of each event in a tally of `shape`, row by row."""
         origin = self._origin_of(true)
+        if not reco:
+            return origin
         if self._holdout is not None:
             origin = origin + self._origins.size * self._holdout.roles(reco, true[0]) * detected
         offsets = self.reco_bins.locate(reco)
@@ -111,7 +119,7 @@ class EventCollector:
         """Of the response of the events so far, or of a `varied` tally of its `cells`; see `Response.from_events`."""
         origins = self._origins
         size = self.true_bins.size
-        events, unthinned = self._events(varied or self._cells.tally())
+        events, unthinned = self._events(varied or self._tally())
         feed_in = FeedIn.around(self.true_bins, outside_uncertainty, fakes_uncertainty)
         feed_in = feed_in._replace(shells=origins.shells(_measured(events)))
         # Under a trace empty rows cannot be dropped, so that of the fakes is there only if it may be filled.
@@ -121,6 +129,8 @@ class EventCollector:
         )
         coarse = coarse.mapped(lambda part: assemble(part) if isinstance(part, Sparse) else part)
         totals = coarse.totals().first(size)
+        if self._all:
+            check_enough(totals.sums, _measured(coarse).totals().first(size))
         given = None if generated is None else self._generated(generated, totals, unthinned)
         parts = normalise(
             _measured(coarse),
@@ -138,6 +148,16 @@ class EventCollector:
         fine_events, fine_totals, fine_bins = found
         fine_events = _measured(fine_events.beside(coarse.columns(size, coarse.width)))
         return replace(parts, fine=normalise(fine_events, fine_totals, fine_bins, self.reco_bins, feed_in, quiet=True))
+
+    def _tally(self) -> Tally:
+        """If all generated events are known, those that were not measured are the lost ones."""
+        events = self._cells.tally()
+        if self._all is None:
+            return events
+        measured = _measured(events)
+        totals = measured.merged(np.arange(events.width) % self._origins.size, events.width).totals()
+        sums, squares = map(operator.sub, self._all.tally(), totals)
+        return Tally(sums, np.maximum(squares, 0)).transposed().beside(measured.transposed()).transposed()
 
     def _events(self, events: Tally) -> tuple[Tally, Totals | None]:
         """The tally without the events that grew a tree; if there is one, also the totals per fine bin with them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeAlias
 
@@ -61,8 +62,8 @@ class Simulation:
         detected: which events pass the selection; by default those whose `reco` is not NaN.
         fiducial: which events belong to the signal; by default all. The others are fakes if they are detected.
         reco_weights: the whole weight of each detected event at the reco level.
-        generated: where only selected events are at hand, the totals per true bin; see `Response.from_events`.
-            For `unfold_events`, a dict of those by observable.
+        generated: where these are only the selected events, all generated ones, as `Simulation(true, None, weights)`.
+            Or the totals per true bin, as for `Response.from_events`; for `unfold_events` a dict by observable.
         source: for events in files, a function that starts a pass over them, and gives one table after another.
             Any column above may then be the name of a column of those tables, or a function of a table.
 
@@ -80,13 +81,13 @@ class Simulation:
     """
 
     true: Field | None
-    reco: Field
+    reco: Field | None
     weights: Field | None = None
     detected: Field | None = None
     _: dataclasses.KW_ONLY
     fiducial: Field | None = None
     reco_weights: Field | None = None
-    generated: GeneratedLike | None = None
+    generated: Simulation | GeneratedLike | None = None
     # Events in memory have a source of their own, which gives one table without columns.
     source: Callable[[], Iterable[Table]] = dataclasses.field(default_factory=lambda: functools.partial(list, [{}]))
 
@@ -94,14 +95,37 @@ class Simulation:
         vars(self).update(zip(FIELDS, aligned(**{name: getattr(self, name) for name in FIELDS}), strict=True))
         if not callable(self.source):
             raise InputError("source must be a function that starts a new pass, such as lambda: iter_table(file)")
+        if self.truth and self.truth.reco is not None:
+            vars(self)["generated"] = dataclasses.replace(self.truth, reco=None, detected=None, reco_weights=None)
         found = {name: set(own) for name in FIELDS if (own := _lengths(getattr(self, name)))}
         if len(set().union(*found.values())) > 1:
             raise InputError(f"all columns must hold the same events, but their lengths are {found}")
+
+    @property
+    def truth(self) -> Simulation | None:
+        """`generated`, if that is given as events."""
+        return self.generated if isinstance(self.generated, Simulation) else None
+
+    @property
+    def universes(self) -> int:
+        """How many weights each event has, as far as that shows before any is read."""
+        return max(math.prod(getattr(each, "shape", ())[1:]) for each in (self.weights, self.reco_weights))
+
+    def totals(self, observable: str | None = None) -> GeneratedLike | None:
+        """`generated`, if that is given as totals."""
+        given: Any = None if self.truth else self.generated
+        if observable is None or not isinstance(given, Mapping):
+            return given
+        if observable not in given:
+            raise InputError(f"generated has the totals of {list(given)} only")
+        return given[observable]
 
     def replace(self, **fields: Any) -> Self:
         """The same events with other weights, flags or columns. Named columns that are not given stay as they are."""
         if unknown := fields.keys() - {*FIELDS, "generated"}:
             raise InputError(f"replace takes {', '.join(FIELDS)} and generated, not {sorted(unknown)}")
+        if self.truth and "generated" not in fields and (changed := fields.keys() & {"true", "weights", "fiducial"}):
+            raise InputError(f"{min(changed)} changes the generated events too: give generated=generated.replace(...)")
         for name in fields.keys() & {"true", "reco"}:
             old, new = getattr(self, name), fields[name]
             if isinstance(new, Mapping) and (names := column_names(old)):
@@ -114,7 +138,7 @@ class Simulation:
         """One pass over the events. A chunk serves every simulation with the same `source`, and so the same events."""
         start = 0
         for table in self.source():
-            length = max(_lengths(table) or _lengths(self.reco), default=0)
+            length = max(_lengths(table) or _lengths(self.reco) or _lengths(self.true), default=0)
             for first in range(0, length, rows):
                 last = min(first + rows, length)
                 yield Chunk(Chunk({}, slice(first, last)).read(table), slice(start + first, start + last))
@@ -143,9 +167,10 @@ class Simulation:
         true = named_bins("true_bins", true_bins)
         shared = set(true.axis_labels) <= set(column_names(self.reco) or ())  # type: ignore[arg-type]
         builder = ResponseBuilder(true, named_bins("reco_bins", reco_bins, true.axis_labels * shared))
-        for chunk in self.chunks():
-            builder.fill(self.at(chunk))
-        return builder.response(self.generated, outside_uncertainty, fakes_uncertainty=fakes_uncertainty)
+        for sample in filter(None, [self, self.truth]):
+            for chunk in sample.chunks():
+                builder.fill(sample.at(chunk))
+        return builder.response(self.totals(), outside_uncertainty, fakes_uncertainty=fakes_uncertainty)
 
 
 def _lengths(field: object) -> list[int]:

@@ -135,12 +135,13 @@ def as_generated(given: GeneratedLike, selected: Totals, bins: Binning, *, weigh
         if own_bins is not None:
             finer = Generated.smooth(own_bins[0], Totals(np.maximum(own_bins[1].sums, 0.0), None))
             generated = Generated(generated.totals, finer.in_parts)
-    if not is_traced(generated.totals, selected):
-        _check_enough(generated.totals.sums, selected)
+    check_enough(generated.totals.sums, selected)
     return generated
 
 
-def _check_enough(generated: Array, selected: Totals) -> None:
+def check_enough(generated: Array, selected: Totals) -> None:
+    if is_traced(generated, selected):
+        return
     typical_weight = 0.0 if selected.squares is None else ratio(selected.squares, np.abs(selected.sums))
     if (short := selected.sums > _HIGHEST_EFFICIENCY * generated + 3 * np.sqrt(generated * typical_weight)).any():
         k = np.argmax(short)

@@ -20,7 +20,7 @@ class EventSample(NamedTuple):
     """Some events of a `Simulation`, where the fields are described. `detected` may be True for all events."""
 
     true: Events | None
-    reco: Events
+    reco: Events | None
     weights: Events | None = None
     detected: Events | None = None
     fiducial: Events | None = None
@@ -29,15 +29,15 @@ class EventSample(NamedTuple):
     def columns(self, true_bins: Binning, reco_bins: Binning) -> tuple[Columns, Columns, Bool[Array, " event"]]:
         """The checked true and reco columns of events in memory, and which were detected.
 
-        A fake has a NaN among its true columns.
+        A fake has a NaN among its true columns. Without `reco`, no event is detected.
         """
         detected, fiducial = (
             None if flags is None or flags is True else as_mask(name, flags, np.size(flags))  # type: ignore[arg-type]
             for name, flags in (("detected", self.detected), ("fiducial", self.fiducial))
         )
-        reco = reco_bins.columns("reco", self.reco, detected, nan=self.detected is None)
-        length = len(reco[0])
-        detected = np.ones(length, bool) if detected is None else detected
+        reco = [] if self.reco is None else reco_bins.columns("reco", self.reco, detected, nan=self.detected is None)
+        length = len((reco or true_bins.columns("true", self.true, fiducial, nan=True))[0])  # type: ignore[arg-type]
+        detected = np.full(length, bool(reco)) if detected is None else detected
         for column in reco:
             detected = _with_values("reco", column, detected & ~xp.isnan(column) if self.detected is None else detected)
         if true_bins is NO_TRUTH:

@@ -14,7 +14,6 @@ from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.events import Chunk, Simulation
-from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.detector.matrices import MAX_DENSE_CELLS
 from jaxunfold.detector.response import Response
 from jaxunfold.detector.sample import EventSample, refuse_placeholders
@@ -36,10 +35,9 @@ def in_one_pass(tasks: Sequence[Task]) -> None:
     """Reads each source once, for all of its samples."""
     for source in dict.fromkeys(sample.source for _, sample, _ in tasks):
         own = [task for task in tasks if task[1].source == source]
-        shapes = [getattr(each, "shape", ()) for _, sample, _ in own for each in (sample.weights, sample.reco_weights)]
         name = own[0][0]
         try:
-            for chunk in own[0][1].chunks(min(CHUNK, MOST_WEIGHTS // max(math.prod(each[1:]) for each in shapes))):
+            for chunk in own[0][1].chunks(min(CHUNK, MOST_WEIGHTS // max(task[1].universes for task in own))):
                 for label, _, add in own:
                     name = f"{label}, from event {chunk.rows.start} on"
                     add(chunk)
@@ -94,6 +92,20 @@ class CellSums:
         # Samples that differ only in their weights are sorted into the cells once.
         alike = (each.placing for each in partners if all(vars(each.sample)[k] is vars(sample)[k] for k in PLACES))
         self.placing: Simulation = next(alike, sample)
+        # Those of all generated events, where they are given apart.
+        known = (each.truth for each in partners if each.sample.truth is sample.truth)
+        self.truth: CellSums | None = next(known, CellSums(sample.truth, collector)) if sample.truth else None
+
+    def tasks(self, name: str) -> list[Task]:
+        own: list[Task] = [(name, self.sample, self.add)]
+        is_shared = any(each.truth is self.truth for each in self.partners)
+        return own + (self.truth.tasks(f"{name}, generated") if self.truth and not is_shared else [])
+
+    @property
+    def totals(self) -> Float[Array, "column universe"]:
+        """The weights at the true level."""
+        own = self.sums[0].sum(axis=0)
+        return np.where(self.truth.totals != 0, self.truth.totals, own) if self.truth else own
 
     def add(self, chunk: Chunk) -> None:
         collector = self.collector
@@ -125,10 +137,11 @@ class CellSums:
             raise InputError("weights must be finite, as must the reco_weights of detected events")
         self.sums = self.sums + found
 
-    def responses(self, generated: GeneratedLike | None) -> list[Response]:
+    def responses(self, observable: str | None) -> list[Response]:
         """One for each universe."""
-        true, sums, squares = np.moveaxis(self.sums[:3], -1, 1).copy()
-        sums[:, 0] = true.sum(axis=1) - sums.sum(axis=1)
+        sums, squares = np.moveaxis(self.sums[1:3], -1, 1).copy()
+        sums[:, 0] = self.totals.T - sums.sum(axis=1)
+        generated = self.sample.totals(observable)
         return [Response.from_parts(self.collector.parts(generated, varied=each)) for each in map(Tally, sums, squares)]
 
     def counts(self) -> list[Counts]:
@@ -143,7 +156,7 @@ class CellSums:
             normalised: with each column scaled to the total that it has in the first partner, as in a response.
         """
         members = [*self.partners, self]
-        totals = [each.sums[0].sum(axis=0) for each in members]
+        totals = [each.totals for each in members]
         scales = [k * ratio(totals[0], own) ** normalised for k, own in zip(factors, totals, strict=True)]
         variance = [
             scale * (scale * each.sums[2] + 2 * sum(map(np.multiply, scales, each.sums[3:])))

@@ -33,13 +33,17 @@ class EventFiles:
         reco: the measured quantities by name, such as `{"pt": "jet_pt / 1000"}`.
         true: likewise, for the signal. Backgrounds and measured events have none.
         weight, reco_weight, selection, fiducial: a `Simulation`'s `weights`, `reco_weights`, `detected` and `fiducial`.
+        generated: for the signal, the files with all generated events, selected or not: a truth tree, or `files` again.
+            They need the columns of `true`, `weight` and `fiducial`.
         missing: the numbers that stand for no value, and become NaN. Any other placeholder such as -999 is refused,
             unless this is empty.
         layout: for text: `decimal`, `header` and `index`.
 
     Example:
         ```py
-        signal = ju.io.EventFiles("mc/*.root:nominal", {"pt": "pt"}, {"pt": "true_pt"}, "w", "w * sf", "pt > 20")
+        signal = ju.io.EventFiles(
+            "mc/*.root:nominal", {"pt": "pt"}, {"pt": "true_pt"}, "w", "w * sf", "pt > 20", generated="mc/*.root:truth"
+        )
         lepton = signal.variations("lepton", "sf_*_up", "sf_*_down", column="sf")
         data = ju.io.EventFiles("data.root", {"pt": "pt"}, selection="pt > 20")
         result = ju.unfold_events(signal.simulation, data.simulation, {"pt": edges}, systematics=lepton)
@@ -53,6 +57,7 @@ class EventFiles:
     reco_weight: str | None = None
     selection: str | None = None
     fiducial: str | None = None
+    generated: FilePath | Sequence[FilePath] | None = None
     missing: float | Sequence[float] | None = None
     layout: Layout = dataclasses.field(default_factory=Layout)
 
@@ -71,7 +76,19 @@ class EventFiles:
             self.names = table.names
         self.columns: set[str] = set()
         fields = self._fields({})
-        self.simulation = Simulation(fields.pop("true", None), **fields, source=self._tables)
+        self.simulation = Simulation(**{"true": None, "reco": None} | fields, source=self._tables)
+        self.truth: EventFiles | None = None
+        if self.true and self.reco:
+            # Nothing in a file tells whether it holds only selected events, so the user must.
+            if not self.generated:
+                raise InputError(
+                    "generated is needed: the files with all generated events, selected or not, such as a truth tree. "
+                    "If these files hold them all, name them again"
+                )
+            with reading("generated", "events"):
+                self.truth = dataclasses.replace(self, files=self.generated, reco={}, reco_weight=None)
+            if self.truth.sources != found:
+                self.simulation = self.simulation.replace(generated=self.truth.simulation)
 
     def variations(
         self, name: str, up: str, down: str | None = None, *, column: str | None = None, **options: Any
@@ -80,7 +97,7 @@ class EventFiles:
 
         Args:
             up: the pattern of the columns that take the place of `column` in every formula. Without `column`, that of
-                the ROOT trees that take the place of this one; each must hold the events that were not selected, too.
+                the ROOT trees that take the place of this one, and have the same generated events.
             down: likewise; by default `up` is mirrored.
             options: those of `Variation`.
         """
@@ -103,10 +120,20 @@ class EventFiles:
             raise InputError(f"no {'column' if column else 'tree'} matches {pattern!r}{nearest(pattern, names)}")
         if column is None:
             files = {key: [f"{locate(each).path}:{tree}" for each in self.sources] for key, tree in found.items()}
-            return {key: dataclasses.replace(self, files=own).simulation for key, own in files.items()}
+            truth = self.truth and self.truth.simulation
+            return {
+                key: dataclasses.replace(self, files=own).simulation.replace(generated=truth)
+                for key, own in files.items()
+            }
         if column not in self.columns:
             raise InputError(f"no formula uses the column {column!r}{nearest(column, sorted(self.columns))}")
-        return {key: self.simulation.replace(**self._fields({column: new})) for key, new in found.items()}
+        return {key: self._with({column: new}) for key, new in found.items()}
+
+    def _with(self, renamed: dict[str, str]) -> Simulation:
+        fields = self._fields(renamed)
+        if self.simulation.truth and self.truth and self.truth.columns >= renamed.keys():
+            fields["generated"] = self.truth._with(renamed)
+        return self.simulation.replace(**fields)
 
     def _fields(self, renamed: dict[str, str]) -> dict[str, Any]:
         """Those of the simulation; or only those that a `renamed` column changes, so that the others stay shared."""

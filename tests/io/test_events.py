@@ -18,6 +18,7 @@ EVENTS = {
     "sf_a_down": np.array([0.5, 1, 1, 1, -999, 1]),
     "good": np.array([True, True, True, False, True, True]),
 }
+WITH_THEORY = EVENTS | {"w_theory": np.array([2.0, 1, 1, 5, 1, 1])}
 FORMULAS = ({"x": "x / 1000"}, {"x": "true_x"}, "w", "w * sf", "good", "true_x < 5")
 BINS = ({"x": [0, 1, 2]}, [0, 1, 2])
 
@@ -72,7 +73,10 @@ def folder(tmp_path_factory):
         file.create_group("events").update(EVENTS)
     with uproot.recreate(folder / "all.root") as file:
         file.mktree("nominal", EVENTS)
-        file.mktree("scale_1", EVENTS | {"x": np.where(EVENTS["x"] > 0, 1500, -999)})
+        shifted = EVENTS | {"x": np.where(EVENTS["x"] > 0, 1500, -999)}
+        file.mktree("scale_1", {name: column[EVENTS["good"]] for name, column in shifted.items()})
+        file.mktree("selected", {name: column[[0, 1, 2, 5]] for name, column in WITH_THEORY.items()})
+        file.mktree("truth", {name: WITH_THEORY[name] for name in ("true_x", "w", "w_theory")})
     return folder
 
 
@@ -84,7 +88,7 @@ def migrations(simulation):
 @pytest.mark.parametrize("files", ["part*.parquet", "all.csv", "all.h5:events", "a*.root:nominal"])
 def test_every_format_gives_the_simulation_in_chunks(folder, files, monkeypatch):
     monkeypatch.setattr("jaxunfold.io.events.CHUNK_NUMBERS", 20)
-    simulation = ju.io.EventFiles(folder / files, *FORMULAS, missing=-999).simulation
+    simulation = ju.io.EventFiles(folder / files, *FORMULAS, folder / files, missing=-999).simulation
     detected = np.array([1, 1, 1, 0, 0, 1], bool)
     wanted = ju.Response.from_events(
         [0.5, 1.5, 1.5, 1.5, 0.5, np.nan], EVENTS["x"] / 1000, [0, 1, 2], [0, 1, 2], EVENTS["w"], detected
@@ -95,7 +99,7 @@ def test_every_format_gives_the_simulation_in_chunks(folder, files, monkeypatch)
 
 
 def test_columns_and_trees_by_pattern(folder):
-    events = ju.io.EventFiles(folder / "all.root:nominal", *FORMULAS, missing=[-999])
+    events = ju.io.EventFiles(folder / "all.root:nominal", *FORMULAS, folder / "all.root:nominal", missing=[-999])
     a, b = events.variations("lepton", "sf_*_up", column="sf")
     (tree,) = events.variations("scale", "scale_*")
     assert (a.name, b.name, b.group, tree.name) == ("lepton a", "lepton b", "lepton", "scale 1")
@@ -103,13 +107,23 @@ def test_columns_and_trees_by_pattern(folder):
     assert len(events.universes("all", "sf*", column="sf").up) == 3
     nominal = migrations(events.simulation)
     np.testing.assert_allclose(migrations(a.up)[0] - nominal[0], [1, 0], atol=1e-12)
-    np.testing.assert_allclose(migrations(tree.up)[0], 0, atol=1e-12)
+    np.testing.assert_allclose(tree.up.response(*BINS).matrix, [[0, 0], [1 / 6, 5 / 9]], atol=1e-12)
     with pytest.raises(ju.InputError, match="only one has a match for 'b'"):
         events.variations("lepton", "sf_*_up", "sf_*_down", column="sf")
 
 
+def test_a_truth_tree_gives_the_totals_and_follows_a_varied_weight(folder):
+    events = ju.io.EventFiles(folder / "all.root:selected", *FORMULAS, folder / "all.root:truth", missing=-999)
+    np.testing.assert_allclose(events.simulation.response(*BINS).matrix, [[1 / 6, 2 / 9], [0, 3 / 9]])
+    (theory,) = events.variations("theory", "w_*", column="w")
+    np.testing.assert_allclose(theory.up.response(*BINS).matrix, [[2 / 3, 1 / 7], [0, 1 / 7]])
+    with pytest.raises(ju.InputError, match="generated is needed"):
+        ju.io.EventFiles(folder / "all.root:selected", *FORMULAS)
+
+
 def test_a_placeholder_does_not_hide_behind_a_formula(folder):
+    file = folder / "all.csv"
     with pytest.raises(ju.InputError, match=r"holds -999.*missing = \[-999\]"):
-        migrations(ju.io.EventFiles(folder / "all.csv", {"x": "abs(x) / 1000"}, {"x": "true_x"}).simulation)
-    meant = ju.io.EventFiles(folder / "all.csv", {"x": "abs(x) / 1000"}, {"x": "min(true_x, 1.5)"}, missing=[])
+        migrations(ju.io.EventFiles(file, {"x": "abs(x) / 1000"}, {"x": "true_x"}, generated=file).simulation)
+    meant = ju.io.EventFiles(file, {"x": "abs(x) / 1000"}, {"x": "min(true_x, 1.5)"}, generated=file, missing=[])
     np.testing.assert_allclose(migrations(meant.simulation), [[2, 1], [0, 3]])

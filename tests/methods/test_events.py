@@ -191,3 +191,30 @@ def test_bad_input_is_refused(change, message):
     good = {"measured": simulation.reco, "observables": {"pt": BINS["pt"]}}
     with pytest.raises(ju.InputError, match=message):
         ju.unfold_events(simulation, **good | change(simulation))
+
+
+def test_selected_events_with_a_truth_tree_give_what_all_events_do():
+    random = np.random.default_rng(0)
+    whole, data = simulated(random, 40_000), simulated(random, 40_000)
+    whole = whole.replace(fiducial=whole.true["mass"] > 10)
+    seen, theory = whole.detected, whole.weights * (1 + 0.3 * np.sin(whole.true["mass"]))
+    true, reco = ({name: column[seen] for name, column in each.items()} for each in (whole.true, whole.reco))
+    truth = ju.Simulation(whole.true, None, whole.weights, fiducial=whole.fiducial)
+    selected = ju.Simulation(true, reco, whole.weights[seen], fiducial=whole.fiducial[seen], generated=truth)
+    varied = (
+        whole.replace(weights=theory),
+        selected.replace(weights=theory[seen], generated=truth.replace(weights=theory)),
+    )
+    wanted, found = (
+        ju.unfold_events(each, data, BINS, systematics=ju.Variation("theory", up), reco_bins=RECO_BINS)
+        for each, up in zip((whole, selected), varied, strict=True)
+    )
+    np.testing.assert_allclose(found.values, wanted.values)
+    for name, covariance in wanted.breakdown().items():
+        np.testing.assert_allclose(found.breakdown()[name], covariance, rtol=1e-4, atol=1e-4)
+    with pytest.raises(ju.InputError, match="weights changes the generated events too"):
+        selected.replace(weights=theory[seen])
+    with pytest.raises(ju.InputError, match="at least the selected"):
+        binned(selected.replace(generated=truth.replace(weights=whole.weights / 3)))
+    with pytest.warns(ju.UnfoldingWarning, match="1.67 times the efficiency"):
+        binned(whole.replace(fiducial=None), ju.Variation("tree", ju.Simulation(true, reco, whole.weights[seen])))

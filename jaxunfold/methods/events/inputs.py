@@ -15,7 +15,6 @@ from jaxunfold.detector import (
     NO_TRUTH,
     Binning,
     CellSums,
-    Chunk,
     Counts,
     EventCollector,
     Events,
@@ -86,7 +85,8 @@ class BinnedEvents:
         # The tasks of one sample follow each other, so that its weights are computed once.
         tasks = [task for own in zip(*(each.tasks for each in sums), strict=True) for task in own]
         if len(sums) > 1:
-            tasks += [("events", each.sums[0].sample, each.add) for each in self.simulated + self.measured]
+            pairs = filter(None, [*self.simulated, *self.measured, self.simulated[0].truth])
+            tasks += [("events", each.sums[0].sample, each.add) for each in pairs]
         in_one_pass(tasks)
         self.inputs = {}
         for each in sums:
@@ -146,17 +146,18 @@ class _Observable:
             key: CellSums(each, counter if key else EventCollector(true, reco, fine=False))
             for key, each in samples.items()
         }
-        self.tasks: list[Task] = [("simulation", self.signal, self._fill)]
-        self.tasks += [(key or "simulation", each.sample, each.add) for key, each in self.samples.items()]
-        self.tasks += [("measured", self.measured.sample, self.measured.add)] if self.measured else []
+        self.tasks: list[Task] = [
+            (label, each, lambda chunk, each=each: self.builder.fill(each.at(chunk)))  # type: ignore[misc]
+            for label, each in (("simulation", self.signal), ("generated", self.signal.truth))
+            if each
+        ]
+        for key, sums in [*self.samples.items(), ("measured", self.measured)]:
+            self.tasks += sums.tasks(key or "simulation") if sums else []
         self.varied = {}
         for each in sources:
             if isinstance(each, Variation):
                 self.varied[each] = each.sums(true, reco, self.samples.get(each.of))
                 self.tasks += each.tasks(self.varied[each])
-
-    def _fill(self, chunk: Chunk) -> None:
-        self.builder.fill(self.signal.at(chunk))
 
     def inputs(self, backgrounds: Mapping[str, object], sources: Sequence[Source]) -> Inputs:
         def own(label: str, given: object) -> Any:
@@ -172,13 +173,10 @@ class _Observable:
 
         def systematic(source: Source) -> Systematic:
             if isinstance(source, Variation):
-                return source.systematic(self.varied[source], generated)
+                return source.systematic(self.varied[source], response, self.name)
             return source if isinstance(source, Systematic) else own("what is no Systematic or Variation", source)
 
-        def generated(sample: Simulation) -> Any:
-            return own("generated", sample.generated) if isinstance(sample.generated, Mapping) else sample.generated
-
-        response = self.builder.response(generated(self.signal))
+        response = self.builder.response(self.signal.totals(self.name))
         background = {
             key: counted(self.samples[key]) if key in self.samples else own(f"{key!r}, being no Simulation,", each)
             for key, each in backgrounds.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,8 @@ class Pairs:
     def __init__(self, sums: Sequence[CellSums], expected: bool = False):
         self.sums = sums
         self.expected = expected
-        self.moments = 0
+        self.moments: Any = 0
+        self.truth: Pairs | None = Pairs([each.truth for each in sums if each.truth]) if sums[0].truth else None
 
     def add(self, chunk: Chunk) -> None:
         from scipy.sparse import vstack
@@ -42,8 +44,13 @@ class Pairs:
         """Of all values, from their derivatives by each observable's sums of weights in its reco and its true bins."""
         from scipy.linalg import block_diag
 
-        zeros = [
-            np.zeros((len(gain), each.collector.true_bins.size)) for gain, each in zip(by_reco, self.sums, strict=True)
-        ]
-        slopes = block_diag(*map(np.hstack, zip(by_reco, by_true or zeros, strict=True)))
-        return slopes @ (self.moments @ slopes.T)
+        def through(moments: Array, by_reco: Sequence[Array]) -> Array:
+            slopes = block_diag(*map(np.hstack, zip(by_reco, by_true or zeros, strict=True)))
+            return slopes @ (moments @ slopes.T)
+
+        zeros = [np.zeros((len(x), each.collector.true_bins.size)) for x, each in zip(by_reco, self.sums, strict=True)]
+        found = through(self.moments, by_reco)
+        if self.truth and by_true:
+            # The events that were not selected fill the true bins too.
+            found += through(self.truth.moments - self.moments, list(map(np.zeros_like, by_reco)))
+        return found

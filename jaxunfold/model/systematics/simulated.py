@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 
 import numpy as np
 
-from jaxunfold._core import InputError, replace
+from jaxunfold._core import InputError, is_traced, replace, warn
 from jaxunfold.detector import (
     NO_TRUTH,
     Binning,
     CellSums,
     EventCollector,
-    GeneratedLike,
     Response,
     Simulation,
     Task,
@@ -22,9 +20,12 @@ from jaxunfold.detector import (
 )
 from jaxunfold.model.systematics.priors import STANDARD, Prior
 from jaxunfold.model.systematics.systematic import Systematic
+from jaxunfold.model.systematics.universes import MOST_REPLICAS
 
 # The odd and the even part of a variation, as sums of the nominal sample and one side or two.
 PARTS: dict[int, list[tuple[float, ...]]] = {1: [(-1, 1)], 2: [(0, 0.5, -0.5), (-1, 0.5, 0.5)]}
+# Other events whose efficiency is higher by this factor are probably only the selected ones.
+MOST_GAIN = 1.15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,17 +78,18 @@ class Variation:
                 sums.append(CellSums(sample, nominal.collector, [nominal, *sums] if self.down else [nominal]))
             return sums
         # The noise of other events is judged from their scatter, which shows best on fine bins.
-        return [
-            CellSums(each, EventCollector(true_bins if self.of is None else NO_TRUTH, reco_bins))
-            for each in self.samples
-        ]
+        fine = sum(each.universes for each in self.samples) <= MOST_REPLICAS
+        collector = EventCollector(true_bins if self.of is None else NO_TRUTH, reco_bins, fine=fine)
+        return [CellSums(each, collector) for each in self.samples]
 
-    def systematic(self, sums: list[CellSums], generated: Callable[[Simulation], GeneratedLike | None]) -> Systematic:
-        """From its `sums`, once they are filled. `generated` gives a sample's totals in their true bins."""
+    def systematic(self, sums: list[CellSums], nominal: Response, observable: str | None = None) -> Systematic:
+        """From its `sums`, once they are filled."""
         is_signal = self.of is None
-        varied: list = [
-            one for each in sums for one in (each.responses(generated(each.sample)) if is_signal else each.counts())
-        ]
+        varied: list = [one for each in sums for one in (each.responses(observable) if is_signal else each.counts())]
+        if is_signal and len(varied) <= len(sums) <= 2 and not (sums[0].partners or is_traced(nominal)):
+            own, usual = (each.efficiency @ varied[0].simulated for each in (varied[0], nominal))
+            if own > MOST_GAIN * usual:
+                warn(f"variation {self.name!r} has {own / usual:.2f} times the efficiency. Does it lack generated?")
         options: dict = {"group": self.group, "profiled": self.profiled}
         if len(varied) > len(sums) or isinstance(self.up, Sequence):
             if self.down:
@@ -108,7 +110,7 @@ class Variation:
         return replace(found, effect=tuple(replace(effect, noise=own) for (effect, _), own in effects))
 
     def tasks(self, sums: Sequence[CellSums]) -> list[Task]:
-        return [(f"variation {self.name!r}", each.sample, each.add) for each in sums]
+        return [task for each in sums for task in each.tasks(f"variation {self.name!r}")]
 
 
 SystematicsLike = Systematic | Variation | Sequence[Systematic | Variation]
@@ -119,6 +121,4 @@ def as_systematics(given: SystematicsLike, response: Response) -> tuple[Systemat
     listed = [given] if isinstance(given, Systematic | Variation) else list(given)
     sums = {each: each.sums(response.true_bins, response.reco_bins) for each in listed if isinstance(each, Variation)}
     in_one_pass([task for each, own in sums.items() for task in each.tasks(own)])
-    return tuple(
-        each.systematic(sums[each], attrgetter("generated")) if isinstance(each, Variation) else each for each in listed
-    )
+    return tuple(each.systematic(sums[each], response) if isinstance(each, Variation) else each for each in listed)
