@@ -1,11 +1,13 @@
 """Variations and backgrounds from finite samples: their noise measures nothing, and counts in the errors."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import ndtr
 
 import jaxunfold as ju
 from jaxunfold import Systematic
+from jaxunfold.model import Experiment
 from jaxunfold.validation.analyses import quietly
 
 TRUE_EDGES, RECO_EDGES = np.linspace(0, 10, 11), np.linspace(0, 10, 61)
@@ -197,3 +199,12 @@ def test_unfold_keeps_the_counts_of_reco_bins_that_a_small_simulation_left_empty
         results = [ju.unfold(response, random.poisson(3000 * MATRIX @ SHAPE)) for response in responses]
     totals, errors = np.transpose(list(map(total_and_error, results)))
     assert abs(np.mean((totals - 3000) / errors)) < 0.5
+
+
+def test_a_simulated_background_event_in_an_empty_bin_leaves_the_misfit_true_to_its_slope():
+    background = 0.2 * ju.Counts(1.0 * (np.arange(60) % 20 == 7))
+    model = ju.Model(RESPONSE, background=background)
+    expected = model.fold(300 * SHAPE)
+    misfit = Experiment.single(model, np.round(expected) * (background.counts == 0)).prepared(model)[1]
+    assert (misfit.counts + misfit.padding.counts).min() < 0
+    np.testing.assert_allclose(jax.grad(misfit)(expected), misfit.slope(expected), atol=1e-9)

@@ -193,14 +193,13 @@ class PoissonMisfit(Misfit):
         terms = _half_deviance(mean, counts)
         if self.profiled is not None:
             terms += _half_deviance(jnp.asarray(self._profiled_off(expected)), self.profiled.counts)
-        if self.subtracted is not None:
-            # Several off counts can outweigh the added variance; the slope must still be 1 - counts / mean.
-            growth = jnp.where(counts < 0, mean / jnp.where(counts < 0, self.subtracted.variance, 1.0), 1.0)
-            terms -= jnp.minimum(counts, 0.0) * (1 + jnp.log(growth))
         return terms
 
     def __call__(self, expected: Float[Array, " reco"]) -> Float[Array, ""]:
-        return jnp.sum(self.share * self._terms(expected))
+        # Subtracting or padding can leave negative counts; the slope must still be 1 - counts / mean.
+        mean, counts = self._mean_and_counts(expected)
+        growth = jnp.where(counts < 0, mean, 1.0) / jnp.where(counts < 0, -counts, 1.0)
+        return jnp.sum(self.share * (self._terms(expected) - jnp.minimum(counts, 0.0) * (1 + jnp.log(growth))))
 
     def slope(self, expected: Float[Array, " reco"]) -> Float[Array, " reco"]:
         # Unlike autodiff of the value, this still depends on the counts of an empty bin.
