@@ -42,6 +42,7 @@ class PseudoData:
         self.simulation = simulation
         self.counts, self.off, self.events, self.others, priors = np.random.default_rng(seed).spawn(5)
         self.priors = priors.spawn(len(model.nuisance_names)) if model is not None and nuisances else []
+        self.nominal = model.fold(truth) if model is not None and nuisances else expected
         self.likelihood = POISSON if model is None else model.likelihood
         if not self.likelihood.signed and not ((expected >= 0) & (expected < LARGEST_MEAN)).all():
             raise InputError(f"Poisson toys need expected counts from 0 to {LARGEST_MEAN:g}: check the truth")
@@ -62,8 +63,7 @@ class PseudoData:
             points = np.stack([prior.draw(random, n) for prior, random in pairs], axis=1)
             # Where the samples are drawn anew, nature has only what passes their noise.
             varied = np.asarray(_fold_each((model if self.simulation else model.as_given).bare, self.truth, points))
-            nominal = model.fold(self.truth)
-            means = np.where(nominal != 0, ratio(means, nominal) * varied, means + varied)
+            means = np.where(self.nominal != 0, ratio(means, self.nominal) * varied, means + varied)
         if self.simulation and (rest := model.response.signal_variance(self.truth)) is not None:
             if model.response.variance is not None:
                 means = means + _simulation_shifts(model.response, self.truth, self.events, n)
