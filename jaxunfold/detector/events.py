@@ -39,6 +39,8 @@ class Chunk:
         """The values of a `Field` for these events."""
         if field is None or field is True:
             return field
+        if isinstance(field, int | float):
+            return np.full(self.rows.stop - self.rows.start, field)
         if isinstance(field, str):
             if field not in (names := column_names(self.table) or ()):
                 raise InputError(f"the source has no column {field!r}, only {list(names)[:20]}")
@@ -58,7 +60,7 @@ class Simulation:
         true: named columns (a dict, a DataFrame, or what `ju.io` reads), or one array. An event whose truth is NaN is
             a fake. Backgrounds and measured events have None.
         reco: the same events as they were measured. It may be NaN where they were not `detected`.
-        weights: at the true level and, unless `reco_weights` are given, at the reco level too.
+        weights: one for each event, or for all; at the true level and, unless `reco_weights` are given, at the reco level too.
         detected: which events pass the selection; by default those whose `reco` is not NaN.
         fiducial: which events belong to the signal; by default all. The others are fakes if they are detected.
         reco_weights: the whole weight of each detected event at the reco level.
@@ -111,10 +113,10 @@ class Simulation:
         """How many weights each event has, as far as that shows before any is read."""
         return max(math.prod(getattr(each, "shape", ())[1:]) for each in (self.weights, self.reco_weights))
 
-    def totals(self, observable: str | None = None) -> GeneratedLike | None:
+    def totals(self, observable: str) -> GeneratedLike | None:
         """`generated`, if that is given as totals."""
         given: Any = None if self.truth else self.generated
-        if observable is None or not isinstance(given, Mapping):
+        if not isinstance(given, Mapping):
             return given
         if observable not in given:
             raise InputError(f"generated has the totals of {list(given)} only")
@@ -170,7 +172,7 @@ class Simulation:
         for sample in filter(None, [self, self.truth]):
             for chunk in sample.chunks():
                 builder.fill(sample.at(chunk))
-        return builder.response(self.totals(), outside_uncertainty, fakes_uncertainty=fakes_uncertainty)
+        return builder.response(self.totals(" ".join(true.axis_labels)), outside_uncertainty, fakes_uncertainty=fakes_uncertainty)
 
 
 def _lengths(field: object) -> list[int]:

@@ -137,7 +137,7 @@ class CellSums:
             raise InputError("weights must be finite, as must the reco_weights of detected events")
         self.sums = self.sums + found
 
-    def responses(self, observable: str | None) -> list[Response]:
+    def responses(self, observable: str) -> list[Response]:
         """One for each universe."""
         sums, squares = np.moveaxis(self.sums[1:3], -1, 1).copy()
         sums[:, 0] = self.totals.T - sums.sum(axis=1)

@@ -175,6 +175,8 @@ def test_a_warning_names_its_observable():
         (lambda s: {"observables": {"pt": [1e4, 2e4]}}, "units"),
         (lambda s: {"reco_bins": {"y": [0, 1]}}, "some of the observables"),
         (lambda s: {"measured": {"pt": [1, np.nan]}}, "measured.*must be finite"),
+        (lambda s: {"measured": s.reco["pt"], "observables": BINS}, "several observables"),
+        (lambda s: {"background": s.replace(generated=np.ones(4)), "observables": BINS}, "several observables"),
         (lambda s: {"assume": "nothing"}, "strict bounds"),
         (lambda s: {"background": {"top": [1, 2]}}, "'top'.*dict by observable"),
         (lambda s: {"systematics": ju.Variation("w", s.weights)}, "takes Simulations"),

@@ -26,6 +26,7 @@ from jaxunfold.detector import (
     in_one_pass,
     named_bins,
 )
+from jaxunfold.detector.columns import column_names
 from jaxunfold.errors import UnfoldingWarning
 from jaxunfold.methods.events.pairs import Pairs
 from jaxunfold.methods.events.reco_bins import chosen_reco_bins
@@ -69,13 +70,19 @@ class BinnedEvents:
         true = {name: named_bins(f"observable {name!r}", bins, (name,)) for name, bins in observables.items()}
         reco = chosen_reco_bins(simulation, {name: bins for name, bins in true.items() if name not in given})
         reco |= {name: named_bins(f"reco_bins[{name!r}]", given[name], true[name].axis_labels) for name in given}
-        if not isinstance(background, Mapping):
+        if not isinstance(background, Mapping) or background.keys() == true.keys():
             background = {} if background is None else {UNNAMED: background}
         if not isinstance(measured, Simulation | None):
             measured = Simulation(None, measured, detected=True)
         samples = {None: simulation} | {key: each for key, each in background.items() if isinstance(each, Simulation)}
         listed = [systematics] if isinstance(systematics, Systematic | Variation | Mapping) else systematics
         sources = [_assigned(each, samples) if isinstance(each, Variation) else each for each in listed]
+        if len({bins.axis_labels for bins in true.values()}) > 1 and column_names(simulation.reco):
+            varied = (sample for each in sources if isinstance(each, Variation) for sample in each.samples)
+            for each in filter(None, [measured, *samples.values(), *varied]):
+                is_named = column_names(each.reco) or callable(each.reco)
+                if not (is_named and isinstance(each.generated, Simulation | Mapping | None)):
+                    raise InputError("one array cannot serve several observables: give columns or totals by name")
 
         sums = [_Observable(name, true[name], reco[name], samples, measured, sources) for name in true]
         self.simulated = [Pairs([each.samples[key] for each in sums]) for key in samples]

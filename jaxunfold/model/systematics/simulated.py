@@ -82,7 +82,7 @@ class Variation:
         collector = EventCollector(true_bins if self.of is None else NO_TRUTH, reco_bins, fine=fine)
         return [CellSums(each, collector) for each in self.samples]
 
-    def systematic(self, sums: list[CellSums], nominal: Response, observable: str | None = None) -> Systematic:
+    def systematic(self, sums: list[CellSums], nominal: Response, observable: str) -> Systematic:
         """From its `sums`, once they are filled."""
         is_signal = self.of is None
         varied: list = [one for each in sums for one in (each.responses(observable) if is_signal else each.counts())]
@@ -121,4 +121,5 @@ def as_systematics(given: SystematicsLike, response: Response) -> tuple[Systemat
     listed = [given] if isinstance(given, Systematic | Variation) else list(given)
     sums = {each: each.sums(response.true_bins, response.reco_bins) for each in listed if isinstance(each, Variation)}
     in_one_pass([task for each, own in sums.items() for task in each.tasks(own)])
-    return tuple(each.systematic(sums[each], response) if isinstance(each, Variation) else each for each in listed)
+    name = " ".join(response.true_bins.axis_labels) if sums else ""
+    return tuple(each.systematic(sums[each], response, name) if isinstance(each, Variation) else each for each in listed)
