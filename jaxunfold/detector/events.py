@@ -60,7 +60,7 @@ class Simulation:
         true: named columns (a dict, a DataFrame, or what `ju.io` reads), or one array. An event whose truth is NaN is
             a fake. Backgrounds and measured events have None.
         reco: the same events as they were measured. It may be NaN where they were not `detected`.
-        weights: one for each event, or for all; at the true level and, unless `reco_weights` are given, at the reco level too.
+        weights: at the true level and, without `reco_weights`, at the reco level too. One number serves all events.
         detected: which events pass the selection; by default those whose `reco` is not NaN.
         fiducial: which events belong to the signal; by default all. The others are fakes if they are detected.
         reco_weights: the whole weight of each detected event at the reco level.
@@ -172,7 +172,9 @@ class Simulation:
         for sample in filter(None, [self, self.truth]):
             for chunk in sample.chunks():
                 builder.fill(sample.at(chunk))
-        return builder.response(self.totals(" ".join(true.axis_labels)), outside_uncertainty, fakes_uncertainty=fakes_uncertainty)
+        return builder.response(
+            self.totals(" ".join(true.axis_labels)), outside_uncertainty, fakes_uncertainty=fakes_uncertainty
+        )
 
 
 def _lengths(field: object) -> list[int]:

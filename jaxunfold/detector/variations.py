@@ -14,7 +14,6 @@ from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.counts import Counts
 from jaxunfold.detector.events import Chunk, Simulation
-from jaxunfold.detector.matrices import MAX_DENSE_CELLS
 from jaxunfold.detector.response import Response
 from jaxunfold.detector.sample import EventSample, refuse_placeholders
 from jaxunfold.detector.tally import Tally
@@ -29,6 +28,8 @@ Task: TypeAlias = tuple[str, Simulation, Callable[[Chunk], None]]
 PLACES = ("true", "reco", "detected", "fiducial")
 # Chunks of universes hold no more weights than this, which take 32 MB.
 MOST_WEIGHTS = 2**22
+# In all universes of a sample. Filling them takes about 100 bytes each.
+MOST_CELLS = 25_000_000
 
 
 def in_one_pass(tasks: Sequence[Task]) -> None:
@@ -112,9 +113,9 @@ class CellSums:
         cells = placed(chunk, self.placing, collector)
         true, reco = weights_of(chunk, self.sample)
         universes = {1, true.shape[1], reco.shape[1]}
-        if len(universes) > 2 or cells.shape[0] * max(universes) > MAX_DENSE_CELLS:
+        if len(universes) > 2 or cells.shape[0] * max(universes) > MOST_CELLS:
             raise InputError(
-                f"weights and reco_weights must have equally many universes, and at most {MAX_DENSE_CELLS:,} cells in "
+                f"weights and reco_weights must have equally many universes, and at most {MOST_CELLS:,} cells in "
                 f"all, but have {true.shape[1]} and {reco.shape[1]} of {cells.shape[0]:,} cells"
             )
         if not reco.min() > -99:
@@ -135,7 +136,8 @@ class CellSums:
         found[0][:, fakes] = found[1][:, fakes]
         if not np.isfinite(found).all():
             raise InputError("weights must be finite, as must the reco_weights of detected events")
-        self.sums = self.sums + found
+        found += self.sums
+        self.sums = found
 
     def responses(self, observable: str) -> list[Response]:
         """One for each universe."""

@@ -43,7 +43,6 @@ from jaxunfold.model.systematics.nuisances import Nuisances, add_changes
 from jaxunfold.model.systematics.priors import Prior
 from jaxunfold.model.systematics.simulated import SystematicsLike, as_systematics
 from jaxunfold.model.systematics.systematic import Systematic
-from jaxunfold.model.systematics.universes import with_principal_modes
 from jaxunfold.model.systematics.weights import keep_positive
 
 # Past either of these a Hessian takes seconds a step, and a binned fit forms none.
@@ -129,9 +128,6 @@ class Model(Displayed, Pytree):
         """
         _require("response", response, Response, "a Response: wrap a matrix as Response(matrix)")
         _require("likelihood", likelihood, Likelihood, "Poisson() or Gaussian(covariance)")
-        self.systematics = as_systematics(systematics, response)
-        for systematic in self.systematics:
-            _require("each of systematics", systematic, Systematic, "a Systematic or a Variation")
         likelihood.check(response.shape[0])
         if not is_traced(response.matrix) and not response.efficiency.any():
             raise InputError("the response's matrix is all zeros: it measures nothing")
@@ -141,7 +137,7 @@ class Model(Displayed, Pytree):
         parts = as_backgrounds(background, response.reco_bins, likelihood.signed)
         self.background = parts[UNNAMED] if list(parts) == [UNNAMED] else parts or None
         self.backgrounds = Backgrounds.of(parts) if parts else None
-        self.systematics = with_principal_modes(self.systematics, response, self.backgrounds)
+        self.systematics = as_systematics(systematics, response, self.backgrounds)
         built_in = built_in_systematics(response, cells is None)
         self.sources = Nuisances.of([*self.systematics, *built_in], response, self.backgrounds, cells)
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from jaxunfold._core import Array, Bool, Float, InputError, compiled, diagonal_of, ratio, replace, sandwich, xp
 from jaxunfold.detector import Response
-from jaxunfold.model import POISSON, BackgroundLike, Deviance, Likelihood, Model, Systematic, SystematicsLike
+from jaxunfold.model import POISSON, BackgroundLike, Deviance, Likelihood, Model, SystematicsLike
 from jaxunfold.model.systematics.nuisances import Nuisances
 from jaxunfold.model.systematics.simulated import as_systematics
-from jaxunfold.model.systematics.universes import with_principal_modes
 from jaxunfold.results import (
     SIMULATION,
     STATISTICAL,
@@ -59,10 +58,7 @@ def classic_model(
 ) -> Model:
     """A model whose nuisances are only those of the `systematics`, and are all propagated."""
     model = Model(response, likelihood=likelihood, background=background)
-    given = as_systematics(systematics, response)
-    if not all(isinstance(each, Systematic) for each in given):
-        raise InputError("each of systematics must be a Systematic or a Variation")
-    own = [replace(each, profiled=False) for each in with_principal_modes(given, response, model.backgrounds)]
+    own = [replace(each, profiled=False) for each in as_systematics(systematics, response, model.backgrounds)]
     sources = Nuisances.of(own, response, model.backgrounds, None)
     if np.isinf(sources.spread).any():
         raise InputError("this method fits no nuisance, so each needs a prior: give one, or use unfold")

@@ -18,9 +18,10 @@ from jaxunfold.detector import (
     Task,
     in_one_pass,
 )
+from jaxunfold.model.backgrounds import Backgrounds
 from jaxunfold.model.systematics.priors import STANDARD, Prior
 from jaxunfold.model.systematics.systematic import Systematic
-from jaxunfold.model.systematics.universes import MOST_REPLICAS
+from jaxunfold.model.systematics.universes import MOST_REPLICAS, with_principal_modes
 
 # The odd and the even part of a variation, as sums of the nominal sample and one side or two.
 PARTS: dict[int, list[tuple[float, ...]]] = {1: [(-1, 1)], 2: [(0, 0.5, -0.5), (-1, 0.5, 0.5)]}
@@ -116,10 +117,17 @@ class Variation:
 SystematicsLike = Systematic | Variation | Sequence[Systematic | Variation]
 
 
-def as_systematics(given: SystematicsLike, response: Response) -> tuple[Systematic, ...]:
-    """With each `Variation` filled into the bins of a response, whose own events are not known."""
+def as_systematics(
+    given: SystematicsLike, response: Response, backgrounds: Backgrounds | None
+) -> tuple[Systematic, ...]:
+    """Each `Variation` is filled into the bins of a response, whose own events are not known. Many universes become
+    their principal modes."""
     listed = [given] if isinstance(given, Systematic | Variation) else list(given)
+    for each in listed:
+        if not isinstance(each, Systematic | Variation):
+            raise InputError(f"each of systematics is a {type(each).__name__}, but must be a Systematic or a Variation")
     sums = {each: each.sums(response.true_bins, response.reco_bins) for each in listed if isinstance(each, Variation)}
     in_one_pass([task for each, own in sums.items() for task in each.tasks(own)])
     name = " ".join(response.true_bins.axis_labels) if sums else ""
-    return tuple(each.systematic(sums[each], response, name) if isinstance(each, Variation) else each for each in listed)
+    filled = [each.systematic(sums[each], response, name) if isinstance(each, Variation) else each for each in listed]
+    return with_principal_modes(filled, response, backgrounds)
