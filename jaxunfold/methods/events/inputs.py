@@ -77,11 +77,11 @@ class BinnedEvents:
         samples = {None: simulation} | {key: each for key, each in background.items() if isinstance(each, Simulation)}
         listed = [systematics] if isinstance(systematics, Systematic | Variation | Mapping) else systematics
         sources = [_assigned(each, samples) if isinstance(each, Variation) else each for each in listed]
-        if len({bins.axis_labels for bins in true.values()}) > 1 and column_names(simulation.reco):
+        if len({bins.axis_labels for bins in true.values()}) > 1 and column_names(simulation.reco):  # type: ignore[arg-type]
             varied = (sample for each in sources if isinstance(each, Variation) for sample in each.samples)
-            for each in filter(None, [measured, *samples.values(), *varied]):
-                is_named = column_names(each.reco) or callable(each.reco)
-                if not (is_named and isinstance(each.generated, Simulation | Mapping | None)):
+            for sample in filter(None, [measured, *samples.values(), *varied]):
+                is_named = callable(sample.reco) or column_names(sample.reco)  # type: ignore[arg-type]
+                if not (is_named and isinstance(sample.generated, Simulation | Mapping | None)):
                     raise InputError("one array cannot serve several observables: give columns or totals by name")
 
         sums = [_Observable(name, true[name], reco[name], samples, measured, sources) for name in true]
