@@ -71,7 +71,7 @@ class BinnedEvents:
         reco = chosen_reco_bins(simulation, {name: bins for name, bins in true.items() if name not in given})
         reco |= {name: named_bins(f"reco_bins[{name!r}]", given[name], true[name].axis_labels) for name in given}
         if not isinstance(background, Mapping) or background.keys() == true.keys():
-            background = {} if background is None else {UNNAMED: background}
+            background = {} if background is None else {UNNAMED: background}  # type: ignore[dict-item]
         if not isinstance(measured, Simulation | None):
             measured = Simulation(None, measured, detected=True)
         samples = {None: simulation} | {key: each for key, each in background.items() if isinstance(each, Simulation)}
