@@ -15,7 +15,6 @@ from jaxunfold.detector import (
     NO_TRUTH,
     Binning,
     CellSums,
-    Chunk,
     Counts,
     EventCollector,
     Events,
@@ -27,6 +26,7 @@ from jaxunfold.detector import (
     in_one_pass,
     named_bins,
 )
+from jaxunfold.detector.columns import column_names
 from jaxunfold.errors import UnfoldingWarning
 from jaxunfold.methods.events.pairs import Pairs
 from jaxunfold.methods.events.reco_bins import chosen_reco_bins
@@ -70,13 +70,19 @@ class BinnedEvents:
         true = {name: named_bins(f"observable {name!r}", bins, (name,)) for name, bins in observables.items()}
         reco = chosen_reco_bins(simulation, {name: bins for name, bins in true.items() if name not in given})
         reco |= {name: named_bins(f"reco_bins[{name!r}]", given[name], true[name].axis_labels) for name in given}
-        if not isinstance(background, Mapping):
-            background = {} if background is None else {UNNAMED: background}
+        if not isinstance(background, Mapping) or background.keys() == true.keys():
+            background = {} if background is None else {UNNAMED: background}  # type: ignore[dict-item]
         if not isinstance(measured, Simulation | None):
             measured = Simulation(None, measured, detected=True)
         samples = {None: simulation} | {key: each for key, each in background.items() if isinstance(each, Simulation)}
         listed = [systematics] if isinstance(systematics, Systematic | Variation | Mapping) else systematics
         sources = [_assigned(each, samples) if isinstance(each, Variation) else each for each in listed]
+        if len({bins.axis_labels for bins in true.values()}) > 1 and column_names(simulation.reco):  # type: ignore[arg-type]
+            varied = (sample for each in sources if isinstance(each, Variation) for sample in each.samples)
+            for sample in filter(None, [measured, *samples.values(), *varied]):
+                is_named = callable(sample.reco) or column_names(sample.reco)  # type: ignore[arg-type]
+                if not (is_named and isinstance(sample.generated, Simulation | Mapping | None)):
+                    raise InputError("one array cannot serve several observables: give columns or totals by name")
 
         sums = [_Observable(name, true[name], reco[name], samples, measured, sources) for name in true]
         self.simulated = [Pairs([each.samples[key] for each in sums]) for key in samples]
@@ -86,7 +92,8 @@ class BinnedEvents:
         # The tasks of one sample follow each other, so that its weights are computed once.
         tasks = [task for own in zip(*(each.tasks for each in sums), strict=True) for task in own]
         if len(sums) > 1:
-            tasks += [("events", each.sums[0].sample, each.add) for each in self.simulated + self.measured]
+            pairs = filter(None, [*self.simulated, *self.measured, self.simulated[0].truth])
+            tasks += [("events", each.sums[0].sample, each.add) for each in pairs]
         in_one_pass(tasks)
         self.inputs = {}
         for each in sums:
@@ -146,17 +153,18 @@ class _Observable:
             key: CellSums(each, counter if key else EventCollector(true, reco, fine=False))
             for key, each in samples.items()
         }
-        self.tasks: list[Task] = [("simulation", self.signal, self._fill)]
-        self.tasks += [(key or "simulation", each.sample, each.add) for key, each in self.samples.items()]
-        self.tasks += [("measured", self.measured.sample, self.measured.add)] if self.measured else []
+        self.tasks: list[Task] = [
+            (label, each, lambda chunk, each=each: self.builder.fill(each.at(chunk)))  # type: ignore[misc]
+            for label, each in (("simulation", self.signal), ("generated", self.signal.truth))
+            if each
+        ]
+        for key, sums in [*self.samples.items(), ("measured", self.measured)]:
+            self.tasks += sums.tasks(key or "simulation") if sums else []
         self.varied = {}
         for each in sources:
             if isinstance(each, Variation):
                 self.varied[each] = each.sums(true, reco, self.samples.get(each.of))
                 self.tasks += each.tasks(self.varied[each])
-
-    def _fill(self, chunk: Chunk) -> None:
-        self.builder.fill(self.signal.at(chunk))
 
     def inputs(self, backgrounds: Mapping[str, object], sources: Sequence[Source]) -> Inputs:
         def own(label: str, given: object) -> Any:
@@ -172,13 +180,10 @@ class _Observable:
 
         def systematic(source: Source) -> Systematic:
             if isinstance(source, Variation):
-                return source.systematic(self.varied[source], generated)
+                return source.systematic(self.varied[source], response, self.name)
             return source if isinstance(source, Systematic) else own("what is no Systematic or Variation", source)
 
-        def generated(sample: Simulation) -> Any:
-            return own("generated", sample.generated) if isinstance(sample.generated, Mapping) else sample.generated
-
-        response = self.builder.response(generated(self.signal))
+        response = self.builder.response(self.signal.totals(self.name))
         background = {
             key: counted(self.samples[key]) if key in self.samples else own(f"{key!r}, being no Simulation,", each)
             for key, each in backgrounds.items()
