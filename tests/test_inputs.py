@@ -119,7 +119,9 @@ def test_the_same_data_in_any_form_gives_the_same_result(seed, tmp_path, monkeyp
     command = "unfold --response binned.root:migrations --true-axis x --generated binned.root:generated"
     assert main(f"{command} --counts binned.root:measured".split()) == 0
     assert_same(ju.load("unfolded.npz"), ju.unfold(binned, counts))
-    assert (abs(ju.load("unfolded.npz").values - expected.values) < expected.errors).all()
+    # Each of the two allows for its own doubt about the shape inside the bins.
+    coarse = ju.load("unfolded.npz")
+    assert (abs(coarse.values - expected.values) < np.hypot(coarse.errors, expected.errors)).all()
 
 
 @both

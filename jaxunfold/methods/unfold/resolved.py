@@ -57,14 +57,15 @@ class Resolved(Prior):
         signal = sensitivity.overlap @ content + sensitivity.residual @ sensitivity.columns
         most = jnp.maximum(signal**2, excess) / neighbours
 
-        def update(variances: Array, unused: None) -> tuple[Array, Array]:
+        def update(variances: Array) -> tuple[Array, Array]:
             weights = mode_covariance(smooth_part + sandwich(counts.columns, variances))[0]
             seen, expected = (local_mean @ (variances * each) for each in counts.scores(counts.columns, weights))
             return jnp.minimum(variances * seen / (expected + TINY), most), weights
 
         # At first all of an excess may lie in single cells.
-        single, weights = lax.scan(update, excess / neighbours, length=self.updates)
-        waves = self._waves(counts, content[:, None] * cells.waves, mode_covariance(smooth_part)[0], weights[0])
+        single, weights = update(excess / neighbours)
+        single = lax.fori_loop(1, self.updates, lambda _, variances: update(variances)[0], single)
+        waves = self._waves(counts, content[:, None] * cells.waves, mode_covariance(smooth_part)[0], weights)
         single = jnp.where(cells.classes, FREE_CLASSES**2 * diagonal(resolution), single)
         errors = self.caution * sensitivity.conditional_errors
         return errors[:, None] * add_diagonal(resolution + waves, single) * errors, roughness
