@@ -289,7 +289,10 @@ def select(result: Estimate, species: str) -> Derivation:
         raise InputError(f"there is no species {species!r}: this result has {list(names) or 'only one'}")
     columns = np.arange(bins.size)[bins.slices[species]]
     matrix = Sparse(np.ones(len(columns)), columns - columns[0], columns, (len(columns), bins.size))
-    return Derivation(Step(matrix), bins.parts[species], result.labels)
+    # Joined results state the worst of their resolutions, and each part its own.
+    parts = getattr(getattr(result, "origin", result), "parts", ())
+    own = parts[names.index(species)] if len(parts) == len(names) else result
+    return Derivation(Step(matrix), bins.parts[species], result.labels._replace(resolution=own.labels.resolution))
 
 
 def combine(result: Estimate) -> Derivation:

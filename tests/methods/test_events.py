@@ -161,6 +161,13 @@ def test_the_datas_covariance_is_that_of_the_pairs_of_reco_bins():
     assert np.linalg.eigvalsh(result.correlation).min() > 0
 
 
+def test_each_observable_states_its_own_resolution_after_an_operation():
+    result = ju.unfold_events(simulated(np.random.default_rng(0)), None, BINS, reco_bins=RECO_BINS, fixed_prior=True)
+    for name in BINS:
+        assert result.scale(2).select(name).labels.assumption == result.select(name).labels.assumption
+    assert "prior_counts" in str(result)
+
+
 def test_a_warning_names_its_observable():
     simulation = simulated(np.random.default_rng(0), 40_000)
     measured = simulation.replace(reco={"y": (simulation.reco["y"] / 0.4).round() * 0.4 + 0.1})
