@@ -7,7 +7,6 @@ from typing import NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from jaxunfold._core import TINY, Array, Float, add_diagonal, cholesky, diagonal, ratio, sandwich
 from jaxunfold.methods.unfold.cells import Cells
@@ -55,7 +54,7 @@ class Resolved(Prior):
 
         # No cell of a spectrum that is not negative can hold more than all the signal around it.
         signal = sensitivity.overlap @ content + sensitivity.residual @ sensitivity.columns
-        most = jnp.maximum(signal**2, excess) / neighbours
+        most = jnp.maximum(signal**2, excess / neighbours)
 
         def update(variances: Array) -> tuple[Array, Array]:
             weights = mode_covariance(smooth_part + sandwich(counts.columns, variances))[0]
@@ -102,12 +101,12 @@ class _Readings(NamedTuple):
         both = jnp.column_stack([sensitivity.columns, sensitivity.residual])
         folded = sensitivity.columns @ modes
         absorbed = mode_covariance(folded.T @ folded)[0] @ (folded.T @ both)
-        left = jnp.concatenate([both - folded @ absorbed, absorbed])
-        columns, residual = left[:, :-1], left[:, -1]
-        if len(columns) <= len(modes):
-            return cls(columns, residual)
-        root = cholesky(add_diagonal(columns.T @ columns, jnp.full(len(modes), RIDGE)))
-        return cls(root.T, solve_triangular(root, residual @ columns, lower=True))
+        left: Array = jnp.concatenate([both - folded @ absorbed, absorbed])
+        if len(left) > len(modes):
+            # The factor's last row is the residual in the new readings. Its last entry is not needed, and must be real.
+            products = left.T @ left
+            left = cholesky(add_diagonal(products, jnp.full(len(products), RIDGE).at[-1].add(products[-1, -1]))).T[:-1]
+        return cls(left[:, :-1], left[:, -1])
 
     def scores(self, shapes: Float[Array, "reading shape"], weights: Array | None = None) -> tuple[Array, Array]:
         """q^2 and s, where q = shape' C^-1 residual has the variance s = shape' C^-1 shape; `weights` is C^-1."""
