@@ -32,7 +32,10 @@ class EventFiles:
         files: one or several, as `file` or `file:tree`. A file's name may have wildcards.
         reco: the measured quantities by name, such as `{"pt": "jet_pt / 1000"}`.
         true: likewise, for the signal. Backgrounds and measured events have none.
-        weight, reco_weight, selection, fiducial: a `Simulation`'s `weights`, `reco_weights`, `detected` and `fiducial`.
+        weight: gives a `Simulation`'s `weights`.
+        reco_weight: gives its `reco_weights`.
+        selection: gives its `detected`.
+        fiducial: gives its `fiducial`.
         generated: for the signal, the files with all generated events, selected or not: a truth tree, or `files` again.
             They need the columns of `true`, `weight` and `fiducial`.
         missing: the numbers that stand for no value, and become NaN. Any other placeholder such as -999 is refused,
