@@ -151,10 +151,13 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
     )
     kinds = {(part.quantity, part.unit) for part in parts}
     quantity, unit = kinds.pop() if len(kinds) == 1 else (MIXED, "")
-    # In the alphabet's order, the assumptions grow stronger.
-    assume = max(part.assume for part in parts)
-    labels = Labels("", quantity, unit, parts[0].per_width, assume, tuple(nuisances.values()))
-    labels = labels._replace(
+    labels = Labels(
+        quantity=quantity,
+        unit=unit,
+        per_width=parts[0].per_width,
+        # In the alphabet's order, the assumptions grow stronger.
+        assume=max(part.assume for part in parts),
+        nuisances=tuple(nuisances.values()),
         resolution=max(part.labels.resolution for part in parts),
         fixed_prior=any(part.labels.fixed_prior for part in parts),
     )
