@@ -29,7 +29,7 @@ def test_finer_bins_cover_at_ten_million_events():
     np.testing.assert_allclose(study.truth, truth, rtol=1e-4)
     assert study.coverage.mean() > 0.62
     assert study.coverage_at(0.95).min() > 0.85
-    assert (study.errors < 0.02 * truth).all(axis=1).mean() > 0.9
+    assert (study.errors < 0.02 * truth).all(axis=1).mean() > 0.95 and (study.errors < 0.05 * truth).all()
     assert np.median([ju.unfold(response_of(fine), toy, bins=EDGES).p_value for toy in fine.toys]) > 0.1
 
 

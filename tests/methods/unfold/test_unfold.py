@@ -92,7 +92,10 @@ def test_no_counts_give_poisson_limits():
     assert result.at_zero.all()
     assert np.isfinite(result.covariance).all()
     assert (low == 0).all()
-    np.testing.assert_allclose(high * RESPONSE.efficiency, 3.0, rtol=0.03)
+    limits = high * RESPONSE.efficiency
+    np.testing.assert_allclose(limits[1:], 3.0, rtol=0.01)
+    # The prior is widest at the end of the range, which may only raise a limit.
+    assert 2.97 < limits[0] < 3.09
 
 
 def test_a_background_above_the_counts_gives_limits():
