@@ -11,6 +11,7 @@ nav:
   - Unfolding:
       - choosing.md
       - events.md
+      - unbinned.md
       - responses.md
       - systematics.md
       - results.md
@@ -35,6 +36,7 @@ nav:
   - Notebooks:
       - notebooks/muon_flux.md
       - notebooks/cross_section.md
+      - notebooks/jets.md
       - notebooks/muon_capture.md
       - notebooks/learned_observable.md
       - notebooks/large_scan.md

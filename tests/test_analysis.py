@@ -74,6 +74,21 @@ def test_a_run_gives_the_cross_section_and_replaces_nothing(folder):
     assert {"errors_by_source.csv", "spectrum_y.svg", "ANALYSIS.yoda"} < {path.name for path in out.iterdir()}
 
 
+def test_a_run_without_bins_agrees_and_publishes_its_weights(folder):
+    text = SMALL.replace("bayes_iterations = 0", 'method = "reweight"').replace(
+        ", reco_bins = [0, 0.5, 1, 1.5, 2.5]", ""
+    )
+    out = folder / "unbinned"
+    assert run(folder, text, "-o", str(out)) == 0
+    wanted = spectrum(folder / "signal.root:truth", "true_") / spectrum(folder / "signal.root:nominal")
+    wanted *= spectrum(folder / "data.root") - spectrum(folder / "top.root:nominal") / 5
+    result = ju.load(out / "result.npz")
+    np.testing.assert_allclose(result.values, wanted / 2, rtol=0.01)
+    np.testing.assert_allclose(result.shifts["luminosity"] / result.values, -0.021, atol=5e-4)
+    y, weights = ju.io.read_table(out / "weights.parquet", ["y", "weight"]).values()
+    np.testing.assert_allclose(np.histogram(y, [0, 1, 2.5], weights=weights)[0] / [2, 3], result.values)
+
+
 def test_the_expected_result_needs_no_data(folder):
     assert run(folder, SMALL.replace("data.root", "sealed.root"), "--expected") == 0
     result = ju.load(folder / "results-expected/result.npz")
@@ -99,6 +114,7 @@ def test_the_expected_result_needs_no_data(folder):
         ("missing = -999", "", "holds -999"),
         ("luminosity = 2", "luminosity = 0", "output.luminosity must be positive"),
         ("data.root", "dat.root", "data: .*no such file"),
+        ("toys = 0", "method = 'reweight'", 'unfolding.method must be "unfold" beside'),
         ("toys = 0", "toys = ", "line 14"),
     ],
 )

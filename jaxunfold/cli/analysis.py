@@ -30,7 +30,14 @@ KEYS = {
         "*": dict.fromkeys(("column", "up", "down", "universes"), str)
         | {"files": [str], "generated": [str], "scale": float, "of": [str], "profiled": bool}
     },
-    "unfolding": {"assume": str, "fixed_prior": bool, "bayes_iterations": int, "non_closure": [str], "toys": int},
+    "unfolding": {
+        "method": str,
+        "assume": str,
+        "fixed_prior": bool,
+        "bayes_iterations": int,
+        "non_closure": [str],
+        "toys": int,
+    },
     "output": dict.fromkeys(("folder", "unit", "figures", "rivet"), str)
     | {"luminosity": float, "math": bool, "stamp": bool, "arrows": bool},
 }

@@ -21,4 +21,5 @@ from .tables import read_histogram as read_histogram
 from .tables import read_matrix as read_matrix
 from .tables import read_table as read_table
 from .tables import read_vector as read_vector
+from .weights import write_weights as write_weights
 from .yoda import to_yoda as to_yoda

@@ -19,12 +19,14 @@ from jaxunfold.results.laplace import SINGULAR_INFLATION
 from jaxunfold.results.limits import Minima, bounded_interval
 from jaxunfold.results.linearisation import (
     BIN_WIDTH,
+    HIDDEN,
     INPUT_COVARIANCE,
     REGULARISATION,
     SIMULATION,
     STATISTICAL,
     Covariances,
     Linearisation,
+    SharedModes,
     noise_of,
     propagated,
     same_sign_shifts_of,

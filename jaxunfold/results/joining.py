@@ -29,12 +29,20 @@ from jaxunfold.detector import Stacked
 from jaxunfold.model import Nuisance
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.intervals import ONE_SIGMA, Ends
-from jaxunfold.results.linearisation import BIN_WIDTH, REGULARISATION, SIMULATION, Covariances, Linearisation
+from jaxunfold.results.linearisation import (
+    BIN_WIDTH,
+    HIDDEN,
+    REGULARISATION,
+    SIMULATION,
+    Covariances,
+    Linearisation,
+    SharedModes,
+)
 from jaxunfold.results.operations import MIXED, covariance_root
 from jaxunfold.results.record import FittedNuisances, Labels, Record
 
 # These come from what nature does where the detector cannot follow, which is alike in two measurements of one spectrum.
-BIASES = (REGULARISATION, BIN_WIDTH, "outside")
+BIASES = (REGULARISATION, BIN_WIDTH, HIDDEN, "outside")
 NUISANCE_FITS = "nuisance fits"
 SIDE_BY_SIDE = ("slopes", "same_sign_shifts", "unresolved_shifts", "shift_noise", "offset")
 
@@ -71,7 +79,8 @@ def join(results: Mapping[str, Estimate]) -> Joined:
 
     Each result keeps its values, errors and intervals. The covariance between two is S_a' V_a V_b S_b, where S is
     d values / d nuisances, and V is the covariance that a result has left to the nuisances, in units of their priors.
-    Results on equal bins also share the bias of their regularisation.
+    Results on equal bins also share the bias of their regularisation. Estimates from one `reweight` have the same
+    events, and get their exact covariance.
 
     Args:
         results: by name, from any method and after any operation.
@@ -105,6 +114,7 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
         {name: _blocks(each.sources[name] for each in own) for name in own[0].sources},
         **{name: xp.concatenate([getattr(each, name) for each in own], axis=-1) for name in SIDE_BY_SIDE},
         **{name: _blocks(getattr(each, name) for each in own) for name in ("gain", "smearing", "scatter")},
+        shared=_shared_modes(parts, bins),
     )
     if not is_traced(linear) and not linear.sources[NUISANCE_FITS].any():
         del linear.sources[NUISANCE_FITS]
@@ -123,8 +133,14 @@ def stack(results: Mapping[str, Estimate], cross: Covariances | None = None) -> 
         cross = {name: between * _alike(linear.sources[name], bins) for name in BIASES if name in names}
         if SIMULATION in names:
             cross[SIMULATION] = _one_simulation(parts) * between * _alike(linear.sources[SIMULATION], bins)
+        exact: Covariances = {}
+        for name, rows in (item for each in linear.shared for item in each.shifts.items()):
+            exact[name] = exact.get(name, 0.0) + rows.T @ rows
+        # Where two results share their modes, nothing need be assumed.
+        cross = {name: xp.where(exact.get(name, 0.0) != 0, 0.0, part) for name, part in cross.items()}
         inner = (xp.diag(0 * part.values) if part.shared_bias is None else part.shared_bias for part in parts)
         shared_bias = sum(cross.values(), _blocks(inner))
+        cross |= {name: cross.get(name, 0.0) + part for name, part in exact.items()}
     for name, part in cross.items():
         linear = linear.adding(name, xp.where(between, part, 0.0))
     covariance = xp.where(between, linear.covariance(), _blocks(part.full_covariance for part in parts))
@@ -178,6 +194,23 @@ def _checked(results: Mapping[str, Estimate]) -> tuple[Estimate, ...]:
     if len({part.per_width for part in results.values()}) > 1:
         raise InputError("only some of the results are divided by their bin widths: take the density of all or none")
     return tuple(results.values())
+
+
+def _shared_modes(parts: Iterable[Estimate], bins: Stacked) -> tuple[SharedModes, ...]:
+    """Those of all parts, with a column for every bin. The first of each origin takes the shifts of the others."""
+    found: list[SharedModes] = []
+    for part, span in zip(parts, bins.slices.values(), strict=True):
+        for origin, own in part.linearisation.shared:
+            rows = {name: xp.pad(each, ((0, 0), (span.start, bins.size - span.stop))) for name, each in own.items()}
+            left = np.array(True)
+            for first, shifts in found:
+                if all(shifts[name].shape == each.shape for name, each in rows.items()):
+                    same = left & (first == origin)
+                    shifts.update({name: shifts[name] + same * each for name, each in rows.items()})
+                    left = left & ~same
+            if is_traced(left) or left:
+                found.append(SharedModes(origin, {name: left * each for name, each in rows.items()}))
+    return tuple(found)
 
 
 def _with_modes_apart(parts: Iterable[Estimate]) -> tuple[list[list[Nuisance]], dict[str, Array]]:

@@ -28,10 +28,18 @@ INPUT_COVARIANCE = "input covariance"
 SIMULATION = "simulation"
 BIN_WIDTH = "bin width"
 AREA = "area"
+HIDDEN = "hidden variables"
 # A matrix less what a fit takes from it keeps about this share of its diagonal as rounding.
 CANCELLATION = 1e-9
 
 Covariances = dict[str, Float[Array, "... bin bin"]]
+
+
+class SharedModes(NamedTuple):
+    """By source, the shifts of the values by independent modes, which all results of the same `origin` have."""
+
+    origin: Float[Array, ...]
+    shifts: dict[str, Float[Array, "... mode bin"]]
 
 
 class Linearisation(NamedTuple):
@@ -42,11 +50,13 @@ class Linearisation(NamedTuple):
         slopes: d values / dz, for each nuisance z.
         nuisance_covariance: that of the z; None for the identity.
         same_sign_shifts: what a nuisance adds to its linear shift by moving the values the same way on both sides.
-        unresolved_shifts: what it adds by the part of its variation that does not pass the noise of its samples.
+        unresolved_shifts: what it adds by the part of its variation that does not pass the noise of its samples;
+            without bins, by its even part.
         shift_noise: the variance that this noise gives to its shift of the counts.
         gain: d values / d counts.
         smearing: d values / d truth. A truth unfolds, on average, to `smearing @ truth + offset`.
         scatter: the covariance about that mean, or None if that is the whole covariance.
+        shared: what `sources` are made of, where other results have the same errors.
     """
 
     sources: Covariances
@@ -59,6 +69,7 @@ class Linearisation(NamedTuple):
     smearing: Float[Array, "... bin bin"] | None = None
     offset: Float[Array, "... bin"] | None = None
     scatter: Float[Array, "... bin bin"] | None = None
+    shared: tuple[SharedModes, ...] = ()
 
     def with_gain(
         self,
@@ -128,7 +139,7 @@ class Linearisation(NamedTuple):
         members: dict[str, list[int]] = {}
         for number, nuisance in enumerate(nuisances[: shifts.shape[-2]]):
             name = nuisance.group if by_group else nuisance.source
-            reserved = name in (STATISTICAL, REGULARISATION, INPUT_COVARIANCE, SIMULATION, BIN_WIDTH, AREA)
+            reserved = name in (STATISTICAL, REGULARISATION, INPUT_COVARIANCE, SIMULATION, BIN_WIDTH, AREA, HIDDEN)
             members.setdefault(f"{name} (nuisance)" if reserved else name, []).append(number)
         for name, numbers in members.items():
             rows = xp.concatenate([each[..., numbers, :] for each in (shifts, *self.further_shifts)], axis=-2)

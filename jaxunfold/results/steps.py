@@ -104,7 +104,10 @@ class Step(Pytree):
         new = old._replace(
             sources=dict(sources), scatter=scatter, **jax.tree.map(lambda rows: self.push(at, rows), shifts)
         )
-        new = new._replace(gain=None if old.gain is None else self.push(at, old.gain.mT).mT)
+        shared = (
+            each._replace(shifts=jax.tree.map(lambda rows: self.push(at, rows), each.shifts)) for each in old.shared
+        )
+        new = new._replace(gain=None if old.gain is None else self.push(at, old.gain.mT).mT, shared=tuple(shared))
         if old.smearing is None or old.offset is None:
             return new
         smearing = self.push(at, old.smearing.mT).mT @ self.lift(at)

@@ -45,11 +45,15 @@ def convergence(studies: dict[str, Study], result: Estimate | None) -> Check:
 def goodness_of_fit(result: Estimate) -> Check:
     if result.record.refolding is None:
         return Check("goodness of fit", "not run", "the method gives no p-value")
-    if np.isnan(result.p_value):
+    return p_value(result.p_value)
+
+
+def p_value(chance: Float[Array, ""]) -> Check:
+    if np.isnan(chance):
         return Check("goodness of fit", "not run", "the fit leaves no degree of freedom, or failed")
-    status = _grade((float(result.p_value), P_VALUE))
+    status = _grade((float(chance), P_VALUE))
     advice = "" if status == "pass" else ": check the response and the background, or smooth less"
-    return Check("goodness of fit", status, f"the refolded result has p = {result.p_value:.2g}{advice}")
+    return Check("goodness of fit", status, f"the refolded result has p = {chance:.2g}{advice}")
 
 
 def coverage(truth: str, study: Study, feature: Feature | None) -> Check:
@@ -97,10 +101,14 @@ def closure(analysis: Analysis, model: Model, truth: Array, independent: Respons
     if independent.variance is not None and not model.likelihood.signed:
         # A simulation smaller than the data is noisier than they are.
         counts = Counts(counts, np.maximum(counts, independent.variance @ case.truth**2))
-    result = analysis.one(counts)
+    return agreement(analysis.one(counts), case.reported)
+
+
+def agreement(result: Estimate, truth: Float[Array, " bin"]) -> Check:
+    """Of the unfolded `result` of another simulation with its own truth."""
     if not result.converged:
         return Check("closure", "FAIL", "the fit of the independent simulation did not converge")
-    pulls = ratio(np.abs(result.values - case.reported), result.errors)
+    pulls = ratio(np.abs(result.values - truth), result.errors)
     worst = int(pulls.argmax())
     chance = min(np.isfinite(result.errors).sum() * chi2_survival(pulls[worst] ** 2, 1), 1.0)
     finding = f"another simulation unfolds to within {pulls[worst]:.1f} errors of its truth (bin {worst})"

@@ -45,8 +45,8 @@ class Validation:
 
     checks: tuple[Check, ...]
     studies: dict[str, Study]
-    quality: Quality
-    response: Response
+    quality: Quality | None
+    response: Response | None
     result: Estimate | None
 
     @property
@@ -120,7 +120,7 @@ class Validation:
     def _figures(self) -> Iterator[tuple[str, str]]:
         from jaxunfold import plot
 
-        if self.result is not None:
+        if self.result is not None and self.response is not None:
             left, right = _panels()
             plot.spectrum(self.result, ax=left)
             plot.residuals(self.result, ax=right)
@@ -130,6 +130,8 @@ class Validation:
             plot.coverage(study, ax=left, label=name)
             plot.bias(study, ax=right)
         yield "Coverage and bias for each truth", _encoded(left.figure)
+        if self.response is None or self.quality is None:
+            return
         left, right = _panels()
         plot.response(self.response, ax=left)
         plot.purity(self.quality, self.response.true_bins, ax=right)

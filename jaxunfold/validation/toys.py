@@ -10,11 +10,13 @@ import numpy as np
 
 from jaxunfold._core import Array, ArrayLike, Float, InputError, Scalar, is_traced, warn
 from jaxunfold.detector import CountsLike, Numbered, Response, as_flat_counts, as_values
+from jaxunfold.methods.reweight.result import Reweighting
 from jaxunfold.model import Model, weighted
 from jaxunfold.results import ONE_SIGMA, sigmas
 from jaxunfold.solver.batching import gather
 from jaxunfold.validation.analyses import Analysis, Findings, Method, as_analysis
 from jaxunfold.validation.draws import PseudoData, Samples
+from jaxunfold.validation.resampling import Experiments, Nature, only_observables
 from jaxunfold.validation.study import Study
 from jaxunfold.validation.truths import finest, refined, reported
 
@@ -35,9 +37,9 @@ class Case(NamedTuple):
 
 
 def toys(
-    method: Model | Response | Method,
-    truth: CountsLike,
-    n: int = 1000,
+    method: Model | Response | Method | Reweighting,
+    truth: CountsLike | Nature,
+    n: int | None = None,
     seed: int = 0,
     *,
     expected: CountsLike | None = None,
@@ -55,8 +57,12 @@ def toys(
 
     Args:
         method: a `Model`, which is fitted; a `Response`, for `unfold`; or a function of the counts that
-            returns an `Estimate` or `(values, errors)`, and then needs `expected`.
-        truth: events in each of the response's true bins.
+            returns an `Estimate` or `(values, errors)`, and then needs `expected`. A result of `reweight` is
+            repeated on events drawn from its simulation; its only option is `observables`, a dict with the edges of
+            some true columns, or `(values, edges)` under any other name.
+        truth: events in each of the response's true bins. For `reweight`, nature's weight of each simulated event, or
+            a function of the true columns that multiplies the fitted weights.
+        n: by default 1,000, and 100 for `reweight`.
         expected: the mean counts, background included, if they are not the folded `truth`.
         nuisances: draw the nuisance parameters from their priors in each toy.
         simulation: draw the response, the simulated backgrounds and the samples behind the systematics anew.
@@ -65,13 +71,32 @@ def toys(
         grid: with a `Model`, scan these fields (`{"tau": taus}`) and take the best by `criterion` in each toy.
         options: go to `unfold` or `using`, such as `bins` or `assume`; a `background` is also added to the toys.
     """
-    analysis = as_analysis(method, using, grid, criterion, options)
-    if is_traced(analysis.model, truth, expected):
-        raise InputError("toys are drawn with NumPy, and cannot run under jit, vmap or grad")
-    (study,) = run(analysis, [_checked_case(analysis, truth, expected)], n, seed, levels, nuisances, simulation)
+    if isinstance(method, Reweighting):
+        n = 100 if n is None else n
+        observables = only_observables(options, expected=expected, using=using, grid=grid, criterion=criterion)
+        experiments = Experiments(method, observables)
+        study = experiments.study(truth, n, seed, checked_levels(n, seed, levels), nuisances, simulation)  # type: ignore[arg-type]
+    else:
+        n = 1000 if n is None else n
+        analysis = as_analysis(method, using, grid, criterion, options)
+        if is_traced(analysis.model, truth, expected):
+            raise InputError("toys are drawn with NumPy, and cannot run under jit, vmap or grad")
+        case = _checked_case(analysis, truth, expected)  # type: ignore[arg-type]
+        (study,) = run(analysis, [case], n, seed, levels, nuisances, simulation)
     if study.failures:
         warn(f"{study.failures} of {n} toys failed; the figures leave them out and may be too kind")
     return study
+
+
+def checked_levels(n: int, seed: int, levels: Sequence[float]) -> tuple[float, ...]:
+    """Checks all three, and gives the levels to keep."""
+    for name, value, least in (("n", n, 1), ("seed", seed, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise InputError(f"{name} must be a whole number, {least} or more, but is {value!r}")
+    levels = tuple(dict.fromkeys([ONE_SIGMA, *map(float, np.atleast_1d(levels))]))
+    for level in levels:
+        sigmas(level)
+    return levels
 
 
 def run(
@@ -85,12 +110,7 @@ def run(
     weights: Scalar = 1.0,
 ) -> list[Study]:
     """`n` toys of each case, all in one batch, of events with these `weights`."""
-    for name, value, least in (("n", n, 1), ("seed", seed, 0)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise InputError(f"{name} must be a whole number, {least} or more, but is {value!r}")
-    levels = tuple(dict.fromkeys([ONE_SIGMA, *map(float, np.atleast_1d(levels))]))
-    for level in levels:
-        sigmas(level)
+    levels = checked_levels(n, seed, levels)
     size = len(cases[0].reported)
     if (kept := n * len(cases) * size * (2 + 2 * len(levels))) > MOST_NUMBERS:
         raise InputError(f"{n:,} toys would keep {kept:,} numbers, past the limit of {MOST_NUMBERS:,}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxunfold._core import Array, ArrayLike, Float, InputError, Scalar, as_floats, is_traced, ratio
 from jaxunfold.detector import CountsLike, Response, Simulation, as_values
+from jaxunfold.methods.reweight.result import Reweighting
 from jaxunfold.methods.unfold.linear import LinearModel
 from jaxunfold.model import BackgroundLike, Experiment, Likelihood, Model, Systematic, weighted
 from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Estimate, Fitted, Joined, lacks_value
@@ -17,9 +18,11 @@ from jaxunfold.validation.analyses import Analysis, Method, as_analysis, quietly
 from jaxunfold.validation.draws import Samples
 from jaxunfold.validation.quality import quality
 from jaxunfold.validation.report import Validation
+from jaxunfold.validation.resampling import only_observables
 from jaxunfold.validation.stresses import Feature, Stress, broad_stresses, narrow_features, own_factors
-from jaxunfold.validation.toys import Case, run
+from jaxunfold.validation.toys import Case, checked_levels, run
 from jaxunfold.validation.truths import finest, folded_finely, refined, reported, signal
+from jaxunfold.validation.unbinned import validated
 
 # With fewer, a bin that covers as it should would fail by chance.
 LEAST_TOYS = 50
@@ -30,7 +33,7 @@ Alternative: TypeAlias = Stress | Simulation | Response
 
 
 def validate(
-    method: Model | Response,
+    method: Model | Response | Reweighting,
     counts: CountsLike | None = None,
     *,
     background: BackgroundLike | None = None,
@@ -39,7 +42,7 @@ def validate(
     truth: CountsLike | None = None,
     independent: Response | Simulation | None = None,
     stresses: Mapping[str, Alternative] | None = None,
-    n: int = 300,
+    n: int | None = None,
     seed: int = 0,
     using: Method | None = None,
     grid: Mapping[str, ArrayLike] | None = None,
@@ -50,22 +53,31 @@ def validate(
 
     Args:
         method: a `Model`, or a `Response` for `unfold`, which then takes `background`, `systematics` and
-            `likelihood`. `using`, `grid`, `criterion` and `options` are as for `toys`.
+            `likelihood`. `using`, `grid`, `criterion` and `options` are as for `toys`. A result of `reweight`
+            takes only `independent`, `stresses` (each as the `truth` of `toys`), `n`, `seed` and `observables`.
         counts: the data. They set the size and the weights of the toys, and are tested for their goodness of fit.
         truth: the spectrum of the nominal toys. By default the simulated one, scaled to the counts;
             failing that, the unfolded one.
         independent: other simulated events, or their response with the same bins, for the closure test.
         stresses: more truths by name, each as the `stress` of `non_closure`.
-        n: toys for each truth; at least 50.
+        n: toys for each truth; at least 50. By default 300, and 50 for `reweight`.
     """
-    if not isinstance(method, Model | Response):
-        raise InputError(f"method must be a Model or a Response, but is a {type(method).__name__}")
+    if n is None:
+        n = LEAST_TOYS if isinstance(method, Reweighting) else 300
+    if not isinstance(method, Model | Response | Reweighting):
+        raise InputError(
+            f"method must be a Model or a Response, or a result of reweight, but is a {type(method).__name__}"
+        )
     if is_traced(method, counts, truth):
         raise InputError("validate draws toys with NumPy, and cannot run under jit, vmap or grad")
     if as_floats("n", n, ()) < LEAST_TOYS:
         raise InputError(f"n must be at least {LEAST_TOYS} for a verdict on the coverage, but is {n}")
     parts = {"background": background, "systematics": systematics or None, "likelihood": likelihood}
     options |= {name: part for name, part in parts.items() if part is not None}
+    if isinstance(method, Reweighting):
+        checked_levels(n, seed, ())
+        observables = only_observables(options, counts=counts, truth=truth, using=using, grid=grid, criterion=criterion)
+        return validated(method, observables, independent, stresses or {}, n, seed)  # type: ignore[arg-type]
     analysis = as_analysis(method, using, grid, criterion, options)
     model = analysis.model
     assert model is not None

@@ -117,7 +117,7 @@ def test_every_part_that_a_user_can_hold_has_a_kind():
     found = {cls for base in (*bases, Prior, Binning, Intervals, ju.Estimate) for cls in subclasses(base)}
     concrete = {cls for cls in found if kinds.is_ours(cls) and not inspect.isabstract(cls) and not cls.__subclasses__()}
     # These exist only inside a model's caches, or while `unfold` runs.
-    inner = {"Unregularized", "LogModes", "FeedIn", "OpenSlope", "BackgroundShift"}
+    inner = {"Unregularized", "LogModes", "FeedIn", "OpenSlope", "BackgroundShift", "Variables"}
     assert {cls.__name__ for cls in concrete - kinds.BY_CLASS.keys()} <= inner
 
 

@@ -22,6 +22,8 @@ from jaxunfold.io.flux_points import FluxPoints
 from jaxunfold.io.storage import builders
 from jaxunfold.io.storage.average import PriorAverage
 from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, IncompleteModel, RecordedFit
+from jaxunfold.methods.reweight.basis import Basis
+from jaxunfold.methods.reweight.result import Reweighting
 from jaxunfold.methods.sample.posterior import Posterior
 from jaxunfold.methods.scan.result import LCurve, Scan, TruthStudy
 from jaxunfold.methods.unfold.bounds import StrictIntervals
@@ -50,7 +52,7 @@ from jaxunfold.results.estimate import Derived, Estimate
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.joining import Joined
-from jaxunfold.results.linearisation import Linearisation
+from jaxunfold.results.linearisation import Linearisation, SharedModes
 from jaxunfold.results.record import FittedNuisances, Labels, Record, Refolding
 from jaxunfold.results.steps import Step
 from jaxunfold.validation.quality import Quality
@@ -278,8 +280,16 @@ _TABLE = [
         "linearisation",
         Linearisation,
         """sources slopes nuisance_covariance same_sign_shifts unresolved_shifts shift_noise
-        gain smearing offset scatter""",
+        gain smearing offset scatter shared""",
     ),
+    Kind("shared modes", SharedModes, "origin shifts"),
+    Kind(
+        "reweighting",
+        Reweighting,
+        """weights columns names units signs seen basis theta inverse_gram modes shifts fitted_nuisances=nuisances
+        nuisances=nuisance_labels goodness=goodness.numbers converged effective_share stray_share""",
+    ),
+    Kind("event basis", Basis, "quantiles scores reach centre decorrelation splines degree dtype"),
     Kind("answers", Answers, "levels ends nonnegative facts shape_params shape_covariance significance"),
     Kind("count intervals", intervals.CountIntervals, "centre gain growth one_count alpha"),
     Kind("empty-bin intervals", intervals.EmptyBinIntervals, "at_zero excess"),

@@ -76,7 +76,7 @@ class BinnedEvents:
             measured = Simulation(None, measured, detected=True)
         samples = {None: simulation} | {key: each for key, each in background.items() if isinstance(each, Simulation)}
         listed = [systematics] if isinstance(systematics, Systematic | Variation | Mapping) else systematics
-        sources = [_assigned(each, samples) if isinstance(each, Variation) else each for each in listed]
+        sources = [assigned(each, samples) if isinstance(each, Variation) else each for each in listed]
         if len({bins.axis_labels for bins in true.values()}) > 1 and column_names(simulation.reco):  # type: ignore[arg-type]
             varied = (sample for each in sources if isinstance(each, Variation) for sample in each.samples)
             for sample in filter(None, [measured, *samples.values(), *varied]):
@@ -117,7 +117,7 @@ def about(observable: str) -> Iterator[None]:
         warnings.warn(f"observable {observable!r}: {each.message}", each.category, 4)
 
 
-def _assigned(variation: Variation, samples: Mapping[str | None, Simulation]) -> Variation:
+def assigned(variation: Variation, samples: Mapping[str | None, Simulation]) -> Variation:
     """With the name of the sample whose events it shares."""
     first = variation.samples[0]
     shared = [

@@ -1,0 +1,150 @@
+"""Unfolding without bins, which has nothing to tune."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxunfold._core import Array, Float, InputError, is_traced, ratio, require_x64, xp
+from jaxunfold.detector import Events, Simulation
+from jaxunfold.methods.reweight.basis import Basis
+from jaxunfold.methods.reweight.events import Features, Reader, Rows, joined
+from jaxunfold.methods.reweight.fit import Problem, State, errors, fitted
+from jaxunfold.methods.reweight.nuisances import Shift, Shifts
+from jaxunfold.methods.reweight.result import Reweighting
+from jaxunfold.methods.reweight.sums import factors_of
+from jaxunfold.methods.reweight.trust import effective_events, stray_share
+from jaxunfold.model import UNNAMED, SystematicsLike
+from jaxunfold.results import FittedNuisances
+
+# The quantiles of the variables are taken from so many events.
+QUANTILE_EVENTS = 2**17
+# With fewer detected events the simulation has no quantiles.
+LEAST_SIMULATED = 100
+
+
+def reweight(
+    simulation: Simulation,
+    measured: Events | Simulation | None,
+    background: Simulation | Mapping[str, Simulation] | None = None,
+    systematics: SystematicsLike = (),
+    *,
+    features: Features = None,
+) -> Reweighting:
+    """A weight for each simulated event, with errors, so that the simulation describes the data in all variables.
+
+    The weight is multiplied by exp(theta . phi(true)), and theta is fitted so that the weighted sums of psi(reco) equal
+    those over the data. phi and psi are B-splines of each variable, and products for each pair. It assumes that the
+    true variables fix the detector's response. Works under `jit` and `grad`.
+
+    Args:
+        simulation: all its true and reco columns are variables: up to 40 of each, continuous or whole.
+        measured: the reco columns of the selected events. For weights, flags or files, give a `Simulation` whose truth
+            is None. With None, the data are what the simulation expects, as for a blind analysis.
+        background: a `Simulation` whose weights are scaled to the data, or a dict of these by name.
+        systematics: any number of `Variation`, and of `Systematic` that scale a sample by one number. They are
+            propagated, and never constrained by the data.
+        features: a function from a dict of the columns to further variables, such as a network's outputs. It serves
+            both levels; or give a pair of functions, one for true and one for reco.
+
+    Example:
+        ```py
+        weights = ju.reweight(ju.Simulation(true, reco), measured)
+        weights.histogram("mass", edges).plot()
+        weights.mean(true["mass"] / true["pt"])
+        ```
+    """
+    require_x64()
+    reader = Reader(simulation, features)
+    named = background if isinstance(background, Mapping) else {} if background is None else {UNNAMED: background}
+    if not all(isinstance(each, Simulation) for each in named.values()):
+        raise InputError("without bins a background must be events: give ju.Simulation(None, reco, weights)")
+    rows = reader.whole("simulation", simulation, True)
+    others = [reader.whole(f"background {name!r}", each, False) for name, each in named.items()]
+    if measured is None:
+        data = joined([rows._replace(true=()), *others])
+    else:
+        measured = measured if isinstance(measured, Simulation) else Simulation(None, measured, detected=True)
+        data = reader.whole("measured", measured, False)
+    for name, each, least in (("simulation", rows, LEAST_SIMULATED), ("measured", data, 1)):
+        if not is_traced(each.detected, each.reco_weights) and (each.detected.sum() < least or each.at_reco.sum() <= 0):
+            raise InputError(f"{name} needs {least} or more detected events, whose weights have a positive sum")
+
+    # The shape of the basis cannot follow traced numbers.
+    events = min(rows.size, data.size if measured or is_traced(data) else int(data.at_reco.sum()))
+    probe = rows.thinned(QUANTILE_EVENTS)
+    true, reco = Basis.of(probe.true, probe.at_true[:, 0], events), Basis.of(probe.reco, probe.at_reco[:, 0], events)
+    weighted = measured is not None and not (measured.weights is None and measured.reco_weights is None)
+    backgrounds = joined(others) if others else None
+    problem = Problem.of(true, reco, rows, data, backgrounds, weighted)
+    state = fitted(problem, rows)
+    listed = list(systematics) if isinstance(systematics, Sequence) else [systematics]
+    shifts: list[Shift] = []
+    # A prior's centre moves the weights, and so the shifts in turn.
+    for _ in range(3 * bool(listed)):
+        shifts = Shifts(reader, {None: simulation} | dict(named), problem, state).of(listed)
+        problem = with_shifts(problem, shifts)
+        state = fitted(problem, rows, state.theta)
+        if not any(is_traced(each.prior) or each.prior.centre for each in shifts):
+            break
+
+    size = reader.generated or rows.size
+    units = (*reader.true.units, *[None] * len(reader.names))[: len(reader.names)]
+    inputs = Inputs(reader, rows, backgrounds, data, problem, shifts, size, units)
+    is_concrete = not is_traced(problem, rows, data)
+    stray = stray_share(reco, problem.start.scale, [rows, *others], data) if is_concrete else np.nan
+    result = inputs.result(state, stray)
+    if is_concrete:
+        Reweighting.inputs.fset(result, inputs)
+    return result.checked()
+
+
+def with_shifts(problem: Problem, shifts: Sequence[Shift]) -> Problem:
+    if not shifts:
+        return problem
+    columns = xp.stack([*(each.odd for each in shifts), *(each.even for each in shifts)], axis=1)
+    return problem._replace(shifts=columns, offset=xp.stack([each.offset for each in shifts]).sum(axis=0))
+
+
+class Inputs(NamedTuple):
+    """What `reweight` has made of its arguments. The first `size` of the `rows` are the events that get weights."""
+
+    reader: Reader
+    rows: Rows
+    backgrounds: Rows | None
+    measured: Rows
+    problem: Problem
+    shifts: list[Shift]
+    size: int
+    units: tuple[str | None, ...]
+
+    def result(self, state: State, stray: float) -> Reweighting:
+        problem = self.problem
+        found = errors(problem, state)
+        own = self.rows.take(slice(self.size))
+        before = own.at_true[:, 0]
+        weights = before * factors_of(problem.start._replace(theta=state.theta), own)
+        priors = [each.prior for each in self.shifts]
+        centres: Float[Array, " nuisance"] = xp.array([each.centre for each in priors], float)
+        sigmas = xp.array([each.width * each.spread for each in priors], float)
+        return Reweighting(
+            weights,
+            tuple(map(xp.array, own.true)),
+            self.reader.names,
+            self.units,
+            own.signs,
+            own.detected | (self.size < self.rows.size),
+            problem.start.true,
+            state.theta,
+            found.inverse_gram,
+            found.modes,
+            -(found.gain @ problem.shifts).T.reshape(2, -1, len(state.theta)),
+            FittedNuisances(centres, sigmas, centres, sigmas),
+            tuple(each.label for each in self.shifts),
+            found.goodness,
+            state.converged & xp.isfinite(weights).all() & xp.isfinite(found.gain).all(),
+            ratio(effective_events(weights), effective_events(before)),
+            np.array(stray),
+        )
