@@ -24,7 +24,7 @@ from jaxunfold._core import (
 )
 from jaxunfold.detector.binning import BinsLike, Grid, as_binning, finite_edges
 from jaxunfold.detector.binning.edges import is_logarithmic, scaled, unscaled
-from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one
+from jaxunfold.detector.matrices import MAX_DENSE_CELLS, above_one, without_far_tails
 from jaxunfold.detector.origins import fine_ways
 from jaxunfold.detector.outside import SHELLS_PER_SIDE, FeedIn, Shells
 from jaxunfold.detector.parts import ResponseParts
@@ -164,10 +164,9 @@ def _shells(detector: _Detector, edges: Array, upper: int, points: int, whole: A
     endless = (count == SHELLS_PER_SIDE) & (counts[-1].sum() > counts[count - 2].sum())
     counts = xp.where(endless | (not callable(detector.spectrum)), fading, counts)
     positions = x[len(nodes) // 2 :: len(nodes)]
-    if is_traced(counts, whole):
-        return counts, positions
     seen = counts.sum(axis=1) > _LEAST_SHARE * whole
-    return counts[seen], positions[seen]
+    # A trace cannot drop a shell, so it empties it: however faint, it would count as a cell in the prior of `unfold`.
+    return (counts * seen[:, None], positions) if is_traced(seen) else (counts[seen], positions[seen])
 
 
 def _axis(name: str, bins: BinsLike) -> Grid:
@@ -221,7 +220,7 @@ def _smear(
     shares = xp.where(below[:-1] > 0.5, above[:-1] - above[1:], below[1:] - below[:-1])
     if not is_traced(shares) and (falling := shares < -1e-12).any():
         raise InputError(f"the CDF of resolution must rise, but falls in reco {name_bins(falling.any(axis=1))}")
-    return xp.maximum(shares, 0.0)
+    return without_far_tails(shares)
 
 
 def _normal_cdf(z: Array) -> Array:

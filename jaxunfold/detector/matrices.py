@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxunfold._core import (
+    TINY,
     Array,
     ArrayLike,
     Bool,
@@ -79,6 +80,11 @@ def scale_columns(matrix: Float[Matrix, "row column"], factors: Float[Array, " c
     if not isinstance(matrix, Sparse):
         return matrix * factors
     return replace(matrix, data=matrix.data * factors[matrix.columns])
+
+
+def without_far_tails(shares: Array) -> Array:
+    """Zero where negative, and under a trace where the derivative of a ratio, which squares them, would overflow."""
+    return xp.where(shares < TINY * is_traced(shares), 0.0, shares)
 
 
 def merge_columns(

@@ -106,3 +106,15 @@ def test_gradients_reach_the_events_from_outside():
         return response.outside.columns.sum()
 
     assert jax.jit(jax.grad(fed))(1.5) == pytest.approx((fed(1.5001) - fed(1.4999)) / 2e-4, rel=1e-5)
+
+
+def test_a_trace_fills_only_the_shells_that_a_concrete_call_keeps():
+    """`unfold` makes a cell of each, however faint, so others would change its errors and their derivatives."""
+
+    def shells(resolution):
+        return ju.Response.from_functions(0.8, resolution, TRUE_EDGES, RECO_EDGES, points=1).outside.shells.counts
+
+    traced, slopes = map(np.asarray, jax.jit(lambda at: jax.jvp(shells, (at,), (1.0,)))(0.1))
+    filled = traced.any(axis=1)
+    np.testing.assert_allclose(traced[filled], shells(0.1), atol=1e-15)
+    np.testing.assert_allclose(slopes[filled], (shells(0.1 + 1e-6) - shells(0.1 - 1e-6)) / 2e-6, atol=1e-8)
