@@ -39,6 +39,8 @@ from jaxunfold.detector.tally import MAX_FINE_CELLS, DenseSums, SparseSums, Tall
 class EventCollector:
     """Tallies simulated events by their reco bin and their origin, in memory that the bins alone set."""
 
+    _may_be_outside = True
+
     def __init__(self, true_bins: BinsLike, reco_bins: BinsLike, *, fine: bool = True):
         self.true_bins = as_binning("true_bins", true_bins)
         self.reco_bins = as_binning("reco_bins", reco_bins)
@@ -63,12 +65,15 @@ class EventCollector:
         true, reco, detected = sample.columns(self.true_bins, self.reco_bins)
         events = (true, reco, detected, *sample.checked_weights(true, detected))
         if not reco:
-            self._all = self._all or DenseSums((1, self.shape[1]))
-            self._all.add(self._origin_of(true), events[3])
+            self._all_cells().add(self._origin_of(true), events[3])
             return
         step = max(len(detected), 1) if is_traced(events, self.true_bins, self.reco_bins) else CHUNK
         for start in range(0, len(detected), step):
             self._add_chunk(*jax.tree.map(operator.itemgetter(slice(start, start + step)), events))
+
+    def _all_cells(self) -> DenseSums:
+        self._all = self._all or DenseSums((1, self.shape[1]))
+        return self._all
 
     def cells(self, true: Columns, reco: Columns, detected: Bool[Array, " event"]) -> Int[Array, " event"]:
         """The cell of each event in a tally of `shape`, row by row."""
@@ -122,8 +127,8 @@ class EventCollector:
         events, unthinned = self._events(varied or self._tally())
         feed_in = FeedIn.around(self.true_bins, outside_uncertainty, fakes_uncertainty)
         feed_in = feed_in._replace(shells=origins.shells(_measured(events)))
-        # Under a trace empty rows cannot be dropped, so that of the fakes is there only if it may be filled.
-        rows = len(self.true_bins.sides) + self._may_have_fakes
+        # Under a trace empty rows cannot be dropped, so they are there only if they may be filled.
+        rows = len(self.true_bins.sides) * self._may_be_outside + self._may_have_fakes
         coarse = events.merged(
             np.append(origins.parents, np.where(origins.rows < rows, size + origins.rows, -1)), size + rows
         )
@@ -157,7 +162,7 @@ class EventCollector:
         measured = _measured(events)
         totals = measured.merged(np.arange(events.width) % self._origins.size, events.width).totals()
         sums, squares = map(operator.sub, self._all.tally(), totals)
-        return Tally(sums, np.maximum(squares, 0)).transposed().beside(measured.transposed()).transposed()
+        return Tally(sums, xp.maximum(squares, 0)).transposed().beside(measured.transposed()).transposed()
 
     def _events(self, events: Tally) -> tuple[Tally, Totals | None]:
         """The tally without the events that grew a tree; if there is one, also the totals per fine bin with them."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from jaxunfold._core import ArrayLike, InputError, aligned, replace
+from jaxunfold._core import Array, ArrayLike, InputError, aligned, as_floats, replace, xp
 from jaxunfold.detector.binning import Binning, BinsLike, Boxes, as_binning
 from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.collector import EventCollector
@@ -18,7 +19,8 @@ from jaxunfold.detector.columns import Events, column_names
 from jaxunfold.detector.generated import GeneratedLike
 from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY
 from jaxunfold.detector.response import Response
-from jaxunfold.detector.sample import EventSample
+from jaxunfold.detector.sample import NO_TRUTH, EventSample
+from jaxunfold.detector.soft import SoftCollector, Softness
 
 # Bins, or the edges of each axis by the name of its column.
 NamedBins: TypeAlias = BinsLike | Mapping[str, ArrayLike]
@@ -68,6 +70,7 @@ class Simulation:
             Or the totals per true bin, as for `Response.from_events`; for `unfold_events` a dict by observable.
         source: for events in files, a function that starts a pass over them, and gives one table after another.
             Any column above may then be the name of a column of those tables, or a function of a table.
+        softness: is set by `soft`.
 
     Example:
         ```py
@@ -92,6 +95,7 @@ class Simulation:
     generated: Simulation | GeneratedLike | None = None
     # Events in memory have a source of their own, which gives one table without columns.
     source: Callable[[], Iterable[Table]] = dataclasses.field(default_factory=lambda: functools.partial(list, [{}]))
+    softness: Softness | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(zip(FIELDS, aligned(**{name: getattr(self, name) for name in FIELDS}), strict=True))
@@ -136,6 +140,33 @@ class Simulation:
                 fields[name] = {key: old[key] for key in names} | dict(new)
         return dataclasses.replace(self, **fields)
 
+    def soft(self, width: ArrayLike, true_width: ArrayLike | None = None, *, fraction: ArrayLike = 1.0) -> Self:
+        """These events for training: gradients pass through their `response`, and through any `Variation` of them.
+
+        `detected` may then hold probabilities, as from `soft_cut`.
+
+        Args:
+            width: each reco edge becomes a logistic step of this scale; on several axes, one number for each.
+            true_width: softens the true edges too.
+            fraction: for a minibatch, its share of all events. The response then has the totals and the variance of
+                the whole sample, which is what `generated` must describe.
+
+        Example:
+            ```py
+            batch = ju.Simulation(true[rows], network(features[rows])).soft(0.05, fraction=len(rows) / len(true))
+            response = batch.response(true_edges, reco_edges)
+            ```
+        """
+        fraction = as_floats("fraction", fraction, (), positive=True)
+        return dataclasses.replace(self, softness=Softness(width, true_width, fraction))
+
+    def soft_sums(self, reco_bins: Binning) -> list[Array]:
+        """What each soft event adds to each reco bin's sum of weights, and to that of their squares: [reco, event]."""
+        if not self.softness:
+            raise InputError("these events must be soft: call simulation.soft(width)")
+        parts = (self.softness.measured(self.at(chunk), NO_TRUTH, reco_bins)[2:] for chunk in self.chunks(sys.maxsize))
+        return list(map(xp.hstack, zip(*parts, strict=True)))
+
     def chunks(self, rows: int = CHUNK) -> Iterator[Chunk]:
         """One pass over the events. A chunk serves every simulation with the same `source`, and so the same events."""
         start = 0
@@ -168,13 +199,14 @@ class Simulation:
         """
         true = named_bins("true_bins", true_bins)
         shared = set(true.axis_labels) <= set(column_names(self.reco) or ())  # type: ignore[arg-type]
-        builder = ResponseBuilder(true, named_bins("reco_bins", reco_bins, true.axis_labels * shared))
+        bins = true, named_bins("reco_bins", reco_bins, true.axis_labels * shared)
+        collector = SoftCollector(*bins, self.softness) if self.softness else EventCollector(*bins)
         for sample in filter(None, [self, self.truth]):
-            for chunk in sample.chunks():
-                builder.fill(sample.at(chunk))
-        return builder.response(
-            self.totals(" ".join(true.axis_labels)), outside_uncertainty, fakes_uncertainty=fakes_uncertainty
-        )
+            # A trace would hold a copy of its program for each chunk.
+            for chunk in sample.chunks(sys.maxsize if self.softness else CHUNK):
+                collector.fill(sample.at(chunk))
+        totals = self.totals(" ".join(true.axis_labels))
+        return Response.from_parts(collector.parts(totals, outside_uncertainty, fakes_uncertainty))
 
 
 def _lengths(field: object) -> list[int]:

@@ -35,7 +35,7 @@ from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, Outside
 from jaxunfold.detector.parts import ResponseParts, bins_of, check_probabilities
 from jaxunfold.detector.rebin import rebin
 from jaxunfold.detector.sample import EventSample
-from jaxunfold.detector.soft import from_soft_events
+from jaxunfold.detector.soft import SoftCollector, Softness
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -232,10 +232,11 @@ class Response(Displayed, ResponseParts):
     ) -> Response:
         """`from_events` with reco edges softened over `width`, so that gradients reach them and `reco`.
 
-        `detected` may hold probabilities, as from `soft_cut`. `true_width` softens the true edges too.
+        Short for `Simulation(true, reco, weights, detected).soft(width, true_width).response(true_bins, reco_bins)`.
         """
-        parts = from_soft_events(true, reco, true_bins, reco_bins, width, weights, detected, true_width)
-        return Response.from_parts(parts)
+        collector = SoftCollector(true_bins, reco_bins, Softness(width, true_width))
+        collector.fill(EventSample(true, reco, weights, detected))
+        return Response.from_parts(collector.parts())
 
     @staticmethod
     def join_datasets(responses: Mapping[str, Response], exposures: Mapping[str, ArrayLike] | None = None) -> Response:

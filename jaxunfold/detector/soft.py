@@ -5,16 +5,17 @@ Each edge is a logistic step of scale `width`. As the width shrinks, the results
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, Float, InputError, aligned, as_floats, is_traced, split_unit, xp
+from jaxunfold._core import Array, ArrayLike, Float, InputError, Scalar, aligned, as_floats, is_traced, split_unit, xp
 from jaxunfold.detector.binning import Binning, BinsLike, Boxes, Grid, as_binning
+from jaxunfold.detector.collector import EventCollector
 from jaxunfold.detector.columns import Columns, Events, as_column
-from jaxunfold.detector.migrations import normalise
-from jaxunfold.detector.outside import OUTSIDE_UNCERTAINTY, FeedIn
-from jaxunfold.detector.parts import ResponseParts
+from jaxunfold.detector.matrices import MAX_DENSE_CELLS, without_far_tails
 from jaxunfold.detector.sample import EventSample, is_fake
-from jaxunfold.detector.tally import Tally, Totals
+from jaxunfold.detector.tally import DenseSums
 
 # Every event has a share in every bin, so events times bins is what takes memory: here 1.6 GB.
 MAX_SOFT_SHARES = 200_000_000
@@ -47,54 +48,78 @@ def soft_histogram(
     return shares.sum(axis=0) if weights is None else as_column("weights", weights, len(shares)) @ shares
 
 
-def from_soft_events(
-    true: Events,
-    reco: Events,
-    true_bins: BinsLike,
-    reco_bins: BinsLike,
-    width: ArrayLike,
-    weights: ArrayLike | None,
-    detected: ArrayLike | None,
-    true_width: ArrayLike | None,
-) -> ResponseParts:
-    true_binning = as_binning("true_bins", true_bins)
-    reco_binning = _with_edges("reco_bins", reco_bins)
-    true, reco, weights, detected = aligned(true=true, reco=reco, weights=weights, detected=detected)
-    passing = 1.0 if detected is None else as_column("detected", detected, np.size(detected))
-    if not is_traced(passing) and np.any((passing < 0) | (passing > 1)):
-        raise InputError("detected must be a mask, or probabilities between 0 and 1")
-    sample = EventSample(true, reco, weights, detected is None or passing > 0)
-    x, y, seen = sample.columns(true_binning, reco_binning)
-    w = np.ones(len(seen)) if (given := sample.checked_weights(x, seen)[0]) is None else given
-    passing = passing * seen
-    measured = _shares(reco_binning, [xp.where(xp.isfinite(each), each, 0.0) for each in y], width) * passing[:, None]
-    generated = _true_shares(true_binning, x, true_width) * w[:, None]
-    # An event is taken to fall into one cell, with its shares as probabilities, as it will once binned hard.
-    migrations = Tally(measured.T @ generated, measured.T @ (generated * w[:, None]))
-    totals = Totals(generated.sum(axis=0), w @ generated).first(true_binning.size)
-    return normalise(migrations, totals, true_binning, reco_binning, FeedIn.around(true_binning, OUTSIDE_UNCERTAINTY))
+class Softness(NamedTuple):
+    """The arguments of `Simulation.soft`."""
+
+    width: ArrayLike
+    true_width: ArrayLike | None = None
+    fraction: Scalar = 1.0
+
+    def measured(
+        self, sample: EventSample, true_bins: Binning, reco_bins: Binning
+    ) -> tuple[Columns, Array, Array, Array]:
+        """The true columns and weights, and what each event adds to each reco bin's sum and square, as [reco, event].
+
+        An event is taken to fall into one bin, with its shares as probabilities, as it will once binned hard. Sums and
+        squares alike are scaled to those that the whole sample would have.
+        """
+        passing: Scalar = 1.0
+        if sample.detected is not None and sample.detected is not True:
+            passing = as_column("detected", sample.detected, np.size(sample.detected))  # type: ignore[arg-type]
+            if not is_traced(passing) and np.any((passing < 0) | (passing > 1)):
+                raise InputError("detected must be a mask, or probabilities between 0 and 1")
+            sample = sample._replace(detected=passing > 0)
+        true, reco, seen = sample.columns(true_bins, _with_edges("reco_bins", reco_bins))
+        weights, reco_weights = sample.checked_weights(true, seen)
+        weights = np.ones(len(seen)) if weights is None else weights
+        own = xp.where(seen, weights if reco_weights is None else reco_weights, 0.0)
+        finite = [xp.where(seen, each, 0.0) for each in reco]
+        shares = _shares(reco_bins, finite, self.width) if reco else np.zeros((len(own), 0))  # type: ignore[arg-type]
+        sums = without_far_tails(shares).T * (own * passing / self.fraction)
+        return true, xp.where(is_fake(true), 0.0, weights), sums, sums * own
 
 
-def _true_shares(bins: Binning, true: Columns, width: ArrayLike | None) -> Float[Array, "event origin"]:
-    """In the true bins, the sides and the fakes. The last are left off where no event is known to lie there."""
-    _check_size(len(true[0]), bins.size)
-    fake = is_fake(true)
-    has_fakes = is_traced(fake) or bool(fake.any())
-    true = [xp.where(fake, 0.0, x) for x in true]
-    if width is None:
-        index = bins.locate_or_side(true)
-        outside = has_fakes or is_traced(index) or np.any(index >= bins.size)
-        shares = index[:, None] == np.arange(bins.size + len(bins.sides) * outside)
-    elif isinstance(bins, Grid) and bins.ndim == 1:
-        (scale,) = _scales(bins, width)
-        first = bins.edges[:1]
-        last = bins.edges[-1:]
-        below = _along(xp.append(-np.inf, first), true[0], scale) * xp.isfinite(first)
-        above = _along(xp.append(last, np.inf), true[0], scale) * xp.isfinite(last)
-        shares = xp.column_stack([_along(bins.edges, true[0], scale), below, above])
-    else:
-        raise InputError("true_width needs true bins with edges along one axis")
-    return xp.column_stack([shares * ~fake[:, None], fake]) if has_fakes else shares
+class SoftCollector(EventCollector):
+    """Shares each event out among the cells. It splits no true bin, as no trace could."""
+
+    _may_be_outside = False
+
+    def __init__(self, true_bins: BinsLike, reco_bins: BinsLike, softness: Softness):
+        super().__init__(true_bins, reco_bins, fine=False)
+        self.softness = softness
+
+    def fill(self, sample: EventSample) -> None:
+        is_measured = sample.reco is not None
+        sample = EventSample(*aligned(**sample._asdict()))
+        true, weights, sums, squares = self.softness.measured(sample, self.true_bins, self.reco_bins)
+        origins = self._true_shares(true)
+        self._may_be_outside |= is_traced(origins) or bool(origins[:, self.true_bins.size :].any())
+        self._weighted |= is_traced(weights) or not np.isin(weights, (0, 1)).all()
+        # As for hard bins, an event is lost with what its reco weight leaves of its true one.
+        whole = weights / self.softness.fraction**is_measured
+        lost = whole - sums.sum(axis=0)
+        cells = self._cells if is_measured else self._all_cells()
+        if not isinstance(cells, DenseSums):
+            raise InputError(f"a soft response is limited to {MAX_DENSE_CELLS:,} cells")
+        cells.sums = cells.sums + xp.append(lost @ origins, sums @ origins)
+        lost = weights * (2 * lost - whole) + squares.sum(axis=0)
+        cells.squares = cells.squares + xp.append(lost @ origins, squares @ origins)
+
+    def _true_shares(self, true: Columns) -> Float[Array, "event origin"]:
+        """In the true bins, the sides and the fakes."""
+        bins = self.true_bins
+        _check_size(len(true[0]), bins.size)
+        hard = self._origin_of(true)[:, None] == np.arange(self.shape[1])
+        if self.softness.true_width is None:
+            return 1.0 * hard
+        if not isinstance(bins, Grid) or bins.ndim != 1:
+            raise InputError("true_width needs true bins with edges along one axis")
+        fake = hard[:, -1]
+        edges = xp.hstack([-np.inf, bins.edges, np.inf])
+        shares = _along(edges, xp.where(fake, 0.0, true[0]), *_scales(bins, self.softness.true_width))
+        # An open bin has nothing beyond it.
+        shares = shares * (edges[:-1] < edges[1:]) * ~fake[:, None]
+        return xp.column_stack([shares[:, 1:-1], shares[:, 0], shares[:, -1], fake])
 
 
 def _shares(bins: Boxes, columns: Columns, width: ArrayLike) -> Float[Array, "event bin"]:

@@ -86,6 +86,8 @@ class CellSums:
     """
 
     def __init__(self, sample: Simulation, collector: EventCollector, partners: Sequence[CellSums] = ()):
+        if sample.softness:
+            raise InputError("soft events are for training, and do not mix with hard ones: leave out soft(...)")
         self.sample = sample
         self.collector = collector
         self.partners = partners

@@ -12,6 +12,7 @@ from jaxunfold.detector import (
     NO_TRUTH,
     Binning,
     CellSums,
+    Counts,
     EventCollector,
     Response,
     Simulation,
@@ -34,7 +35,8 @@ class Variation:
     """A systematic uncertainty, from a simulation with other weights, other columns or other events.
 
     It goes into `systematics=`, beside any `Systematic`. Those of one name are one parameter. What `Simulation.replace`
-    gives has the nominal events, so `unfold_events` knows how little noise its shift has.
+    gives has the nominal events, so `unfold_events` knows how little noise its shift has. For gradients, all
+    its samples must be `Simulation.soft`, as the nominal one is.
 
     Args:
         up: the simulation at xi = 1. For universes, give a list of simulations, or one with weights [event, universe].
@@ -72,8 +74,10 @@ class Variation:
         return [*(self.up if isinstance(self.up, Sequence) else [self.up]), *filter(None, [self.down])]
 
     def sums(self, true_bins: Binning, reco_bins: Binning, nominal: CellSums | None = None) -> list[CellSums]:
-        """Those of its `samples`, still empty."""
+        """Those of its `samples`, still empty. Soft ones need none."""
         sums: list[CellSums] = []
+        if not nominal and all(each.softness for each in self.samples):
+            return sums
         if nominal and all(each.source == nominal.sample.source for each in self.samples):
             for sample in self.samples:
                 sums.append(CellSums(sample, nominal.collector, [nominal, *sums] if self.down else [nominal]))
@@ -87,12 +91,18 @@ class Variation:
         """From its `sums`, once they are filled."""
         is_signal = self.of is None
         varied: list = [one for each in sums for one in (each.responses(observable) if is_signal else each.counts())]
+        varied = varied or [
+            each.response(nominal.true_bins, nominal.reco_bins)
+            if is_signal
+            else Counts(*(part.sum(axis=1) for part in each.soft_sums(nominal.reco_bins)))
+            for each in self.samples
+        ]
         if is_signal and len(varied) <= len(sums) <= 2 and not (sums[0].partners or is_traced(nominal)):
             own, usual = (each.efficiency @ varied[0].simulated for each in (varied[0], nominal))
             if own > MOST_GAIN * usual:
                 warn(f"variation {self.name!r} has {own / usual:.2f} times the efficiency. Does it lack generated?")
         options: dict = {"group": self.group, "profiled": self.profiled}
-        if len(varied) > len(sums) or isinstance(self.up, Sequence):
+        if len(varied) > len(self.samples) or isinstance(self.up, Sequence):
             if self.down:
                 raise InputError(f"variation {self.name!r} has universes, so it takes no down")
             given: list = [varied] if is_signal else [None, {self.of: varied}]
@@ -102,7 +112,7 @@ class Variation:
         else:
             given = [{self.of: each} for each in varied]
             found = Systematic.from_backgrounds(self.name, *given, prior=self.prior, **options)  # type: ignore[misc]
-        if not sums[-1].partners:
+        if not (sums and sums[-1].partners):
             return found
         # Each of them is [universe, part, reco].
         parts = PARTS[2 if self.down else 1]

@@ -14,8 +14,9 @@ from jaxunfold._core import (
     ArrayLike,
     Float,
     InputError,
+    Matrix,
     Pytree,
-    add_at,
+    Sparse,
     aligned,
     as_floats,
     in_name_order,
@@ -26,7 +27,17 @@ from jaxunfold._core import (
     unlabelled,
     xp,
 )
-from jaxunfold.detector import BinsLike, Counts, CountsLike, Events, Response, as_binning, as_column, as_flat_counts
+from jaxunfold.detector import (
+    BinsLike,
+    Counts,
+    CountsLike,
+    Events,
+    Response,
+    Simulation,
+    as_binning,
+    as_column,
+    as_flat_counts,
+)
 from jaxunfold.model.backgrounds import UNNAMED
 from jaxunfold.model.systematics import variations
 from jaxunfold.model.systematics.effects import BackgroundFactor, BackgroundRate, Effect, Polynomial, WeightFunction
@@ -161,7 +172,7 @@ class Systematic(Pytree):
         cls,
         name: str,
         values: Events,
-        reco: Events,
+        reco: Events | Simulation,
         reco_bins: BinsLike,
         sampled: Prior,
         *,
@@ -176,7 +187,8 @@ class Systematic(Pytree):
 
         Args:
             values: each event's parameter.
-            reco: each event's measured values, which are sorted into `reco_bins`.
+            reco: each event's measured values, which are sorted into `reco_bins`. For gradients, a `Simulation.soft`,
+                which brings its selection and its reco weights.
             sampled: the distribution from which the generated events drew the parameter.
             weights: of the events.
             nominal: where the weight is 1; by default the centre of `sampled`.
@@ -189,23 +201,27 @@ class Systematic(Pytree):
         if not isinstance(sampled, Normal | Uniform):
             raise InputError(f"sampled of {label} must be a Normal or a Uniform")
         if is_traced(reco):
-            raise InputError(f"reco of {label} is traced, but a count has no derivative: use soft events and from_sets")
+            raise InputError(f"reco of {label} is traced, but a count has no derivative: pass a Simulation.soft")
         reco, values, weights = aligned(reco=reco, values=values, weights=weights)
-        slot = bins.index(reco) + 1
-        drawn = as_column(f"values of {label}", values, len(slot))
-        factors = np.ones(len(slot)) if weights is None else as_column("weights", weights, len(slot))
+        shares: Matrix
+        squares: Matrix
+        if isinstance(reco, Simulation):
+            shares, squares = reco.soft_sums(bins)
+        else:
+            index = bins.index(reco)
+            shares = squares = Sparse(1.0 * (index >= 0), index.clip(0), np.arange(len(index)), (bins.size, len(index)))
+        drawn = as_column(f"values of {label}", values, shares.shape[1])
+        factors = np.ones(len(drawn)) if weights is None else as_column("weights", weights, len(drawn))
         if not is_traced(drawn, sampled):
             reach = np.abs(drawn - sampled.centre).max(initial=0) / sampled.width
             if reach > min(sampled.bounds[1] + 1e-6, FURTHEST_DRAW):
                 raise InputError(f"values of {label} lie outside the distribution given as sampled")
         origin = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, _names(name))
         terms = monomials(((drawn - origin) / sampled.width)[:, None], 2 * degree).T
-
-        def summed(rows: Array) -> Array:
-            return xp.stack([add_at(slot, row, bins.size + 1)[1:] for row in rows])
-
-        sums = summed(factors * terms[: degree + 1]), summed(factors**2 * terms)
-        coefficients, noise = fit_events(*sums, add_at(slot, None, bins.size + 1)[1:], sampled, origin[0])
+        sums = xp.stack([shares @ row for row in factors * terms[: degree + 1]])
+        noise = xp.stack([squares @ row for row in factors**2 * terms])
+        events = ratio(shares.sum(axis=1) ** 2, squares.sum(axis=1))
+        coefficients, noise = fit_events(sums, noise, events, sampled, origin[0])
         return cls(
             name,
             prior or sampled,

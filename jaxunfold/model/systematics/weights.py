@@ -78,7 +78,7 @@ def fit_events(
 
 def _relative(fitted: Array, covariance: Array, units: Array, known: Array, degree: int) -> tuple[Array, Array]:
     """`fitted[term, bin]` over its first term and its `units`, and their variances from `covariance[bin]`."""
-    scale = ratio(known & (fitted[0] > 0), fitted[0])
+    scale = ratio(1.0, xp.where(known & (fitted[0] > 0), fitted[0], 0.0))
     relative = fitted[1:] * scale
     noise = diagonal(covariance).T[1:] - 2 * relative * covariance[:, 0, 1:].T + relative**2 * covariance[:, 0, 0]
     shape = (-1, degree, len(known))
