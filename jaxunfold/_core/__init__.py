@@ -39,6 +39,7 @@ from jaxunfold._core.linalg import (
     sandwich,
     square_root,
     symmetric_power,
+    symmetric_root,
     times,
     weigh,
 )

@@ -19,7 +19,7 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, is_traced, xp
+from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
 
 Result = TypeVar("Result")
 
@@ -203,3 +203,17 @@ def symmetric_power(matrix: Float[Array, "n n"], exponent: float, least: float =
     # Rounding can push the least of them below zero.
     floor = least * abs(strengths).max(axis=-1, keepdims=True) + TINY
     return directions * xp.maximum(strengths, floor)[..., None, :] ** exponent @ directions.mT
+
+
+@jax.custom_jvp
+def symmetric_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The `symmetric_power` of 1/2, with a derivative also where eigenvalues are equal."""
+    return symmetric_power(matrix, 0.5)
+
+
+@symmetric_root.defjvp
+def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Solves root @ change + change @ root = tangent."""
+    root = symmetric_root(*primals)
+    sizes, axes = jnp.linalg.eigh(root)
+    return root, axes @ ratio(axes.mT @ tangents[0] @ axes, sizes[..., None] + sizes[..., None, :]) @ axes.mT

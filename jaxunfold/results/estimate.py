@@ -324,16 +324,18 @@ class Estimate(Displayed, Pytree):
             return {name: 0 * shift for name, shift in self.shifts.items()}
         return dict(zip(self.shifts, xp.sqrt(record.shift_noise @ record.gain.T**2), strict=True))
 
-    def impacts(self, bin: int | None = None) -> dict[str, float]:
-        """Each nuisance's shift of a `bin`, in that bin's errors, largest first. By default: the bin it moves most."""
-        errors = np.asarray(self.errors)
-        if bin is not None and bin not in range(-len(errors), len(errors)):
-            raise InputError(f"bin must be a number below {len(errors)}, not {bin!r}")
-        relative = {
-            name: np.asarray(shift) / np.where(errors > 0, errors, np.inf) for name, shift in self.shifts.items()
-        }
-        picked = {name: float(row[abs(row).argmax() if bin is None else bin]) for name, row in relative.items()}
-        return dict(sorted(picked.items(), key=lambda item: -abs(item[1])))
+    def impacts(self, bin: int | None = None) -> dict[str, Scalar]:
+        """Each nuisance's shift of a `bin`, in that bin's errors. By default: the bin it moves most.
+
+        The largest come first, but under a trace they are in the model's order.
+        """
+        if bin is not None and bin not in range(-len(self.values), len(self.values)):
+            raise InputError(f"bin must be a number below {len(self.values)}, not {bin!r}")
+        relative = {name: ratio(shift, self.errors) for name, shift in self.shifts.items()}
+        picked = {name: row[xp.abs(row).argmax() if bin is None else bin] for name, row in relative.items()}
+        if is_traced(picked):
+            return picked
+        return {name: float(picked[name]) for name in sorted(picked, key=lambda name: -abs(picked[name]))}
 
     def scale(self, factor: ArrayLike, quantity: str | None = None) -> Derived:
         """Multiply by one factor, or by one for each bin. `quantity` names the outcome."""

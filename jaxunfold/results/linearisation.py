@@ -16,7 +16,7 @@ from jaxunfold._core import (
     inverse_and_logdet,
     sandwich,
     square_root,
-    symmetric_power,
+    symmetric_root,
     weigh,
     xp,
 )
@@ -117,7 +117,7 @@ class Linearisation(NamedTuple):
         """
         if self.slopes is None or self.nuisance_covariance is None:
             return self.slopes
-        return symmetric_power(self.nuisance_covariance, 0.5) @ self.slopes
+        return symmetric_root(self.nuisance_covariance) @ self.slopes
 
     def breakdown(self, nuisances: Sequence[Nuisance], by_group: bool) -> Covariances:
         """Covariances that add up to `covariance`."""

@@ -103,3 +103,17 @@ def test_what_has_no_derivative_refuses_the_trace():
         jax.eval_shape(lambda t: ju.sample(ju.Model(inputs(t)[0]), COUNTS), 0.0)
     with pytest.raises(ju.InputError, match="cannot run under"):
         jax.eval_shape(lambda t: ju.unfold(*inputs(t), assume="nothing"), 0.0)
+
+
+def test_impacts_have_derivatives_where_nuisances_are_equally_certain():
+    def impacts(t):
+        doubts = [ju.Systematic.rate(name, t * size, profiled=False) for name, size in (("a", 0.1), ("b", 0.2))]
+        result = ju.fit(ju.Model(ju.Response(MATRIX), systematics=doubts), MATRIX @ [300, 200, 100])
+        return result.impacts()["a"] + result.impacts(1)["b"]
+
+    run = jax.jit(jax.value_and_grad(impacts))
+    (below, _), (value, slope), (above, _) = np.array([run(1 + t) for t in (-STEP, 0.0, STEP)])
+    # The two rates move every bin by 10% and 20%, and the first bin has the least statistical error.
+    relative = np.diag(np.linalg.inv(MATRIX.T / (MATRIX @ [300, 200, 100]) @ MATRIX)) / np.array([300, 200, 100]) ** 2
+    assert value == pytest.approx(-np.array([0.1, 0.2]) @ (0.05 + relative[:2]) ** -0.5, rel=1e-4)
+    assert slope == pytest.approx((above - below) / (2 * STEP), rel=1e-4)
