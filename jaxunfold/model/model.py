@@ -309,6 +309,48 @@ class Model(Displayed, Pytree):
             xi = [nuisances.get(*pair) for pair in zip(self.nuisance_names, self.sources.centres, strict=True)]
         return fold_at(self.as_given.bare, spectrum, as_floats("nuisances", xi, (self.sources.size,)))
 
+    def log_likelihood(self, x: ArrayLike, counts: CountsLike, off_means: ArrayLike | None = None) -> Float[Array, ""]:
+        """ln p(counts | x), normalised. Unlike a fit, it takes the response and any simulated background to be exact.
+
+        Args:
+            x: the model's parameters, as in `Fit.params`.
+            counts: per reco bin. Weighted ones have no Poisson distribution, and are refused.
+            off_means: with an `OffRegion`, the expected off counts. The probability is then that of on and off counts.
+        """
+        measured = self.checked_counts(counts)
+        if not (self.likelihood.signed or is_traced(measured) or (measured.variances() == measured.counts).all()):
+            raise InputError("weighted counts have no normalised Poisson likelihood: use Gaussian(variances)")
+        if (off_means is None) != (self.off is None):
+            raise InputError("off_means, the expected off counts, must be given just if the model has an OffRegion")
+        if off_means is not None:
+            off_means = as_floats("off_means", off_means, measured.counts.shape, nonnegative=True)
+        return _log_likelihood(self.bare, self._checked_parameters(x), measured.counts, off_means)
+
+    def log_prior(self, x: ArrayLike) -> Float[Array, ""]:
+        """The log density in x of exp(-penalty) and the nuisances' priors; minus infinity outside the bounds of x.
+
+        It is normalised along the r directions that the penalty sees, and is 1 along the others, which are improper:
+        -penalty + least penalty + (ln pdet(H) - r ln(2 pi)) / 2, with the penalty's Hessian H. Any other prior than a
+        normal one in x is refused, as is a proper one that bounds cut off. Under a trace these give NaN.
+
+        Example:
+            ```py
+            log_posterior = model.with_regularizer(tau=tau).log_prior(x) + model.log_likelihood(x, counts)
+            ```
+        """
+        found = _log_prior(self.bare, self._checked_parameters(x))
+        if not is_traced(found) and np.isnan(found):
+            raise InputError(
+                "this prior has no known normalisation, being no normal one, or cut off by a bound: take Tikhonov or "
+                "LogTikhonov on bins, or Tikhonov on plain splines, with an order of 1 or more"
+            )
+        return found
+
+    def _checked_parameters(self, x: ArrayLike) -> Float[Array, " parameter"]:
+        if self.is_linear or self.hessian_free:
+            raise InputError("log densities need a Model that forms its Hessian, and not that of unfold")
+        return as_floats("x", x, (self.size,))
+
     def smear(
         self, values: Float[Array, " true"], xi: Float[Array, " nuisance"], detail: Array | None = None
     ) -> Float[Array, " reco"]:
@@ -431,6 +473,19 @@ def fold_at(model: Model, values: Float[Array, " true"], xi: Float[Array, " nuis
     expected = model.smear(values, xi) + model.off_mean
     # A response moved past its alternative can dip below zero in a nearly empty bin.
     return expected if model.likelihood.signed else jnp.where(expected < 0, 0.0, expected)
+
+
+@compiled
+def _log_likelihood(model: Model, x: Array, counts: Array, off_means: Array | None) -> Float[Array, ""]:
+    expected = fold_at(model.with_off_counts(off_means), model.values(x), model.nuisances(x))
+    on = model.likelihood.log_probability(expected, counts)
+    return on if model.off is None or off_means is None else on + POISSON.log_probability(off_means, model.off.counts)
+
+
+@compiled
+def _log_prior(model: Model, x: Array) -> Float[Array, ""]:
+    own, z = jnp.split(x, [model.spectrum.size])
+    return model.spectrum.log_prior(own, model.penalizer) + model.sources.log_prior(z)
 
 
 def _bound(regularizer: Regularizer, spectrum: Spectrum, response: Response) -> Regularizer:

@@ -108,7 +108,7 @@ class Likelihood(Pytree):
     """The distribution of the counts about their expectation. A new one needs only its fields and `terms`.
 
     Its p-value is then that of a chi2 for the deviance, 2 sum [terms(expected, counts) - terms(counts, counts)].
-    Toys need `draw` too.
+    Toys need `draw` too, and `Model.log_likelihood` needs `log_probability`.
     """
 
     # Whether counts, and so a spectrum without a logarithmic penalty, may be negative.
@@ -122,6 +122,10 @@ class Likelihood(Pytree):
     def terms(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, " reco"]:
         """Minus the log likelihood of each bin, up to a constant. It must be least where `expected` is `counts`."""
         raise InputError(f"{type(self).__name__} must define terms(expected, counts)")
+
+    def log_probability(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, ""]:
+        """The normalised logarithm, for `Model.log_likelihood`."""
+        raise InputError(f"log_likelihood needs {type(self).__name__} to define log_probability(expected, counts)")
 
     def draw(
         self, random: np.random.Generator, expected: Float[Array, "... reco"], n: int

@@ -72,6 +72,11 @@ class Gaussian(Likelihood):
         if len(self.covariance) != reco:
             raise InputError(f"covariance has {len(self.covariance)} rows, but is for {reco} reco bins")
 
+    def log_probability(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, ""]:
+        scaled = self.precision / (2 * np.pi)
+        logdet = inverse_and_logdet(scaled)[1] if self.is_correlated else jnp.log(scaled).sum()
+        return logdet / 2 - self(expected, counts)
+
     def draw(
         self, random: np.random.Generator, expected: Float[Array, "... reco"], n: int
     ) -> Float[np.ndarray, "toy reco"]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import gammaln, xlogy
 
 from jaxunfold._core import TINY, Array, ArrayLike, Bool, Float, InputError, Scalar, jit_for_users, replace
 from jaxunfold.model.backgrounds import OffRegion
@@ -52,6 +53,10 @@ class Poisson(Likelihood):
 
     def terms(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, " reco"]:
         return _half_deviance(expected, counts)
+
+    def log_probability(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, ""]:
+        # Half the deviance keeps its digits, and has a derivative where nothing is expected.
+        return jnp.sum(xlogy(counts, counts) - counts - gammaln(counts + 1) - _half_deviance(expected, counts))
 
     def draw(
         self, random: np.random.Generator, expected: Float[Array, "... reco"], n: int

@@ -7,9 +7,22 @@ from collections.abc import Callable
 from typing import ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, Bool, Float, Inequalities, InputError, Int, Pytree, Scalar
+from jaxunfold._core import (
+    ROUNDING,
+    Array,
+    Bool,
+    Float,
+    Inequalities,
+    InputError,
+    Int,
+    Pytree,
+    Scalar,
+    constant,
+    inverse_and_logdet,
+)
 from jaxunfold.detector import Binning
 from jaxunfold.model.regularizers.base import Regularizer
 
@@ -78,6 +91,25 @@ class Spectrum(Pytree):
 
     def penalty_hessian(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, "own own"]:
         return jax.hessian(self.penalty)(x, regularizer)
+
+    def log_prior(self, x: Float[Array, " own"], regularizer: Regularizer) -> Float[Array, ""]:
+        """See `Model.log_prior`."""
+        rank = self.penalty_rank(regularizer)
+        hessian, elsewhere = (self.penalty_hessian(at, regularizer) for at in (x, 1 + 2 * jnp.abs(x)))
+        scale = constant(hessian.trace()) if rank else 1.0
+        # The flat directions get a precision, which is taken out again. Eigenvectors have no safe derivative.
+        flat = jnp.linalg.eigh(constant(hessian))[1][:, : self.size - rank]
+        covariance, logdet = inverse_and_logdet(hessian + scale * flat @ flat.T)
+        slope = jax.grad(self.penalty)(x, regularizer)
+        found = logdet - (self.size - rank) * jnp.log(scale) - rank * np.log(2 * np.pi) - slope @ covariance @ slope
+        # A bound takes no share of the prior if a flat direction leads away from it.
+        is_clear = ~(abs(self._room(flat @ flat.sum(axis=0)) - self._room(0 * x)) < ROUNDING**0.5).any()
+        is_normal = (jnp.abs(hessian - elsewhere) <= ROUNDING * scale).all()
+        return jnp.where(is_clear & is_normal, jnp.where((self._room(x) < 0).any(), -np.inf, found / 2), np.nan)
+
+    def _room(self, x: Float[Array, " own"]) -> Float[Array, " bound"]:
+        room = jnp.append(x - self.lower, self.upper - x)
+        return jnp.append(room, self.inequalities.clearance(x)) if self.inequalities else room
 
     def hessian(
         self,

@@ -177,6 +177,13 @@ class Nuisances(Pytree):
         """All parameters in their own units, from the z that are profiled."""
         return self.centres + self.widths * self.standard(free)
 
+    def log_prior(self, free: Float[Array, " free"]) -> Float[Array, ""]:
+        """The log density of the z that are profiled. It is 1 for one that has no prior."""
+        lower, upper = self.bounds
+        flat = np.nan_to_num(-np.log(upper - lower), neginf=0.0)
+        each = jnp.where(self.is_measurement[self.free], -(free**2 + np.log(2 * np.pi)) / 2, flat)
+        return jnp.where((lower <= free) & (free <= upper), each, -np.inf).sum()
+
     def fitted(self, xi: Float[Array, " nuisance"], errors: Float[Array, " nuisance"] | None) -> FittedNuisances | None:
         """For a result. The `errors` are those of the z."""
         errors = None if errors is None else errors * self.widths
