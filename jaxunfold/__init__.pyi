@@ -20,6 +20,7 @@ from .methods.classic.wiener import wiener_svd as wiener_svd
 from .methods.events.unfold import unfold_events as unfold_events
 from .methods.fit import fit as fit
 from .methods.fit import fit_each as fit_each
+from .methods.forecast import forecast as forecast
 from .methods.sample.density import log_density as log_density
 from .methods.sample.sample import sample as sample
 from .methods.scan.scan import scan as scan

@@ -17,9 +17,9 @@ from jaxunfold.model.spectra.parameters import BoundsLike, InitialLike
 from jaxunfold.model.spectra.shaped import ShapedSplines, ShapeLike
 from jaxunfold.model.spectra.smooth import Quadrature
 from jaxunfold.model.systematics.effects import Change, Effect
-from jaxunfold.model.systematics.nuisances import FittedNuisances, Nuisance
+from jaxunfold.model.systematics.nuisances import FittedNuisances, Nuisance, Nuisances
 from jaxunfold.model.systematics.priors import Normal, Prior, Uniform
-from jaxunfold.model.systematics.simulated import SystematicsLike, Variation
+from jaxunfold.model.systematics.simulated import SystematicsLike, Variation, as_systematics
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.model.systematics.weights import keep_positive, polynomial_weights
 
