@@ -24,6 +24,7 @@ from .methods.sample.density import log_density as log_density
 from .methods.sample.sample import sample as sample
 from .methods.scan.scan import scan as scan
 from .methods.scan.scan import scan_each as scan_each
+from .methods.unfold.each import unfold_each as unfold_each
 from .methods.unfold.unfold import unfold as unfold
 from .model import shapes as shapes
 from .model.backgrounds import OffRegion as OffRegion

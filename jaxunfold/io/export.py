@@ -45,15 +45,25 @@ def check_single(result: Estimate) -> None:
     if is_traced(result):
         raise InputError("a traced result holds no numbers: export it outside jit, vmap and grad")
     if np.ndim(result.values) != 1:
-        raise InputError("this holds many results: export one of them, or keep them all with save")
+        raise InputError("this holds many results, and the format only one: export result[k], or use save")
     if result.covariance is None:
         raise InputError("this result is too large to hold a covariance: rebin or project it first")
     if not result.converged:
         warn("exporting a result that did not converge; its numbers are not to be trusted")
 
 
+def rows(result: Estimate) -> dict[str, Estimate]:
+    """Those of a batch, as "row 0" and so on; or a single result under an empty name. A failed one says so."""
+    if result.values.ndim != 2:
+        return {"": result}
+    return {f"row {k}" + " FAILED" * (not row.converged): row for k, row in enumerate(result)}
+
+
 def parts(results: Results) -> dict[str, Estimate]:
-    """The entries of a dict, the species or observables of a joined result, or one result under an empty name."""
+    """The entries of a dict, the species of a joined result, the rows of a batch, or one result under an empty name."""
+    if isinstance(results, Estimate) and results.values.ndim == 2:
+        named = rows(results).items()
+        return {f"{name} {row}".strip(): part for row, each in named for name, part in parts(each).items()}
     if not isinstance(results, Estimate):
         if not isinstance(results, Mapping) or {isinstance(each, Estimate) for each in results.values()} != {True}:
             raise InputError("give one result, or a dict of results by name")
@@ -152,6 +162,11 @@ def _values(result: Estimate) -> Float[np.ndarray, " bin"]:
 
 
 def _columns(result: Estimate) -> dict[str, np.ndarray]:
+    if result.values.ndim == 2:
+        tables = [_columns(row) for row in result]
+        row = np.arange(len(result)).repeat(result.values.shape[1])
+        own = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+        return {"row": row, **own, "converged": np.full(len(result), result.converged)[row]}
     check_single(result)
     columns: dict[str, ArrayLike] = {"bin": names} if (names := bin_names(result)) else {}
     for axis in axes(result):
@@ -171,7 +186,10 @@ def _columns(result: Estimate) -> dict[str, np.ndarray]:
 
 
 def to_pandas(result: Estimate) -> pandas.DataFrame:
-    """A row for each bin: its edges, value, error, 68% interval and any upper limit, with the unit and `assume`."""
+    """A row for each bin: its edges, value, error, 68% interval and any upper limit, with the unit and `assume`.
+
+    The rows of a batch follow each other, with the further columns "row" and "converged".
+    """
     with io_extra():
         import pandas
 
@@ -192,10 +210,10 @@ def to_error_table(result: Estimate, path: FilePath, by: str = "source") -> None
     """
     check_single(result)
     values = np.abs(np.where(result.values == 0, np.nan, result.values))
-    rows: list[list[object]] = [[f"{by} (%)", *(bin_label(result.bins, i) for i in range(len(values)))]]
+    lines: list[list[object]] = [[f"{by} (%)", *(bin_label(result.bins, i) for i in range(len(values)))]]
     for name, part in (sources(result, by) | {"total": result.full_covariance}).items():
-        rows.append([name, *np.round(100 * np.sqrt(np.maximum(diagonal(part), 0)) / values, 4)])
-    _write_rows(rows, path)
+        lines.append([name, *np.round(100 * np.sqrt(np.maximum(diagonal(part), 0)) / values, 4)])
+    _write_rows(lines, path)
 
 
 def _write_rows(rows: Iterable[Iterable[object]], path: FilePath) -> None:
@@ -222,10 +240,20 @@ def to_hist(result: Estimate) -> hist.Hist:
 
 
 def to_root(result: Estimate, path: FilePath) -> None:
-    """Write the spectrum, its shifts and covariances, and all that `compare` uses. The text `readme` lists them."""
+    """Write the spectrum, its shifts and covariances, and all that `compare` uses. The text `readme` lists them.
+
+    Each row of a batch gets a folder, such as `row_0`.
+    """
     with io_extra():
         import uproot
 
+    folders = {name.replace(" ", "_"): _root_objects(each) for name, each in rows(result).items()}
+    with replacing(path) as draft, open(draft, "w+b") as file, uproot.recreate(file) as root:
+        for folder, objects in folders.items():
+            root.update({f"{folder}/{key}".lstrip("/"): each for key, each in objects.items()})
+
+
+def _root_objects(result: Estimate) -> dict[str, hist.Hist | str]:
     check_single(result)
     grid = list(map(_drawable, _grid(result)))
     flat = grid if len(grid) == 1 else [_numbers(result)]
@@ -265,8 +293,7 @@ def to_root(result: Estimate, path: FilePath) -> None:
         add("poisson", recipe.poisson, "poisson")
         notes.insert(1, chi2_formula(result))
     objects["readme"] = "\n".join(filter(None, [*notes, f"Histograms: {', '.join(objects)}"]))
-    with replacing(path) as draft, open(draft, "w+b") as file, uproot.recreate(file) as root:
-        root.update(objects)
+    return objects
 
 
 def title(result: Estimate) -> str:

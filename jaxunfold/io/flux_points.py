@@ -12,7 +12,7 @@ from jaxunfold._core import Array, ArrayLike, Float, InputError, Rows, as_floats
 from jaxunfold.detector import BinsLike, CountsLike, Grid
 from jaxunfold.io.export import assumption, check_single
 from jaxunfold.io.files import FilePath, io_extra, replacing
-from jaxunfold.results import LIMIT_LEVEL, Derived, Estimate, Fit, operations
+from jaxunfold.results import LIMIT_LEVEL, Batch, Derived, Estimate, Fit, operations
 
 if TYPE_CHECKING:
     from astropy.table import Table
@@ -33,6 +33,8 @@ class FluxPoints(Derived):
     @classmethod
     def on_exposure(cls, density: Estimate, exposure: ArrayLike, unit: str) -> Self:
         """From photons per `unit` of energy, on an exposure in cm2 s."""
+        if density.values.ndim > 1 and density.is_strict:
+            return cast(Self, Batch.of([cls.on_exposure(row, exposure, unit) for row in density]))
         bins = density.bins
         if not isinstance(bins, Grid) or bins.ndim != 1:
             raise InputError("flux points need a result with bins along one axis of energy")
@@ -142,10 +144,16 @@ class FluxPoints(Derived):
         """An astropy table of SED_TYPE "dnde", with the `e2dnde` and the integral `flux` columns too.
 
         Errors are at 68%, and every row has its 95% upper limit. A bin that is unmeasured holds NaN.
+        The rows of a batch follow each other, numbered in the column `row`.
         """
         with io_extra():
-            from astropy.table import Column, Table
+            from astropy.table import Column, Table, vstack
 
+        if self.values.ndim == 2:
+            table = vstack([row.to_table() for row in self])
+            table.add_column(np.arange(len(self)).repeat(self.values.shape[1]), 0, "row")
+            table.meta = self[0].to_table().meta
+            return table
         check_single(self)
         edges = self._grid.edges
         table = Table(meta={"SED_TYPE": "dnde", "UL_CONF": LIMIT_LEVEL})

@@ -81,7 +81,7 @@ def to_hepdata(
     given = dict.fromkeys([*results, ""], units) if isinstance(units, str) else units
     if unknown := set(given) - {*results, ""}:
         raise InputError(f"units names {unknown.pop()!r}, but the results are {list(results)}")
-    if isinstance(result, Estimate):
+    if isinstance(result, Estimate) and result.values.ndim == 1:
         results[""] = joint = result
     unit = {key: given.get(key) or each.unit for key, each in results.items()}
     spectra = {

@@ -139,12 +139,12 @@ def sigma_bands(ax: Axes, side: Literal["x", "y"]) -> None:
 
 def require_single(result: Estimate) -> None:
     if is_traced(result) or np.ndim(result.values) != 1:
-        raise InputError("only a single, concrete result can be plotted, not a batch or a traced one")
+        raise InputError("this figure needs a single, concrete result, not a traced one or a batch: plot result[k]")
 
 
 def caveats(ax: Axes, result: Estimate, label: str = "", has_panels: bool = False) -> None:
     """Say what the result assumes, and whether it failed. `label` names it among several."""
-    if not result.converged:
+    if result.values.ndim == 1 and not result.converged:
         ax.set_title("NOT CONVERGED: do not use these values", color="tab:red")
     if not result.assume or not STAMP.get():
         return

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.typing import ColorType
 
-from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Shaped, as_floats, diagonal, ratio
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Shaped, as_floats, diagonal, is_traced, ratio
 from jaxunfold.detector import CountsLike
 from jaxunfold.plot.bins import BinAxis, Series, draw_points, index_image, plane, series, trim_log_axis
 from jaxunfold.plot.common import (
@@ -115,7 +115,7 @@ def spectrum(
 
     Species, and up to six slices of two dimensions, are series. More slices make a colour map or, with a truth, the
     panels of `slices`; so do species whose axes differ, and any series with a dict of theories. The first panel is
-    then returned.
+    then returned. A batch is a colour map of its rows, blank where one failed or a bin is only a limit.
 
     Args:
         truth: an array or a histogram in the units of the values, or a dict of such theories by name. A new figure
@@ -133,6 +133,8 @@ def spectrum(
     Example:
         result.plot({"LO": lo, "NLO": nlo}, bands={"NLO": (low, high)}, ratio_to="data", statistical=True)
     """
+    if result.values.ndim == 2 and truth is None and not (is_traced(result) or isinstance(ax, np.ndarray)):
+        return _rows(result, given_or_new(ax), power, density)
     require_single(result)
     runs = series(result.bins)
     species = 1 if result.bins is None else len(result.bins.species)
@@ -352,6 +354,20 @@ def _like_energy(axis: BinAxis) -> tuple[bool, ...]:
 def _weighted(quantity: str, power: float, base: str = "$x") -> str:
     """`base` ends in mathematics that the exponent continues."""
     return rf"{base}^{{{power:g}}}\,\times$ {quantity}" if power else quantity
+
+
+def _rows(batch: Estimate, ax: Axes, power: float, density: bool | None) -> Axes:
+    first = batch[0]
+    axis = BinAxis.of(first.bins, len(first.values))
+    factors, quantity = _weighting(first, series(first.bins) or [Series("", axis, slice(0))], power, density)
+    hidden = batch.is_limit | batch.unmeasured | ~np.reshape(batch.converged, (-1, 1))
+    cells = np.where(hidden, np.nan, batch.values * factors).T
+    rows = BinAxis.cells(None, len(batch))._replace(label="row (blank: a limit, or failed)")
+    colour_map(ax, rows.edges, axis.edges, cells, quantity, norm=scale_for(cells))
+    rows.apply(ax)
+    axis.apply(ax, "y")
+    caveats(ax, batch)
+    return ax
 
 
 def _map(result: Estimate, ax: Axes, runs: Sequence[Series], power: float, density: bool | None) -> Axes:

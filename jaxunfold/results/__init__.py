@@ -1,7 +1,8 @@
 """What every method returns, and what can be computed from it."""
 
+from jaxunfold.results.batches import at_once, rows_of, stacked
 from jaxunfold.results.comparison import Recipe, chi_squared
-from jaxunfold.results.estimate import Derived, Estimate
+from jaxunfold.results.estimate import Batch, Derived, Estimate
 from jaxunfold.results.fit import PROPAGATED, Fit, Fitted
 from jaxunfold.results.goodness import POOR_FIT, Goodness, chi2_survival
 from jaxunfold.results.intervals import (

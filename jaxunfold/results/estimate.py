@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import equinox as eqx
 import jax
@@ -36,6 +36,7 @@ from jaxunfold._core import (
 )
 from jaxunfold.detector import Binning, BinsLike, CountsLike, EffectiveArea
 from jaxunfold.results import comparison, operations, tables
+from jaxunfold.results.batches import at_once, by_row, own_rows, rows_of, stacked
 from jaxunfold.results.intervals import (
     LIMIT_LEVEL,
     ONE_SIGMA,
@@ -65,6 +66,9 @@ class Estimate(Displayed, Pytree):
     An unmeasured bin has an infinite variance. The operations return new estimates, and carry along the
     covariance, the intervals, the smearing matrix and the breakdown by source.
 
+    A batch, as from `unfold_each`, `fit_each` or `jax.vmap`, has a leading axis. `result[k]` is one of its rows, and
+    a slice, a mask or a list gives a smaller batch. Its operations act on each row.
+
     Attributes:
         values: one for each of `bins`.
         covariance: None for a fit that is too large to hold one.
@@ -77,6 +81,39 @@ class Estimate(Displayed, Pytree):
     covariance_kind: str = eqx.field(static=True)
     labels: Labels = eqx.field(static=True, kw_only=True, default_factory=Labels)
     record: Record = eqx.field(kw_only=True, default_factory=Record)
+
+    def __len__(self) -> int:
+        if self.values.ndim == 1:
+            raise TypeError("a single result has no rows: its bins are in result.values")
+        return len(self.values)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self._rows, range(len(self)))
+
+    def __getitem__(self, key: ArrayLike | slice) -> Self:
+        return self._rows(np.arange(len(self))[key])  # type: ignore[index]
+
+    def _rows(self, key: ArrayLike) -> Self:
+        if self._is_mapped:
+            return rows_of(self, key)
+        record = self.record._replace(**own_rows(self.record._asdict(), key))
+        return replace(self, record=record, **own_rows(vars(self), key))
+
+    @property
+    def _is_mapped(self) -> bool:
+        """Whether every array has the leading axis, the edges too, as in what `vmap` returns."""
+        return any(np.ndim(leaf) > 1 for leaf in jax.tree.leaves((self.record.efficiency, self.bins))[:1])
+
+    @property
+    def _rows_are_alike(self) -> bool:
+        return not self._is_mapped and np.ndim(self.record.efficiency) < 2  # type: ignore[arg-type]
+
+    @staticmethod
+    def _gathered(answers: Sequence[Any]) -> object:
+        return Batch.of(answers) if isinstance(answers[0], Estimate) else stacked(answers)
 
     @property
     def title(self) -> str:
@@ -189,6 +226,10 @@ class Estimate(Displayed, Pytree):
         """Whether the intervals are strict bounds, so that `covariance` only stands in for their widths."""
         return self.record.intervals is not None and self.record.intervals.covariance() is not None
 
+    def _part_labels(self, species: str) -> Labels:
+        """Those of what `select` gives."""
+        return self.labels
+
     @property
     def nuisance_draws(self) -> dict[str, Float[Array, "chain draw"]]:
         """A posterior's draws of its nuisances, and of a sampled strength, by name."""
@@ -291,6 +332,7 @@ class Estimate(Displayed, Pytree):
         """The covariance of the values less a smeared theory."""
         return self.propagated()
 
+    @by_row
     def breakdown(self, by: str = "source") -> dict[str, Float[Array, "bin bin"]]:
         """Covariances that add up to `covariance`, by "source" or by "group".
 
@@ -302,6 +344,7 @@ class Estimate(Displayed, Pytree):
         return self.linearisation.breakdown(self.labels.nuisances, by == "group")
 
     @property
+    @by_row
     def shift_rows(self) -> Float[Array, "nuisance bin"]:
         """Each nuisance's linear shift and its further ones in quadrature, with the sign of the one that decides."""
         if not self.labels.nuisances or (shifts := self.linearisation.shifts) is None:
@@ -312,11 +355,13 @@ class Estimate(Displayed, Pytree):
         return shifts
 
     @property
+    @by_row
     def shifts(self) -> dict[str, Float[Array, " bin"]]:
         """How the values move if a nuisance is one standard deviation higher. The squares make up `breakdown`."""
         return {label.name: row for label, row in zip(self.labels.nuisances, self.shift_rows, strict=False)}
 
     @property
+    @by_row
     def shift_noise(self) -> dict[str, Float[Array, " bin"]]:
         """The error of each of `shifts` from the finite size of the samples behind it; zero for an exact variation."""
         record = self.linearisation
@@ -324,6 +369,7 @@ class Estimate(Displayed, Pytree):
             return {name: 0 * shift for name, shift in self.shifts.items()}
         return dict(zip(self.shifts, xp.sqrt(record.shift_noise @ record.gain.T**2), strict=True))
 
+    @by_row
     def impacts(self, bin: int | None = None) -> dict[str, float]:
         """Each nuisance's shift of a `bin`, in that bin's errors, largest first. By default: the bin it moves most."""
         errors = np.asarray(self.errors)
@@ -335,10 +381,12 @@ class Estimate(Displayed, Pytree):
         picked = {name: float(row[abs(row).argmax() if bin is None else bin]) for name, row in relative.items()}
         return dict(sorted(picked.items(), key=lambda item: -abs(item[1])))
 
+    @at_once
     def scale(self, factor: ArrayLike, quantity: str | None = None) -> Derived:
         """Multiply by one factor, or by one for each bin. `quantity` names the outcome."""
         return Derived.of(self, operations.scale(self, factor, quantity))
 
+    @by_row
     def with_source(
         self,
         name: str,
@@ -359,6 +407,7 @@ class Estimate(Displayed, Pytree):
         """
         return Derived.of(self, operations.with_source(self, name, shift, covariance, group))
 
+    @at_once
     def density(self) -> Derived:
         """Divide by the bin widths (cell volumes in several dimensions).
 
@@ -366,22 +415,27 @@ class Estimate(Displayed, Pytree):
         """
         return Derived.of(self, operations.density(self))
 
+    @at_once
     def normalise(self) -> Derived:
         """Divide by the total of the measured bins, or by the integral of a density."""
         return Derived.of(self, operations.normalise(self))
 
+    @at_once
     def rebin(self, *edges: BinsLike) -> Derived:
         """Merge bins. Give a binning, or one array of edges for each axis, chosen from the present edges."""
         return Derived.of(self, operations.rebin(self, edges))
 
+    @at_once
     def project(self, *axes: int | str) -> Derived:
         """Keep these axes, given by position or label, and sum over the others."""
         return Derived.of(self, operations.project(self, axes))
 
+    @at_once
     def select(self, species: str) -> Estimate:
         """One species of a joint fit, or one of several joined results."""
         return Derived.of(self, operations.select(self, species))
 
+    @by_row
     def combine(self) -> Derived:
         """The best linear unbiased mean of joined results that measure one spectrum, in equal bins and units.
 
@@ -390,6 +444,7 @@ class Estimate(Displayed, Pytree):
         """
         return Derived.of(self, operations.combine(self))
 
+    @by_row
     def transform(
         self, function: Callable[[Array], Array], *, bins: BinsLike | None = None, quantity: str = "value"
     ) -> Derived:
@@ -403,6 +458,7 @@ class Estimate(Displayed, Pytree):
         """
         return Derived.of(self, operations.transform(self, function, bins, quantity))
 
+    @at_once
     def flux(
         self,
         area: ArrayLike | EffectiveArea,
@@ -422,6 +478,7 @@ class Estimate(Displayed, Pytree):
         """
         return Derived.of(self, operations.flux(self, area, live_time, solid_angle, per_width, same_losses))
 
+    @by_row
     def compare(
         self, theory: CountsLike, covariance: ArrayLike | None = None, *, smear: bool = True, fitted_parameters: int = 0
     ) -> comparison.Comparison:
@@ -453,7 +510,7 @@ class Estimate(Displayed, Pytree):
         return dict(self.labels.facts)
 
     def summary(self) -> dict[str, str]:
-        return tables.summary(self, self.facts())
+        return tables.summary(self, self.facts() if self.values.ndim == 1 else {})
 
     def table(self) -> Rows:
         return tables.table(self)
@@ -548,6 +605,19 @@ class Derived(Estimate):
             return derived
         return replace(derived, covariance=derived._added + (own if extra is None else add_diagonal(own, extra)))
 
+    def _rows(self, key: ArrayLike) -> Self:
+        if self._is_mapped:
+            return rows_of(self, key)
+        step = replace(self.step, **own_rows(vars(self.step), key))
+        return replace(super()._rows(key), parent=self.parent._rows(key), step=step)
+
+    @property
+    def _is_mapped(self) -> bool:
+        return self.parent._is_mapped
+
+    def _part_labels(self, species: str) -> Labels:
+        return self.labels._replace(resolution=self.parent._part_labels(species).resolution)
+
     @property
     def _added(self) -> Scalar:
         """The covariance from every `with_source` since the `origin`."""
@@ -564,6 +634,7 @@ class Derived(Estimate):
         return self.parent.nuisance_draws
 
     @memoized
+    @by_row
     def shared_bias(self) -> Float[Array, "bin bin"] | None:
         return None if self.parent.shared_bias is None else xp.add(*operations.shared_bias(self.parent, self.step))
 
@@ -602,6 +673,7 @@ class Derived(Estimate):
         covariance = covariance + (rows * finite_part(self.area_variance)) @ rows.T
         return add_diagonal(covariance, xp.where(unmeasured, np.inf, 0.0))
 
+    @at_once
     def interval(self, level: float = ONE_SIGMA) -> Ends:
         parent = self.parent
         step = self.step
@@ -631,6 +703,7 @@ class Derived(Estimate):
         return xp.where(step.keeps_sign(ends[0] < 0), xp.maximum(low, 0.0), low), high
 
     @property
+    @at_once
     def significance(self) -> Float[Array, "... bin"]:
         if self.step.mixes or (self.source is not None and isinstance(self.record.intervals, CountIntervals)):
             return super().significance
@@ -642,6 +715,7 @@ class Derived(Estimate):
         return ratio(self.step.reach(self.parent.significance), self.step.reach(0 * self.parent.values + 1))
 
     @memoized
+    @by_row
     def linearisation(self) -> Linearisation:
         if self.parent.covariance is None:
             return super().linearisation
@@ -658,12 +732,14 @@ class Derived(Estimate):
         return found.adding(AREA, area)._replace(scatter=None if found.scatter is None else found.scatter + area)
 
     @property
+    @by_row
     def shift_rows(self) -> Float[Array, "nuisance bin"]:
         rows = self.parent.shift_rows
         if not len(rows):
             return super().shift_rows
         return self.step.push(self.parent.values, rows) if self.source is None else xp.concatenate([rows, self.source])
 
+    @by_row
     def comparison_covariance(self) -> Float[Array, "bin bin"]:
         """What a theory in these bins leaves open is taken from the original result, with its noise and its bias.
 
@@ -693,3 +769,35 @@ class Derived(Estimate):
             return jacobian, lift
         earlier_jacobian, earlier_lift = self.parent._to_origin()
         return jacobian @ earlier_jacobian, earlier_lift @ lift
+
+
+class Batch(Estimate):
+    """Results that were made one by one, and are kept whole as its `rows`."""
+
+    rows: tuple[Estimate, ...]
+
+    @classmethod
+    def of(cls, rows: Sequence[Estimate]) -> Batch:
+        first = rows[0]
+        values, covariance, record = stacked(
+            [(row.values, row.covariance, row.record._replace(linearisation=None, intervals=None)) for row in rows]
+        )
+        record = record._replace(reco_bins=first.record.reco_bins, modes=first.record.modes)
+        labels = first.labels._replace(title=first.title, facts=())
+        return cls(values, covariance, first.bins, first.covariance_kind, tuple(rows), labels=labels, record=record)
+
+    def _rows(self, key: Any) -> Any:
+        return Batch.of([self.rows[k] for k in key]) if np.ndim(key) else self.rows[key]
+
+    _is_mapped = _rows_are_alike = False
+    interval = by_row(Estimate.interval)
+    comparison_covariance = by_row(Estimate.comparison_covariance)
+    significance = property(by_row(vars(Estimate)["significance"].fget))
+    linearisation = property(by_row(vars(Estimate)["linearisation"].fget))
+
+    @property
+    def is_strict(self) -> bool:
+        return self.rows[0].is_strict
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"this batch has no {name!r}: ask one of its rows, result[k]")

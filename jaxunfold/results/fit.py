@@ -34,6 +34,7 @@ from jaxunfold._core import (
     xp,
 )
 from jaxunfold.model import Experiment, Model, Problem, Spectrum
+from jaxunfold.results.batches import by_row, stacked
 from jaxunfold.results.estimate import TOO_LARGE, Estimate
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
@@ -80,7 +81,16 @@ class Fitted(Estimate):
     def _linearised(self) -> tuple[Linearisation, Linearisation]:
         """The record of the whole covariance; and that of the scatter, with the gain."""
 
+    def _rows(self, key: ArrayLike) -> Self:
+        found = super()._rows(key)
+        if found.values.ndim > 1:
+            return found
+        # A row's model is one that gives it again, with its own strength and off counts.
+        own = found.experiment
+        return replace(found, model=own.applied(found.model), experiment=Experiment(own.measured, None, {}))
+
     @memoized
+    @by_row
     def linearisation(self) -> Linearisation:
         if (saved := self.record.linearisation) is not None and saved.scatter is not None:
             return saved
@@ -93,8 +103,6 @@ class Fitted(Estimate):
         return whole._replace(gain=found.gain, smearing=found.smearing, offset=found.offset, scatter=found.covariance())
 
     def facts(self) -> dict[str, str]:
-        if self.values.ndim > 1:
-            return {"fits": f"{np.size(self.status)}, of which {np.sum(self.status != Status.CONVERGED)} failed"}
         facts = {"status": "converged" if self.converged else f"FAILED: {ADVICE[Status(int(self.status))]}"}
         if self.experiment.measured.left_out:
             facts["left out"] = f"{self.experiment.measured.left_out:.6g} measured events outside the reco bins"
@@ -181,10 +189,12 @@ class Fit(Fitted):
     def covariance_of(self, matrix: Float[Array | Sparse, "row bin"]) -> Float[Array, "... row row"]:
         if self.covariance is not None:
             return super().covariance_of(matrix)
+        if self.values.ndim > 1:
+            return stacked([row.covariance_of(matrix) for row in self])
         matrix = self._checked_matrix(matrix)
         if matrix.shape[0] > MOST_PROJECTIONS:
             raise InputError(f"{matrix.shape[0]:,} errors at once are past the limit of {MOST_PROJECTIONS:,}")
-        shared = (self.model.bare, self._single(), self.params, matrix)
+        shared = (self.model.bare, self.experiment, self.params, matrix)
         lanes = lanes_for(self.model.floats_per_fit)
         covariance = map_batched(_covariance_row, shared, np.arange(matrix.shape[0]), lanes=lanes, progress="errors")
         if not is_traced(covariance) and np.isnan(covariance).any():
@@ -226,12 +236,12 @@ class Fit(Fitted):
             ~detected(self.model, self.minima, sigmas(LIMIT_LEVEL)) & measured & self.model.spectrum.nonnegative_values
         )
 
+    @by_row
     def profile_interval(self, level: float = ONE_SIGMA, nuisance: str | None = None) -> Ends:
         """Where the objective, minimised over all else, rises by z^2 / 2: for each bin, or for one `nuisance`.
 
         Sources that are not profiled are added in quadrature.
         """
-        self._single()
         size = len(self.values)
         z = sigmas(level)
         names = [self.model.nuisance_names[k] for k in self.model.sources.free]
@@ -274,7 +284,7 @@ class Fit(Fitted):
         return self._parameter_covariance + (0.0 if shifts is None else shifts.params.mT @ shifts.params)
 
     def _linearised(self) -> tuple[Linearisation, Linearisation]:
-        return _linearise(self.model.bare, self._single(), self.params)
+        return _linearise(self.model.bare, self.experiment, self.params)
 
     @memoized
     def _shape(self) -> tuple[Array, Array]:
@@ -306,13 +316,13 @@ class Fit(Fitted):
         """The error of each of `shape_values`, from the curvature at the minimum."""
         return self._by_shape_name(square_root(diagonal(self.shape_covariance)))
 
+    @by_row
     def shape_intervals(self, level: float = ONE_SIGMA) -> dict[str, Ends]:
         """For each of `shape_values`, where the objective, minimised over all else, has risen by z^2 / 2.
 
         An interval stops at a bound, and is endless on a side where the counts set no limit. Sources that are not
         profiled are added in quadrature.
         """
-        self._single()
         values, slopes = self._shape
         z = sigmas(level)
         low, high = self._profiled(len(self.values) + len(self.model.sources.free) + np.arange(len(values)), z)
@@ -337,23 +347,16 @@ class Fit(Fitted):
         together = self._shape[1] @ self._parameter_covariance @ self._shape[1].T
         return bool((diagonal(together) > DEGENERATE_INFLATION * diagonal(conditional)).any())
 
+    @by_row
     def curve(self, x: ArrayLike) -> tuple[Float[Array, "... point"], Float[Array, "... point"]]:
         """The density of a spline or shaped spectrum at x, and its error; [species, x] for several."""
-        self._single()
         points = as_floats("x", x, unit=self.model.response.true_bins.axis_units[0], per_bin=False)
         found = _curve(self.model.spectrum, self.params, self._whole_parameter_covariance, points.ravel())
         density, error = (each.reshape((*each.shape[:-1], *points.shape)) for each in found)
         return density, error
 
-    def _single(self) -> Experiment:
-        if self.params.ndim > 1:
-            raise InputError("this needs a single fit, not a stack of them")
-        return self.experiment
-
     def facts(self) -> dict[str, str]:
         facts = super().facts()
-        if self.params.ndim > 1:
-            return facts
         facts["regularizer"] = self.model.summary()["regularizer"]
         return facts | self._shape_facts() if self.model.spectrum.shape_names else facts
 

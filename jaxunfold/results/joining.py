@@ -27,6 +27,7 @@ from jaxunfold._core import (
 )
 from jaxunfold.detector import Stacked
 from jaxunfold.model import Nuisance
+from jaxunfold.results.batches import by_row
 from jaxunfold.results.estimate import Estimate
 from jaxunfold.results.intervals import ONE_SIGMA, Ends
 from jaxunfold.results.linearisation import BIN_WIDTH, REGULARISATION, SIMULATION, Covariances, Linearisation
@@ -50,14 +51,21 @@ class Joined(Estimate):
     def shared_bias(self) -> Float[Array, "bin bin"] | None:
         return self.between
 
+    def _part_labels(self, species: str) -> Labels:
+        """The whole states the worst of the resolutions, and each part its own."""
+        return dict(zip(self.bins.names, self.parts, strict=True)).get(species, self).labels
+
+    @by_row
     def select(self, species: str) -> Estimate:
         return dict(zip(self.bins.names, self.parts, strict=True)).get(species) or super().select(species)
 
+    @by_row
     def interval(self, level: float = ONE_SIGMA) -> Ends:
         low, high = xp.concatenate([xp.stack(part.interval(level)) for part in self.parts], axis=1)
         return low, high
 
     @property
+    @by_row
     def significance(self) -> Float[Array, " bin"]:
         return xp.concatenate([part.significance for part in self.parts])
 
@@ -170,7 +178,7 @@ def _checked(results: Mapping[str, Estimate]) -> tuple[Estimate, ...]:
         raise InputError('join needs a dict of results with different names, such as {"2017": a, "2018": b}')
     for name, part in results.items():
         if not isinstance(part, Estimate) or part.values.ndim > 1:
-            raise InputError(f"{name!r} must be a single result to be joined")
+            raise InputError(f"{name!r} must be a single result to be joined; of a batch, take result[k]")
         if part.is_strict:
             raise InputError(f"{name!r} holds strict bounds, which have no covariance to join")
         if part.covariance is None or (part.labels.nuisances and getattr(part, "origin", part).covariance is None):

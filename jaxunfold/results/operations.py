@@ -127,7 +127,8 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     efficiency = simulated = None
     if record.efficiency is not None and step.shift is None:
         # An effective area is a mean over the simulated spectrum too.
-        weights = xp.abs(parent.values if record.simulated is None else record.simulated) + TINY
+        shape = parent.values if step.merges else np.ones(parent.values.shape[-1])
+        weights = xp.abs(shape if record.simulated is None else record.simulated) + TINY
         simulated = None if record.simulated is None else step.reach(weights)
         efficiency = ratio(step.reach(record.efficiency * weights), step.reach(weights))
     intervals = derivation.intervals
@@ -178,8 +179,8 @@ def with_source(
 ) -> Derivation:
     size = result.values.shape[-1]
     own = result.labels.nuisances
-    if (shift is None) == (covariance is None) or result.values.ndim > 1:
-        raise InputError("with_source needs a single result, and either a shift or a covariance")
+    if (shift is None) == (covariance is None):
+        raise InputError("with_source needs either a shift or a covariance")
     if not isinstance(name, str) or any(name in each[:2] for each in own):
         raise InputError(f"a source needs a name that the result does not have yet, not {name!r}")
     if covariance is not None:
@@ -230,7 +231,6 @@ def normalise(result: Estimate) -> Derivation:
         weights = weights * sizes
     if result.covariance is not None:
         weights = weights * (diagonal(result.covariance) != np.inf)
-    weights = weights.reshape(-1, size).min(axis=0)
     step = Step(_diagonal(np.ones(size)), weights)
     total = step.total(result.values)
     if not is_traced(total) and np.any(total <= 0):
@@ -289,14 +289,11 @@ def select(result: Estimate, species: str) -> Derivation:
         raise InputError(f"there is no species {species!r}: this result has {list(names) or 'only one'}")
     columns = np.arange(bins.size)[bins.slices[species]]
     matrix = Sparse(np.ones(len(columns)), columns - columns[0], columns, (len(columns), bins.size))
-    # Joined results state the worst of their resolutions, and each part its own.
-    parts = getattr(getattr(result, "origin", result), "parts", ())
-    own = parts[names.index(species)] if len(parts) == len(names) else result
-    return Derivation(Step(matrix), bins.parts[species], result.labels._replace(resolution=own.labels.resolution))
+    return Derivation(Step(matrix), bins.parts[species], result._part_labels(species))
 
 
 def combine(result: Estimate) -> Derivation:
-    parts = result.bins.species if isinstance(result.bins, Stacked) and result.values.ndim == 1 else ()
+    parts = result.bins.species if isinstance(result.bins, Stacked) else ()
     if not parts or not all(parts[0].matches(part) for part in parts) or result.labels.quantity == MIXED:
         raise InputError("combine needs joined results with equal bins, of one quantity and unit")
     errors = result.errors
@@ -317,9 +314,6 @@ def combine(result: Estimate) -> Derivation:
 
 
 def transform(result: Estimate, function: Callable[[Array], Array], bins: BinsLike | None, quantity: str) -> Derivation:
-    if result.values.ndim > 1:
-        raise InputError("transform needs a single result, not a stack of them")
-
     def flat(values: Array) -> Array:
         return jnp.ravel(jnp.asarray(function(values), float))
 

@@ -35,16 +35,17 @@ RANK_TOLERANCE = 1e-10
 
 
 class Step(Pytree):
-    """The map x -> `matrix @ x`, divided by `total_weights @ x` where those are given.
+    """The map x -> `matrix @ x`, divided by `total_weights @ x` where those are given, or else by any `divisor`.
 
     Each bin of x feeds at most one row, and `merges` says whether a row draws on several. The exception is the
     tangent of a user's function, which has a dense matrix and a `shift` that is added.
     """
 
     matrix: Float[Array | Sparse, "new bin"]
-    total_weights: Float[Array, " bin"] | None = None
+    total_weights: Float[Array, "... bin"] | None = None
     merges: bool = eqx.field(static=True, default=False)
     shift: Float[Array, " new"] | None = None
+    divisor: Float[Array, "... 1"] | None = None
 
     def __call__(self, x: Float[Array, "... bin"]) -> Float[Array, "... new"]:
         mapped = along_last_axis(self.matrix, x) / self.total(x)
@@ -56,7 +57,9 @@ class Step(Pytree):
         return self.merges or self.total_weights is not None
 
     def total(self, x: Float[Array, "... bin"]) -> Scalar:
-        return 1.0 if self.total_weights is None else (x * self.total_weights).sum(axis=-1, keepdims=True)
+        if self.total_weights is None:
+            return 1.0 if self.divisor is None else self.divisor
+        return (x * self.total_weights).sum(axis=-1, keepdims=True)
 
     def reach(self, sizes: Float[Array, "... bin"]) -> Float[Array, "... new"]:
         """|matrix| @ sizes."""
@@ -65,10 +68,9 @@ class Step(Pytree):
     def push(self, at: Float[Array, "... bin"], rows: Float[Array, "... k bin"]) -> Float[Array, "... k new"]:
         """The Jacobian at the spectrum `at`, applied to each of `rows`."""
         pushed = along_last_axis(self.matrix, rows)
-        if self.total_weights is None:
-            return pushed
-        at = at[..., None, :]
-        return (pushed - self(at) * self.total(rows)) / self.total(at)
+        if self.total_weights is not None:
+            pushed = pushed - self(at)[..., None, :] * (rows @ self.total_weights[..., None])
+        return pushed / xp.expand_dims(self.total(at), -1)
 
     def pull(self, at: Float[Array, " bin"], rows: Float[Array, "k new"]) -> Float[Array, "k bin"]:
         """`rows` times the Jacobian at `at`."""
@@ -79,7 +81,7 @@ class Step(Pytree):
 
     def transform(self, at: Float[Array, "... bin"], covariance: Array) -> Float[Array, "... new new"]:
         if self.total_weights is None:
-            return transform_covariance(self.matrix, covariance)
+            return transform_covariance(self.matrix, covariance) / xp.expand_dims(self.total(at), -1) ** 2
         pushed = self.push(at, self.push(at, finite_part(covariance)).swapaxes(-1, -2))
         # The variance of a bin that holds the whole total is zero, and may round to below that.
         floor = xp.maximum(-diagonal(pushed), 0.0)

@@ -22,7 +22,7 @@ def summary(result: Estimate, own: dict[str, str]) -> dict[str, str]:
     if assume := result.labels.assume:
         facts["ASSUMES" if assume in ("smooth", "falling") else "assumes"] = result.labels.assumption
     if np.ndim(result.values) > 1:
-        return facts
+        return facts | {"batch": "result[k] is one of its rows"}
     if result.record.refolding is not None:
         facts["goodness of fit"] = str(result.record.refolding.goodness)
     if result.unmeasured.any():

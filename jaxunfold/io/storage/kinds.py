@@ -25,6 +25,7 @@ from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, Incompl
 from jaxunfold.methods.sample.posterior import Posterior
 from jaxunfold.methods.scan.result import LCurve, Scan, TruthStudy
 from jaxunfold.methods.unfold.bounds import StrictIntervals
+from jaxunfold.methods.unfold.each import Unfoldings
 from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, Unfolding
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model import shapes
@@ -46,7 +47,7 @@ from jaxunfold.model.systematics.priors import Free, FreeFactor, Normal, Uniform
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.results import intervals
 from jaxunfold.results.comparison import Comparison
-from jaxunfold.results.estimate import Derived, Estimate
+from jaxunfold.results.estimate import Batch, Derived, Estimate
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.joining import Joined
@@ -262,6 +263,7 @@ _TABLE = [
         },
     ),
     Kind("unfolding", Unfolding, f"{_FITTED} offset_covariance"),
+    Kind("unfoldings", Unfoldings, f"{_FITTED} offset_covariance designs backgrounds"),
     Kind(
         "posterior",
         Posterior,
@@ -271,7 +273,8 @@ _TABLE = [
     Kind("derived", Derived, _ESTIMATE + "parent step area_variance source"),
     Kind("flux points", FluxPoints, _ESTIMATE + "parent step area_variance source"),
     Kind("joined", Joined, _ESTIMATE + "parts shared_bias=between"),
-    Kind("step", Step, "matrix total_weights merges shift"),
+    Kind("batch", Batch, "rows", Batch.of, caches="values covariance bins covariance_kind labels record"),
+    Kind("step", Step, "matrix total_weights merges shift divisor"),
     Kind("refolding", Refolding, "counts expected variance goodness=goodness.numbers"),
     Kind("fitted nuisances", FittedNuisances, "values errors centres sigmas"),
     Kind(

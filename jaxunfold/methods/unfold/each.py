@@ -1,0 +1,149 @@
+"""The default unfolding of many spectra, such as the time bins of a light curve."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxunfold._core import ArrayLike, InputError, Sparse, as_floats, assembled, is_traced, name_bins, replace, warn
+from jaxunfold.detector import Binning, Response, Stacked, as_rows, is_histogram
+from jaxunfold.methods.unfold.design import Plan
+from jaxunfold.methods.unfold.linear import Design, LinearModel, Unfolding
+from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfolded
+from jaxunfold.model import BackgroundLike, Experiment, OffRegion
+from jaxunfold.model.backgrounds import UNNAMED, Background, Backgrounds, as_backgrounds
+from jaxunfold.model.systematics.variations import BackgroundShift
+from jaxunfold.results import Batch, Derivation, Derived, Estimate, Step, rows_of, stacked
+from jaxunfold.solver.batching import lanes_for, map_batched
+
+
+def unfold_each(
+    response: Response,
+    counts: ArrayLike,
+    exposure: ArrayLike | None = None,
+    background: BackgroundLike | Sequence[BackgroundLike] | None = None,
+    **options: Any,
+) -> Estimate:
+    """`unfold` for each row of `counts[row, reco]`, on all cores or devices.
+
+    `result[k]` is `unfold(response, counts[k], background[k]).scale(1 / exposure[k])`. Failed rows give a warning,
+    and are false in `converged`. A poor goodness of fit gives none: read `p_value`.
+
+    Args:
+        counts: an array, `Counts`, or a list with whatever `unfold` takes for each row.
+        exposure: a plain number for each row or one for all, in units of the exposure that the response holds.
+        background: as for `unfold`, in counts, whatever the exposure. One serves all rows. For one in each, give a
+            list, or counts [row, reco]: as an array, as `Counts`, in an `OffRegion`, or in a dict by name.
+        **options: the other arguments of `unfold`, by name.
+
+    Example:
+        ```py
+        curve = ju.unfold_each(response, on, live_times, ju.OffRegion(off, alpha=0.2))
+        low, high = curve.rebin([1, 10]).interval()
+        ```
+    """
+    if not isinstance(response, Response):
+        raise InputError("response must be a Response: wrap a matrix as Response(matrix)")
+    bins = response.reco_bins
+    size = len(as_rows("counts", counts, bins, nonnegative=False)) or 1
+    backgrounds = _by_row(background, size, bins)
+    unfolder = Unfolder(response, backgrounds[0], **options)
+    model = unfolder.model
+    experiments = Experiment.stacked(model, counts)
+    exposures = as_floats("exposure", 1.0 if exposure is None else exposure, positive=True, per_bin=False)
+    if exposures.shape not in ((), (size,)):
+        raise InputError(f"exposure must be one number or one for each of {size} rows, not of shape {exposures.shape}")
+    exposures = exposures * np.ones(size)
+
+    varies = any(each is not backgrounds[0] for each in backgrounds)
+    parts = [as_backgrounds(each, bins, model.likelihood.signed) for each in backgrounds if varies]
+    models = [_with_backgrounds(model, each) for each in parts] or [model] * size
+    measured = [each.checked_counts(rows_of(experiments.measured, k)) for k, each in enumerate(models)]
+    result: Estimate
+    if model.assume in STRICT or (varies and not _share_a_program(models)):
+        rows = [unfold(response, *row, **options) for row in zip(measured, backgrounds, strict=True)]
+        if exposure is not None:
+            rows = [row.scale(1 / each, "events / exposure") for row, each in zip(rows, exposures, strict=True)]
+        return Batch.of(rows)
+
+    own = stacked([tuple(each.values()) for each in parts]) if varies else ()
+    lanes = lanes_for(unfolder.floats_per_toy)
+    designs, found = map_batched(_unfold_row, unfolder.plan, (experiments, own), lanes=lanes, progress="unfoldings")
+    found = found.labelled(replace(model, design=designs), experiments)
+    shared = found.record._replace(**{name: rows_of(getattr(found.record, name), 0) for name in _OF_THE_CELLS})
+    fields = vars(found) | {"model": model, "record": shared, "labels": found.labels._replace(title="Unfolding")}
+    result = assembled(Unfoldings, **fields, designs=designs, backgrounds=own)
+    if not is_traced(found.status) and not np.all(result.converged):
+        failed = name_bins(~np.asarray(result.converged)).replace("bin", "row")
+        warn(f"the unfolding failed in {failed}: print result[k] for the reason")
+    if exposure is None:
+        return result
+    step = Step(Sparse.identity(model.bins.size), divisor=exposures[:, None])
+    return Derived.of(result, Derivation(step, model.bins, result.labels._replace(quantity="events / exposure")))
+
+
+# These fields of a record do not depend on the counts.
+_OF_THE_CELLS = ("efficiency", "simulated")
+
+
+class Unfoldings(Unfolding):
+    """A batch whose rows share the `model`, but for their `designs` and any `backgrounds`, in the model's order."""
+
+    designs: Design
+    backgrounds: tuple[Background, ...]
+
+    def _rows(self, key: ArrayLike) -> Any:
+        found = super()._rows(key)
+        if found.values.ndim > 1:
+            return found
+        fields = dict(vars(found))
+        model = replace(found.model, design=fields.pop("designs"))
+        if own := fields.pop("backgrounds"):
+            assert model.backgrounds
+            model = _with_backgrounds(model, dict(zip(model.backgrounds.names, own, strict=True)))
+        return assembled(Unfolding, **fields | {"model": model})
+
+
+def _unfold_row(plan: Plan, row: tuple[Experiment, tuple[Background, ...]]) -> tuple[Design, Unfolding]:
+    experiment, own = row
+    if own:
+        plan = plan._replace(model=_with_backgrounds(plan.model, {str(k): part for k, part in enumerate(own)}))
+    design, found = unfolded(plan, experiment)
+    return design, found.constrained()
+
+
+def _with_backgrounds(model: LinearModel, parts: dict[str, Background]) -> LinearModel:
+    background = parts[UNNAMED] if list(parts) == [UNNAMED] else parts
+    return replace(model, background=background, backgrounds=Backgrounds.of(parts) if parts else None)
+
+
+def _share_a_program(models: list[LinearModel]) -> bool:
+    """Whether their backgrounds are of one kind, fill the same reco bins, and are the nominal of no varied sample."""
+    kinds = {(jax.tree.structure(each.backgrounds), np.flatnonzero(each._unfed).tobytes()) for each in models}
+    shifted = any(isinstance(stack.effect, BackgroundShift) for stack in models[0].sources.as_given.stacks)
+    return len(kinds) == 1 and not shifted
+
+
+def _by_row(background: Any, size: int, bins: Binning) -> list[Any]:
+    """The background of each row. One that serves all is repeated."""
+    rows = [background] * size
+    if isinstance(background, Mapping):
+        datasets = bins.parts if isinstance(bins, Stacked) else {}
+        own = {name: _by_row(part, size, datasets.get(name, bins)) for name, part in background.items()}
+        if any(each[0] is not background[name] for name, each in own.items()):
+            rows = [{name: each[k] for name, each in own.items()} for k in range(size)]
+    elif isinstance(background, OffRegion):
+        if len(background.counts) == size * bins.size:
+            whole = jax.tree.map(lambda leaf: leaf.reshape(size, -1), background)
+            rows = [rows_of(whole, k) for k in range(size)]
+    elif isinstance(background, list | tuple) and not all(np.isscalar(x) or isinstance(x, list) for x in background):
+        rows = list(background)
+    elif not is_histogram(background) and np.ndim(background) > 1 and np.shape(background) != bins.shape:
+        given = as_rows("background", background, bins, nonnegative=False)
+        rows = [rows_of(given, k) for k in range(len(given))]
+    if len(rows) != size:
+        raise InputError(f"background must be one for all rows or one for each of {size}, but there are {len(rows)}")
+    return rows
