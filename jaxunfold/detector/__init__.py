@@ -10,6 +10,7 @@ from jaxunfold.detector.binning import (
     Slices,
     Stacked,
     as_binning,
+    as_reported,
     finite_edges,
     is_logarithmic,
     subdivide,

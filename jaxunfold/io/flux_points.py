@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -78,7 +78,7 @@ class FluxPoints(Derived):
         exponent = "" if power == 2 else f"{power - 1:g}" if float(power).is_integer() else f"({power - 1:g})"
         return f"{self.energy_unit}{exponent} cm-2 s-1"
 
-    def rebin(self, *edges: BinsLike) -> Self:
+    def rebin(self, *edges: BinsLike | Mapping[str, BinsLike]) -> Self:
         """Merge points. The new edges are chosen from the present ones."""
         return self.on_exposure(self.parent.rebin(*edges), self.exposure, self.energy_unit)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -332,7 +332,6 @@ class Estimate(Displayed, Pytree):
         """The covariance of the values less a smeared theory."""
         return self.propagated()
 
-    @by_row
     def breakdown(self, by: str = "source") -> dict[str, Float[Array, "bin bin"]]:
         """Covariances that add up to `covariance`, by "source" or by "group".
 
@@ -421,8 +420,11 @@ class Estimate(Displayed, Pytree):
         return Derived.of(self, operations.normalise(self))
 
     @at_once
-    def rebin(self, *edges: BinsLike) -> Derived:
-        """Merge bins. Give a binning, or one array of edges for each axis, chosen from the present edges."""
+    def rebin(self, *edges: BinsLike | Mapping[str, BinsLike]) -> Derived:
+        """Merge bins. Give a binning, or one array of edges for each axis, chosen from the present edges.
+
+        For species or joined results the edges serve all; a dict gives those of some, and the others keep theirs.
+        """
         return Derived.of(self, operations.rebin(self, edges))
 
     @at_once
@@ -715,7 +717,7 @@ class Derived(Estimate):
         return ratio(self.step.reach(self.parent.significance), self.step.reach(0 * self.parent.values + 1))
 
     @memoized
-    @by_row
+    @at_once
     def linearisation(self) -> Linearisation:
         if self.parent.covariance is None:
             return super().linearisation

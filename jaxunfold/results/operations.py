@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
@@ -46,6 +46,7 @@ from jaxunfold.detector import (
     Slices,
     Stacked,
     as_binning,
+    as_reported,
     as_values,
     is_histogram,
 )
@@ -239,21 +240,19 @@ def normalise(result: Estimate) -> Derivation:
     return Derivation(step, result.bins, result.labels._replace(quantity=quantity, unit=unit))
 
 
-def rebin(result: Estimate, edges: tuple[BinsLike, ...]) -> Derivation:
-    bins = _boxes(result, "rebin")
-    if len(edges) == 1 and isinstance(edges[0], Binning):
-        coarse = edges[0]
-    elif len(edges) == bins.ndim:
-        coarse = Grid(*edges, labels=bins.labels)  # type: ignore[arg-type]
-    else:
+def rebin(result: Estimate, edges: tuple[BinsLike | Mapping[str, BinsLike], ...]) -> Derivation:
+    bins = result.bins if isinstance(result.bins, Stacked) else _boxes(result, "rebin")
+    if len(edges) != bins.ndim and not (len(edges) == 1 and isinstance(edges[0], Binning | Mapping)):
         raise InputError(f"rebin needs one array of edges for each of the {bins.ndim} axes, not {len(edges)}")
-    if not isinstance(coarse, Boxes):
-        raise InputError(f"rebin needs edges, a Grid or Slices, not a {type(coarse).__name__}")
-    coarse = coarse.in_units_of(bins)
+    coarse = as_reported("edges", edges[0] if len(edges) == 1 else edges, bins)  # type: ignore[arg-type]
+    old = dict(zip(bins.slices, bins.species, strict=True))
     try:
         shares = coarse.overlap(bins)
-        if not is_traced(shares):
-            coarse.groups_of(bins)
+        for name, part in zip(coarse.slices, coarse.species, strict=True):
+            if not (isinstance(part, Boxes) or part.matches(old[name])):
+                raise InputError(f"it needs edges, a Grid or Slices, not a {type(part).__name__}")
+            if isinstance(part, Boxes) and not is_traced(shares):
+                part.groups_of(old[name])  # type: ignore[arg-type]
     except InputError as error:
         raise InputError(f"rebin can only merge whole bins of the result: {error}") from None
     return _merge(result, coarse, shares)
@@ -469,7 +468,7 @@ def _boxes(result: Estimate, action: str) -> Boxes:
     return result.bins
 
 
-def _merge(result: Estimate, bins: Boxes, members: Sparse) -> Derivation:
+def _merge(result: Estimate, bins: Binning, members: Sparse) -> Derivation:
     """Sum the `members` of each of `bins`; average a density."""
     weights = members.data
     if result.per_width:

@@ -4,7 +4,7 @@ from jaxunfold.detector.binning.base import Binning, Numbered
 from jaxunfold.detector.binning.edges import finite_edges, is_logarithmic, subdivide
 from jaxunfold.detector.binning.grid import BinsLike, Boxes, Grid, as_binning
 from jaxunfold.detector.binning.slices import Slices
-from jaxunfold.detector.binning.stacked import Stacked
+from jaxunfold.detector.binning.stacked import Stacked, as_reported
 
 __all__ = [
     "Binning",
@@ -15,6 +15,7 @@ __all__ = [
     "Slices",
     "Stacked",
     "as_binning",
+    "as_reported",
     "finite_edges",
     "is_logarithmic",
     "subdivide",

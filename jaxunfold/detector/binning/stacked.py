@@ -143,6 +143,27 @@ class Stacked(Binning):
         return Counts.join([part.count(own, w) for part, own, w in zip(self.binnings, events, given, strict=True)])
 
 
+def as_reported(name: str, bins: BinsLike | Mapping[str, BinsLike], own: Binning) -> Binning:
+    """New bins for a spectrum in its `own`, with their units and, unless the new ones have any, their labels.
+
+    For joined species, edges serve them all, and a dict gives those of some; the others keep their own.
+    """
+    if isinstance(own, Stacked):
+        given = bins.parts if isinstance(bins, Stacked) else bins
+        if isinstance(bins, Mapping):
+            given = own.parts | dict(bins)
+        elif not isinstance(given, Mapping):
+            given = dict.fromkeys(own.names, given)
+        for species in given.keys() - set(own.names):
+            raise InputError(f"{name} names the species {species!r}, but there are only {list(own.names)}")
+        return Stacked({key: as_reported(f"{name}[{key!r}]", part, own.parts[key]) for key, part in given.items()})
+    if isinstance(bins, Mapping):
+        raise InputError(f"{name} can be a dict only for joined species")
+    found = as_binning(name, bins).in_units_of(own)
+    unnamed = not any(found.axis_labels) and all(own.axis_labels) and found.ndim == own.ndim
+    return replace(found, labels=own.axis_labels) if unnamed and found.ends is not None else found
+
+
 def _shared(values: Iterable[Value], otherwise: Value) -> Value:
     distinct = set(values)
     return distinct.pop() if len(distinct) == 1 else otherwise

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core import Array, InputError, compiled, is_traced, memoized, name_bins, replace, warn
-from jaxunfold.detector import Binning, BinsLike, CountsLike, Response, as_binning
+from jaxunfold.detector import Binning, BinsLike, CountsLike, Response, as_reported
 from jaxunfold.methods.unfold.cells import Cells, cells_of, resolution_of
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
 from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit, normal_counts
@@ -28,7 +30,7 @@ def unfold(
     counts: CountsLike,
     background: BackgroundLike | None = None,
     systematics: SystematicsLike = (),
-    bins: BinsLike | None = None,
+    bins: BinsLike | Mapping[str, BinsLike] | None = None,
     assume: str = "resolved",
     *,
     likelihood: Likelihood = POISSON,
@@ -44,7 +46,8 @@ def unfold(
         counts: per reco bin: an array, a histogram, or what `response.count` returns.
         background: expected counts per reco bin, an `OffRegion`, or a dict of these by name.
         systematics: any number of `Systematic` and `Variation`. Only the counts constrain them, never the prior.
-        bins: any edges inside the true range, to report on; by default the response's.
+        bins: any edges inside the true range, to report on; by default the response's. For joined species,
+            the same for all, or a dict with those of some.
         assume: when each bin's interval holds. "resolved": the spectrum has no hidden structure finer than the
             resolution. "smooth": it is smooth over many bins. "falling": its density never rises. "nothing": always.
             The last two give strict bounds.
@@ -64,7 +67,7 @@ class Unfolder:
         response: Response,
         background: BackgroundLike | None = None,
         systematics: SystematicsLike = (),
-        bins: BinsLike | None = None,
+        bins: BinsLike | Mapping[str, BinsLike] | None = None,
         assume: str = "resolved",
         likelihood: Likelihood = POISSON,
         prior_counts: CountsLike | None = None,
@@ -73,7 +76,7 @@ class Unfolder:
             raise InputError(f"assume must be one of {', '.join(map(repr, ASSUMPTIONS))}, not {assume!r}")
         chosen = None
         if bins is not None and isinstance(response, Response):
-            chosen = _named_like(as_binning("bins", bins).in_units_of(response.true_bins), response.true_bins)
+            chosen = as_reported("bins", bins, response.true_bins)
         if prior_counts is not None and assume in STRICT:
             raise InputError(f"strict bounds have no prior, so assume={assume!r} takes no prior_counts")
         model = LinearModel(response, likelihood, background, systematics, assume, chosen)
@@ -141,12 +144,6 @@ _unfolded = compiled(unfolded)
 def unfold_experiment(plan: Plan, experiment: Experiment) -> Estimate:
     """The numbers of one whole unfolding, for use inside compiled code."""
     return unfolded(plan, experiment)[1].constrained()
-
-
-def _named_like(bins: Binning, own: Binning) -> Binning:
-    """With the labels of the response's axes, unless it has its own."""
-    unnamed = not any(bins.axis_labels) and all(own.axis_labels) and bins.ndim == own.ndim and bins.species == (bins,)
-    return replace(bins, labels=own.axis_labels) if unnamed and bins.ends is not None else bins
 
 
 @memoized
