@@ -21,6 +21,8 @@ from jaxunfold.plot.common import GUIDE, Style, literal, raised, short, with_uni
 MOST_DIVIDERS = 30
 # More markers would overlap, so a line with a band takes their place.
 MOST_MARKERS = 80
+# An axis is about so many labels long.
+SIGN_WIDTHS = 16
 TIMES = " \N{MULTIPLICATION SIGN} "
 
 
@@ -124,7 +126,10 @@ class BinAxis(NamedTuple):
             divide(span.start - 0.5, **GUIDE)
         if any(self.open_ends):
             # No number on the axis may suggest where an open bin ends.
-            low, high = self.edges[[int(self.open_ends[0]), -1 - self.open_ends[1]]]
+            # Where series share the axis, another's edge may lie just inside that end, and its tick would hit the sign.
+            room = self.spaced(SIGN_WIDTHS + 1)
+            low = max(self.edges[1], room[1]) if self.open_ends[0] else limits[0]
+            high = min(self.edges[-2], room[-2]) if self.open_ends[1] else limits[1]
             ticks = {tick: f"{tick:g}" for tick in axis.get_majorticklocs() if low <= tick <= high}
             ends = zip(limits, ("\N{MINUS SIGN}∞", "∞"), self.open_ends, strict=True)
             ticks |= {limit: text for limit, text, is_open in ends if is_open}

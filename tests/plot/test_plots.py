@@ -273,3 +273,11 @@ def test_pulls_leave_out_what_did_not_move():
     ax = plot.pulls(fit)
     assert [label.get_text() for label in ax.get_yticklabels()] == ["seen"]
     assert ax.containers[0][0].get_xdata() == pytest.approx(fit.pulls["seen"])
+
+
+def test_no_tick_runs_into_the_sign_of_an_open_bin():
+    def result(edges):
+        return ju.Estimate(np.ones(len(edges) - 1), np.eye(len(edges) - 1), ju.Grid(edges), "given")
+
+    ax = ju.join({"open": result([0, 2, 4, 6.1, 8.1, np.inf]), "closed": result([0, 3, 6, 10])}).plot()
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["0", "2", "4", "6", "8", "∞"]
