@@ -163,7 +163,7 @@ class Model(Displayed, Pytree):
 
     def with_numbers(self, numbers: Mapping[str, Array]) -> Self:
         """`with_regularizer` for checked values of `Regularizer.numbers`, which need no binning."""
-        return replace(self, regularizer=replace(self.penalizer, **numbers)) if numbers else self
+        return replace(self, regularizer=self.penalizer.with_numbers(numbers)) if numbers else self
 
     def with_off_counts(self, counts: Float[Array, " reco"] | None) -> Self:
         """This model with other counts in its off region."""

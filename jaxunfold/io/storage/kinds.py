@@ -34,6 +34,7 @@ from jaxunfold.model.experiment import Experiment
 from jaxunfold.model.likelihoods.gaussian import Gaussian
 from jaxunfold.model.likelihoods.poisson import Poisson
 from jaxunfold.model.model import Model
+from jaxunfold.model.regularizers.base import Sum
 from jaxunfold.model.regularizers.maxent import MaxEnt
 from jaxunfold.model.regularizers.normal import LogNormal
 from jaxunfold.model.regularizers.tikhonov import LogTikhonov, Tikhonov
@@ -190,6 +191,7 @@ _TABLE = [
     Kind("log tikhonov", LogTikhonov, "tau d reference ends order per_bin", caches="differences origin"),
     Kind("maximum entropy", MaxEnt, "alpha reference", caches="shares"),
     Kind("log-normal", LogNormal, "tau log_reference root floor description"),
+    Kind("sum of penalties", Sum, "terms places factor", caches="spans seen"),
     Kind("free bins", Bins, "nonnegative", caches="bounded count"),
     Kind("splines", Splines, f"{_BASIS} log_f", caches="quadrature at_nodes control efficiency span bin_count"),
     Kind(

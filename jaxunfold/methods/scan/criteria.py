@@ -34,8 +34,8 @@ LEAST_EFFECT = 0.1**2
 def marginal_likelihood(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, ""]:
     """Minus the log evidence, in Laplace's approximation and up to a constant, with the penalty as prior."""
     model = problem.model
-    rank = model.spectrum.penalty_rank(model.penalizer)
-    return problem.terms(x).total + (laplace(problem, x).logdet - rank * jnp.log(model.penalizer.multiplier)) / 2
+    prior = model.penalizer.log_precision(x[: model.spectrum.size], model.spectrum.penalty_rank(model.penalizer))
+    return problem.terms(x).total + (laplace(problem, x).logdet - prior) / 2
 
 
 def global_correlation(problem: Problem, x: Float[Array, " parameter"]) -> Float[Array, ""]:

@@ -20,6 +20,7 @@ from jaxunfold._core import (
     InputError,
     Int,
     Pytree,
+    as_floats,
     compiled,
     is_traced,
     memoized,
@@ -28,7 +29,7 @@ from jaxunfold._core import (
 )
 from jaxunfold.detector import CountsLike, as_values
 from jaxunfold.methods.scan import criteria
-from jaxunfold.methods.scan.grid import fit_grid
+from jaxunfold.methods.scan.grid import LONGEST_PATH, fit_grid
 from jaxunfold.model import Experiment, Model, Problem, weighted
 from jaxunfold.results import Fit
 from jaxunfold.solver.batching import lanes_for, map_batched
@@ -101,8 +102,17 @@ class Scan(Displayed, Pytree):
 
     @property
     def default_criterion(self) -> str:
-        """What `best()` uses: the marginal likelihood, or "knee" where that oversmooths or costs too much."""
-        return "knee" if self.model.spectrum.shape_names or self.model.hessian_free else "marginal_likelihood"
+        """What `best()` uses: the marginal likelihood, or "knee" where that oversmooths or costs too much.
+
+        A sum of penalties that has no marginal likelihood gets "cross_validation".
+        """
+        if self.model.spectrum.shape_names or self.model.hessian_free:
+            return "knee"
+        return "marginal_likelihood" if self._has_evidence else "cross_validation"
+
+    @property
+    def _has_evidence(self) -> bool:
+        return self.model.penalizer.has_known_volume(self.model.spectrum.is_binned)
 
     def _at_each_point(self, function: Callable[[Problem, Array], Array]) -> Array:
         if self.model.hessian_free and function is not criteria.l_curve:
@@ -112,7 +122,8 @@ class Scan(Displayed, Pytree):
         rows = (place[0] if lead else None, self._fields(place[len(lead) :]), self.params.reshape(self.status.size, -1))
         lanes = lanes_for(self.model.floats_per_fit)
         shared = (Partial(function), self.model.bare, self.experiment)
-        found = map_batched(_at_point, shared, rows, lanes=lanes, rounds=8, progress=function.__name__)
+        # As many points in a call as the scan had, or on many cores all would wait for Python.
+        found = map_batched(_at_point, shared, rows, lanes=lanes, rounds=LONGEST_PATH, progress=function.__name__)
         return found.reshape(*self.status.shape, *found.shape[1:])
 
     @memoized
@@ -123,7 +134,7 @@ class Scan(Displayed, Pytree):
     def _strength_axis(self, criterion: str) -> int:
         """Counted from the end."""
         if (strength := self.model.penalizer.strength) not in self.names:
-            raise InputError(f'the criterion "{criterion}" needs a scan over the strength')
+            raise InputError(f'the criterion "{criterion}" needs a scan over the strength, {strength}')
         return self.names.index(strength) - len(self.names)
 
     def _fields(self, place: tuple[Array, ...]) -> dict[str, Array]:
@@ -142,6 +153,12 @@ class Scan(Displayed, Pytree):
             scores: Array = np.where(study.failures > 0, np.nan, study.chi2)
         elif options:
             raise InputError(f'{", ".join(options)} can be given only with the criterion "chi2"')
+        elif name == "marginal_likelihood" and not self._has_evidence:
+            raise InputError(
+                "this sum cannot be normalised as a prior, so it has no marginal likelihood and its strength cannot "
+                "be sampled: that needs free bins, and Tikhonov or LogTikhonov terms that differ only in tau, order, "
+                'ends and place. Choose by "cross_validation"'
+            )
         elif name == "knee":
             scores = self._knee()
         elif name == "l_curve":
@@ -251,8 +268,27 @@ class Scan(Displayed, Pytree):
             fields = {self.names[0]: xp.where(xp.isnan(corner), fields[self.names[0]], corner)}
         params = self.params.reshape(*lead, math.prod(self.shape), -1)
         start = xp.take_along_axis(params, index[..., None, None], axis=-2)[..., 0, :]
-        row = (self.experiment._replace(fields=fields), start, xp.isfinite(flat.min(axis=-1)))
-        if lead:
+        return self._fit(fields, start, xp.isfinite(flat.min(axis=-1)))
+
+    def at(self, **fields: float) -> Fit:
+        """The fit with these values of the scanned fields, such as `scan.at(tau=0.01)`.
+
+        They need not lie on the grid: the model is fitted there, starting from the nearest point.
+        """
+        if set(fields) != set(self.names):
+            raise InputError(f"at needs one value for each of {', '.join(self.names)}, but got {list(fields)}")
+        check = self.model.penalizer.check
+        numbers = {name: check(name, as_floats(name, fields[name], ())) for name in self.names}
+        start = self.params
+        for place, (name, axis) in enumerate(self.grid.items(), -len(self.names) - 1):
+            start = xp.take(start, xp.abs(axis - numbers[name]).argmin(), axis=place)
+        found = np.ones(start.shape[:-1], bool)
+        return self._fit({name: found * value for name, value in numbers.items()}, start, found)
+
+    def _fit(self, fields: dict[str, Array], start: Array, found: Array) -> Fit:
+        """With a leading axis, if the scan has one. A fit is marked as failed unless its point was `found`."""
+        row = (self.experiment._replace(fields=fields), start, found)
+        if start.ndim > 1:
             lanes = lanes_for(self.model.floats_per_fit)
             return map_batched(_refit, self.model.bare, row, lanes=lanes).labelled(self.model, row[0])
         return _refit(self.model.bare, row).labelled(self.model.with_numbers(fields), self.experiment).checked()

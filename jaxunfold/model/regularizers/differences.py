@@ -22,25 +22,37 @@ class Differences(Pytree):
     rank: int = eqx.field(static=True)
 
     @classmethod
-    def over(cls, bins: Binning, order: int, ends: str = "free") -> Differences:
-        """Differences of an order along each axis of each species. Equal bins give rows (1, -2, 1)."""
+    def over(cls, bins: Binning, order: int, ends: str = "free", axis: int | None = None) -> Differences:
+        """Differences of an order along one axis, or each, of each species. Equal bins give rows (1, -2, 1)."""
         places = []
         terms = []
         rank = start = 0
         unseen = unseen_directions(order, ends)
         for part in bins.species:
             lines = part.lines()
-            # The runs of a grid cross, and all others lie apart.
-            crossing = sum(numbers.size for numbers, _ in lines) > part.size
-            for numbers, edges in lines[:1] if order == 0 and crossing else lines:
+            chosen = lines if axis is None else [lines[axis]]
+            for numbers, edges in chosen[:1] if order == 0 and _cross(part) else chosen:
                 along, coefficients = _stencil(_relative(edges), order, ends)
                 places.append(start + numbers[:, along].reshape(-1, order + 1))
                 terms += [coefficients] * len(numbers)
-            free = [min(unseen, numbers.shape[1]) for numbers, _ in lines]
-            rank += part.size - (math.prod(free) if crossing else sum(free))
+            rank += seen_directions(part, [(unseen, axis)])
             start += part.size
         matrix, gram = _assemble(np.concatenate(places), xp.concatenate(terms), bins.size)
         return cls(dense(matrix), dense(gram), rank) if bins.size <= LARGEST_DENSE else cls(matrix, gram, rank)
+
+
+def seen_directions(bins: Binning, penalties: list[tuple[int, int | None]]) -> int:
+    """The rank of penalties on one species, each of which leaves so many directions free along one axis, or all."""
+    free = [
+        min([numbers.shape[1], *(unseen for unseen, axis in penalties if axis in (None, k))])
+        for k, (numbers, _) in enumerate(bins.lines())
+    ]
+    return bins.size - (math.prod(free) if _cross(bins) else sum(free))
+
+
+def _cross(bins: Binning) -> bool:
+    """The runs of a grid cross, and all others lie apart."""
+    return sum(numbers.size for numbers, _ in bins.lines()) > bins.size
 
 
 def unseen_directions(order: int, ends: str) -> int:

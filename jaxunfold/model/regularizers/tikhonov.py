@@ -38,6 +38,7 @@ class _Smoothing(Regularizer):
     strength: ClassVar[str | None] = "tau"
     power: ClassVar[int] = -1
     convex: ClassVar[bool] = True
+    takes_differences: ClassVar[bool] = True
 
     def __init__(self, tau: ArrayLike, ends: str, order: int):
         if ends not in ("free", "flat"):
@@ -103,7 +104,7 @@ class Tikhonov(_Smoothing):
     def bind(self, cells: PenalisedBins) -> Self:
         return replace(
             self,
-            differences=Differences.over(cells.bins, self.order, self.ends),
+            differences=Differences.over(cells.bins, self.order, self.ends, cells.axis),
             origin=np.zeros(1) if self.bias is None else cells.pick("bias", self.bias),
             widths=relative_widths(cells.bins),
         )
@@ -158,7 +159,7 @@ class LogTikhonov(_Smoothing):
             reference = xp.log(cells.pick("reference", self.reference))
             per_bin = _holds_counts(reference, origin, cells) if self.per_bin is None else self.per_bin
             origin = reference + xp.where(per_bin, 0.0, origin)
-        return replace(self, differences=Differences.over(cells.bins, self.order, self.ends), origin=origin)
+        return replace(self, differences=Differences.over(cells.bins, self.order, self.ends, cells.axis), origin=origin)
 
     @property
     def offset(self) -> Array:
