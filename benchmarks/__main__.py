@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import fits, flux_points, nuisances, sampling, scale
+from benchmarks import batches, fits, flux_points, nuisances, sampling, scale
 from jaxunfold.solver.threads import cores
 
 BENCHMARKS = [
@@ -23,6 +23,9 @@ BENCHMARKS = [
     fits.spline_scans,
     fits.gaussian_scan,
     fits.response_gradient,
+    batches.light_curve,
+    batches.sums_of_penalties,
+    batches.best_of_a_scan,
     flux_points.magic_flux_points,
     sampling.stock_blackjax,
     sampling.funfolding_sampling,

@@ -46,6 +46,8 @@ class Comparison(Displayed, Pytree):
     smeared: bool = eqx.field(static=True)
 
     def summary(self) -> dict[str, str]:
+        if np.ndim(self.chi2):
+            return {"p-value of each row": np.array2string(np.asarray(self.p_value), precision=3, threshold=12)}
         return {
             "chi2 / ndof": f"{self.chi2:.4g} / {self.ndof}",
             "p-value": f"{self.p_value:.3g}",

@@ -34,7 +34,7 @@ from jaxunfold._core import (
     xp,
 )
 from jaxunfold.model import Experiment, Model, Problem, Spectrum
-from jaxunfold.results.batches import by_row, stacked
+from jaxunfold.results.batches import at_once, by_row, stacked
 from jaxunfold.results.estimate import TOO_LARGE, Estimate
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.intervals import LIMIT_LEVEL, ONE_SIGMA, Ends, sigmas
@@ -90,7 +90,6 @@ class Fitted(Estimate):
         return replace(found, model=own.applied(found.model), experiment=Experiment(own.measured, None, {}))
 
     @memoized
-    @by_row
     def linearisation(self) -> Linearisation:
         if (saved := self.record.linearisation) is not None and saved.scatter is not None:
             return saved
@@ -263,6 +262,7 @@ class Fit(Fitted):
         return found[: len(which)], found[len(which) :]
 
     @memoized
+    @at_once
     def _unfitted(self) -> _Shifts | None:
         model = self.model
         if not (len(model.sources.fixed) or model.likelihood.signed or model.sources.noise):
@@ -283,10 +283,12 @@ class Fit(Fitted):
         shifts = self._unfitted
         return self._parameter_covariance + (0.0 if shifts is None else shifts.params.mT @ shifts.params)
 
+    @by_row
     def _linearised(self) -> tuple[Linearisation, Linearisation]:
         return _linearise(self.model.bare, self.experiment, self.params)
 
     @memoized
+    @at_once
     def _shape(self) -> tuple[Array, Array]:
         """The shape's parameters, and their derivatives with respect to the model's."""
         if not self.model.spectrum.shape_names:

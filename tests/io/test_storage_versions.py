@@ -52,7 +52,11 @@ def assert_reads(found, expected):
         else:
             np.testing.assert_equal(found[name], value, err_msg=name)
     sources = [{name for name in each if name.startswith("breakdown/")} for each in (found, expected)]
-    assert sources[0] == sources[1]
+    if sources[0] and not sources[1] and found["values"].ndim > 1:
+        # A batch of fits had no breakdown when these files were written.
+        np.testing.assert_allclose(sum(found[name] for name in sources[0]), expected["covariance"], 1e-5, 1e-7)
+    else:
+        assert sources[0] == sources[1]
 
 
 @pytest.mark.parametrize("file", FILES)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Pytree
+from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Pytree, replace
 from jaxunfold.detector import Binning
 from jaxunfold.methods.unfold.linear import Design
 from jaxunfold.model import Model
@@ -116,7 +116,8 @@ class Answers(NamedTuple):
     def of(cls, fit: Fit) -> Answers:
         if isinstance(fit, RecordedFit):
             return fit.answers
-        answers = cls(nonnegative=fit.model.spectrum.nonnegative_values, facts=tuple(fit.facts().items()))
+        facts = fit.facts() if fit.values.ndim == 1 else {}
+        answers = cls(nonnegative=fit.model.spectrum.nonnegative_values, facts=tuple(facts.items()))
         if fit.covariance is not None:
             answers = answers._replace(
                 levels=LEVELS, ends=np.array([fit.interval(level) for level in LEVELS]), significance=fit.significance
@@ -135,6 +136,11 @@ class RecordedFit(Fit):
     @property
     def title(self) -> str:
         return "Fit"
+
+    def _rows(self, key: ArrayLike) -> Self:
+        found = Estimate._rows(replace(self, answers=self.answers._replace(ends=None, facts=())), key)
+        ends = None if self.answers.ends is None else np.take(self.answers.ends, key, axis=2)  # type: ignore[arg-type]
+        return replace(found, answers=found.answers._replace(ends=ends))  # type: ignore[return-value, attr-defined]
 
     def facts(self) -> dict[str, str]:
         return dict(self.answers.facts)

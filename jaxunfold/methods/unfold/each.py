@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxunfold._core import ArrayLike, InputError, Sparse, as_floats, assembled, is_traced, name_bins, replace, warn
 from jaxunfold.detector import Binning, Response, Stacked, as_rows, is_histogram
+from jaxunfold.methods.scan.scan import MOST_STORED_NUMBERS
 from jaxunfold.methods.unfold.design import Plan
 from jaxunfold.methods.unfold.linear import Design, LinearModel, Unfolding
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfolded
@@ -58,6 +59,10 @@ def unfold_each(
         raise InputError(f"exposure must be one number or one for each of {size} rows, not of shape {exposures.shape}")
     exposures = exposures * np.ones(size)
 
+    # Most of a row's numbers are its design: about three matrices like that of the cells.
+    if 3 * unfolder.plan.cells.matrix.size * size > MOST_STORED_NUMBERS:
+        raise InputError(f"{size:,} rows would store more than {MOST_STORED_NUMBERS:,} numbers: unfold them in parts")
+
     varies = any(each is not backgrounds[0] for each in backgrounds)
     parts = [as_backgrounds(each, bins, model.likelihood.signed) for each in backgrounds if varies]
     models = [_with_backgrounds(model, each) for each in parts] or [model] * size
@@ -72,9 +77,10 @@ def unfold_each(
     own = stacked([tuple(each.values()) for each in parts]) if varies else ()
     lanes = lanes_for(unfolder.floats_per_toy)
     designs, found = map_batched(_unfold_row, unfolder.plan, (experiments, own), lanes=lanes, progress="unfoldings")
-    found = found.labelled(replace(model, design=designs), experiments)
-    shared = found.record._replace(**{name: rows_of(getattr(found.record, name), 0) for name in _OF_THE_CELLS})
-    fields = vars(found) | {"model": model, "record": shared, "labels": found.labels._replace(title="Unfolding")}
+    # These two do not depend on the counts.
+    shared = designs._replace(efficiency=rows_of(designs.efficiency, 0), simulated=rows_of(designs.simulated, 0))
+    found = found.labelled(replace(model, design=shared), experiments)
+    fields = vars(found) | {"model": model, "labels": found.labels._replace(title="Unfolding")}
     result = assembled(Unfoldings, **fields, designs=designs, backgrounds=own)
     if not is_traced(found.status) and not np.all(result.converged):
         failed = name_bins(~np.asarray(result.converged)).replace("bin", "row")
@@ -83,10 +89,6 @@ def unfold_each(
         return result
     step = Step(Sparse.identity(model.bins.size), divisor=exposures[:, None])
     return Derived.of(result, Derivation(step, model.bins, result.labels._replace(quantity="events / exposure")))
-
-
-# These fields of a record do not depend on the counts.
-_OF_THE_CELLS = ("efficiency", "simulated")
 
 
 class Unfoldings(Unfolding):
