@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import fits, flux_points, nuisances, sampling, scale
+from benchmarks import fits, flux_points, nuisances, sampling, scale, shapes
 from jaxunfold.solver.threads import cores
 
 BENCHMARKS = [
@@ -31,6 +31,9 @@ BENCHMARKS = [
     nuisances.pyhf_fits,
     nuisances.thousand_nuisances,
     scale.start_up,
+    shapes.further_binnings,
+    shapes.padding_cost,
+    shapes.first_gradient,
     scale.events,
     scale.million_fits,
     scale.two_devices,

@@ -53,6 +53,7 @@ from jaxunfold._core.objective import (
     formed,
     hessian_diagonal,
 )
+from jaxunfold._core.padding import Extra, call_padded, resized, room_for
 from jaxunfold._core.progress import Progress
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import (

@@ -26,6 +26,8 @@ class Sparse(Pytree):
     columns: Int[Array, " entry"]
     shape: tuple[int, int] = eqx.field(static=True)
 
+    is_rigid = True
+
     @classmethod
     def from_scipy(cls, matrix: scipy.sparse.sparray) -> Sparse:
         entries = matrix.tocsr().tocoo()

@@ -81,10 +81,10 @@ class OffRegion(Pytree):
         )
         return jnp.where(self.alpha > 0, mean, 0.0)
 
-    def _from_neighbours(self, counts: Float[Array, " reco"], sizes: tuple[int, ...], plenty: float = PLENTY) -> Pooled:
-        """Of these estimates of the off counts. No channel looks beyond its data set, whose `sizes` are given."""
+    def _from_neighbours(self, counts: Float[Array, " reco"], datasets: Windows, plenty: float = PLENTY) -> Pooled:
+        """Of these estimates of the off counts. No channel looks beyond its window in `datasets`."""
         used = 1.0 * (self.alpha > 0)
-        ladder = Windows.ladder(sizes)
+        ladder = datasets.ladder()
         held = ladder.sum(counts) - counts
         widths = ladder.sum(used) - used
         # No window grows into a region that is plainly denser, such as the low energies of a steep background.
@@ -98,26 +98,26 @@ class OffRegion(Pytree):
         sparse = (mean < plenty) & (neighbours * used > 0) & ~is_line
         return Pooled(sparse, jnp.where(sparse, mean, counts))
 
-    def smoothed_mean(self, sizes: tuple[int, ...]) -> Float[Array, " reco"]:
+    def smoothed_mean(self, datasets: Windows) -> Float[Array, " reco"]:
         """`mean`, with that of their neighbours in the sparse channels if these are grouped."""
-        return self.alpha * self._from_neighbours(self.counts, sizes).counts if self.grouped else self.mean
+        return self.alpha * self._from_neighbours(self.counts, datasets).counts if self.grouped else self.mean
 
     def pooled(
-        self, signal: Float[Array, " reco"], on: Float[Array, " reco"], sizes: tuple[int, ...], plenty: float = PLENTY
+        self, signal: Float[Array, " reco"], on: Float[Array, " reco"], datasets: Windows, plenty: float = PLENTY
     ) -> Pooled:
         """The mean off counts, from each sparse channel's neighbours, given roughly all else that is expected.
 
         Weights from the off counts alone would correlate with the excess, and lose alpha events for each parameter
         that is fitted. With the background's share of the on counts added, that correlation is zero.
         """
-        pooled = self._from_neighbours(self.counts, sizes, plenty)
+        pooled = self._from_neighbours(self.counts, datasets, plenty)
         # A signal that followed the noise of the counts would bring the correlation back.
         seen = signal > 0
-        trend = Windows.holding(on, TREND_EVENTS, sizes).line(jnp.log(jnp.where(seen, signal, 1.0)), seen * on)
+        trend = datasets.holding(on, TREND_EVENTS).line(jnp.log(jnp.where(seen, signal, 1.0)), seen * on)
         for _ in range(POOLING_ROUNDS):
             background = self.alpha * pooled.counts
             share = background / jnp.where(background > 0, background + seen * jnp.exp(trend), 1.0)
-            pooled = self._from_neighbours((self.counts + share * on) / (1 + self.alpha), sizes, plenty)
+            pooled = self._from_neighbours((self.counts + share * on) / (1 + self.alpha), datasets, plenty)
         return pooled
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ FIRST_STEPS = 4
 class Experiment(NamedTuple):
     """Counts, with any off counts and numbers of the regularizer that replace the model's. Toys stack these."""
 
-    measured: Counts
+    measured: Annotated[Counts, "reco"]
     off_counts: Float[Array, "*toy reco"] | None
     fields: dict[str, Array]
 
@@ -92,13 +92,13 @@ class Experiment(NamedTuple):
         pooled = None
         if (backgrounds := model.backgrounds) is not None and backgrounds.squares is not None:
             rows = jax.vmap(
-                lambda sums, squares: _pooled(sums, squares, counts, expected + model.off_mean, model.dataset_sizes)
+                lambda sums, squares: _pooled(sums, squares, counts, expected + model.off_mean, model.datasets)
             )
             variances, excess = rows(backgrounds.known, backgrounds.squares)
             model = replace(model, backgrounds=replace(backgrounds, squares=variances))
             pooled = PooledBackground(variances.sum(axis=0), excess.sum(axis=0))
         prediction = model.prediction_variance(estimate)
-        observed = Observed(self.measured, model.off, expected, prediction, model.dataset_sizes, pooled)
+        observed = Observed(self.measured, model.off, expected, prediction, model.datasets, pooled)
         return model, model.likelihood.given(observed), estimate
 
     def problem(self, model: Model) -> Problem:
@@ -125,7 +125,7 @@ def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array,
     shape = jnp.ones_like(efficiency)
     if response.simulated is not None:
         shape = jnp.where(response.simulated.any(), response.simulated + 1e-12 * response.simulated.max(), shape)
-    measured = 0.0 if model.off is None else model.off.smoothed_mean(model.dataset_sizes)
+    measured = 0.0 if model.off is None else model.off.smoothed_mean(model.datasets)
     # Where the background dominates, a few steps hardly move the total.
     signal = jnp.maximum(jnp.sum(counts - measured), jnp.sqrt(counts.sum() + TINY))
 
@@ -137,15 +137,14 @@ def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array,
     return lax.fori_loop(0, FIRST_STEPS, step, shape * signal / (efficiency @ shape))
 
 
-def _pooled(sums: Array, squares: Array, counts: Array, expected: Array, sizes: tuple[int, ...]) -> PooledBackground:
+def _pooled(sums: Array, squares: Array, counts: Array, expected: Array, datasets: Windows) -> PooledBackground:
     """A simulated background is an off region, whose alpha is the weight of its events.
 
     So a bin that it left empty is not taken to be zero, nor its own sum of squares for its variance.
     """
-    alpha = mean_weights(sums, squares, sizes)[1] * (Windows.whole(sizes).sum(squares) > 0)
+    alpha = mean_weights(sums, squares, datasets)[1] * (datasets.sum(squares) > 0)
     region = assembled(OffRegion, counts=ratio(jnp.maximum(sums, 0.0), alpha), alpha=alpha, grouped=True)
-    mean = (
-        alpha * region.pooled(jnp.maximum(expected - sums, 0.0), jnp.maximum(counts, 0.0), sizes, ENOUGH_EVENTS).counts
-    )
+    signal = jnp.maximum(expected - sums, 0.0)
+    mean = alpha * region.pooled(signal, jnp.maximum(counts, 0.0), datasets, ENOUGH_EVENTS).counts
     # A nuisance may scale the background down, and the expected counts must stay positive then.
     return PooledBackground(alpha * mean, jnp.maximum(mean - sums, -alpha * mean - jnp.abs(sums) / 2) * (alpha > 0))

@@ -16,6 +16,7 @@ from jaxunfold._core import (
     Array,
     ArrayLike,
     Displayed,
+    Extra,
     Float,
     InputError,
     Pytree,
@@ -27,12 +28,15 @@ from jaxunfold._core import (
     memoized,
     name_bins,
     replace,
+    resized,
+    room_for,
     text_labels,
 )
 from jaxunfold.detector import Binning, Counts, CountsLike, Numbered, Response, as_measured, as_values
 from jaxunfold.model.backgrounds import UNNAMED, Background, BackgroundLike, Backgrounds, OffRegion, as_backgrounds
 from jaxunfold.model.likelihoods.base import Likelihood
 from jaxunfold.model.likelihoods.poisson import Poisson
+from jaxunfold.model.pooling import Windows
 from jaxunfold.model.regularizers.base import PenalisedBins, Regularizer, Unregularized
 from jaxunfold.model.spectra.base import Spectrum
 from jaxunfold.model.spectra.bins import Bins
@@ -80,6 +84,7 @@ class Model(Displayed, Pytree):
     sources: Nuisances
     dataset_sizes: tuple[int, ...] = eqx.field(static=True)
     hessian_free: bool = eqx.field(static=True)
+    padded_datasets: Windows | None = eqx.field(default=None, kw_only=True)
 
     # Whether it is the model of `unfold`, whose values are linear in the counts and take no search.
     is_linear: ClassVar[bool] = False
@@ -190,6 +195,21 @@ class Model(Displayed, Pytree):
             backgrounds=None if self.backgrounds is None else replace(self.backgrounds, names=()),
             sources=replace(sources, labels=(), priors=(), noise=sources.noise and sources.noise._replace(as_given=())),
         )
+
+    def room(self, leading: int, **sizes: int) -> Extra:
+        """`room_for` a method's own axes and those of this model."""
+        reco, true = self.response.shape
+        extra = room_for(leading, reco=reco, true=true, **sizes)
+        return extra and extra | {"nuisance": self.sources.room}
+
+    def padded(self, extra: Extra) -> Self:
+        """The sizes of the data sets become arrays, so that no program depends on them."""
+        return replace(self, dataset_sizes=(), padded_datasets=resized(self.datasets, extra))
+
+    @property
+    def datasets(self) -> Windows:
+        """Each reco bin's data set. That of a bin which only pads is empty."""
+        return self.padded_datasets or Windows.whole(self.dataset_sizes)
 
     @property
     def as_given(self) -> Self:

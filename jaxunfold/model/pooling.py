@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, Bool, Float
+from jaxunfold._core import Array, Bool, Float, Int, xp
 
 
 class Windows(NamedTuple):
     """For each reco bin, the window of neighbours from `start` up to, but without, `stop`."""
 
-    start: Array
-    stop: Array
+    start: Int[Array, "... reco"]
+    stop: Int[Array, "... reco"]
 
     @classmethod
     def whole(cls, sizes: tuple[int, ...]) -> Windows:
@@ -22,20 +22,15 @@ class Windows(NamedTuple):
         stops = np.repeat(np.cumsum(sizes), sizes)
         return cls(stops - np.repeat(sizes, sizes), stops)
 
-    @classmethod
-    def ladder(cls, sizes: tuple[int, ...]) -> Windows:
-        """Windows [rung, reco] of 1, 3, 5, 7, 9, 13, 17, 23, ... bins, up to the `whole` ones."""
-        starts, stops = cls.whole(sizes)
-        reach = np.unique(np.round(2 ** np.arange(-2, max(sizes).bit_length() + 0.5, 0.5)).astype(int))[:, None]
-        bins = np.arange(len(stops))
-        return cls(np.maximum(bins - reach, starts), np.minimum(bins + reach + 1, stops))
+    def ladder(self) -> Windows:
+        """Windows [rung, reco] of 1, 3, 5, 7, 9, 13, 17, 23, ... bins, up to these."""
+        bins = np.arange(len(self.stop))
+        reach = np.unique(np.round(2 ** np.arange(-2, len(bins).bit_length() + 0.5, 0.5)).astype(int))[:, None]
+        return Windows(xp.clip(bins - reach, *self), xp.clip(bins + reach + 1, *self))
 
-    @classmethod
-    def holding(
-        cls, amounts: Float[Array, " reco"], enough: Float[Array, " reco"] | float, sizes: tuple[int, ...]
-    ) -> Windows:
-        """The narrowest of the `ladder` whose `amounts` add up to `enough`, or else the `whole` one."""
-        ladder = cls.ladder(sizes)
+    def holding(self, amounts: Float[Array, " reco"], enough: Float[Array, " reco"] | float) -> Windows:
+        """The narrowest of the `ladder` whose `amounts` add up to `enough`, or else the widest."""
+        ladder = self.ladder()
         return ladder.first(ladder.sum(amounts) >= enough)
 
     def first(self, chosen: Bool[Array, "rung reco"]) -> Windows:

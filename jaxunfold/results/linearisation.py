@@ -49,7 +49,7 @@ class Linearisation(NamedTuple):
         scatter: the covariance about that mean, or None if that is the whole covariance.
     """
 
-    sources: Covariances
+    sources: dict[str, Float[Array, "... bin bin"]]
     slopes: Float[Array, "... nuisance bin"] | None = None
     nuisance_covariance: Float[Array, "... nuisance nuisance"] | None = None
     same_sign_shifts: Float[Array, "... nuisance bin"] | None = None

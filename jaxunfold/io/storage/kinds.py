@@ -179,7 +179,7 @@ _TABLE = [
         Model,
         "response regularizer spectrum likelihood background systematics hessian_free nuisances=sources.labels",
         builders.model,
-        caches="backgrounds dataset_sizes",
+        caches="backgrounds dataset_sizes padded_datasets",
         rank=2,
     ),
     Kind("off region", OffRegion, "counts alpha grouped", rank=1),
@@ -213,7 +213,7 @@ _TABLE = [
         """response likelihood background systematics nuisances=sources.labels assume bins=reported_bins design
         resolution""",
         builders.model,
-        caches="backgrounds dataset_sizes regularizer spectrum hessian_free groups",
+        caches="backgrounds dataset_sizes padded_datasets regularizer spectrum hessian_free groups",
         rank=2,
     ),
     Kind(

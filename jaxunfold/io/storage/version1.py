@@ -397,7 +397,7 @@ def _linearise(model: Model, experiment: Experiment, x: Array, covariance: Array
         # In counts of zero the likelihood finds no normalisation to leave out.
         nothing = 0 * misfit.counts
         variance = model.prediction_variance(problem.estimate)
-        whole = model.likelihood.given(Observed(Counts(nothing), model.off, nothing, variance, model.dataset_sizes))
+        whole = model.likelihood.given(Observed(Counts(nothing), model.off, nothing, variance, model.datasets))
         misfit = replace(whole, counts=misfit.counts)
     problem = replace(problem, model=experiment.applied(model), misfit=misfit, information=None)
     propagation = Propagation(problem, x, laplace(problem, x))

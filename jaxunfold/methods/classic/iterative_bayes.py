@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxunfold._core import TINY, Array, Float, InputError, compiled, dense, is_traced, name_bins, outer, sandwich
+from jaxunfold._core import (
+    TINY,
+    Array,
+    Float,
+    InputError,
+    call_padded,
+    compiled,
+    dense,
+    is_traced,
+    name_bins,
+    outer,
+    sandwich,
+)
 from jaxunfold.detector import CountsLike, Response, as_values
 from jaxunfold.methods.classic.direct import (
     Derivatives,
@@ -27,6 +40,11 @@ from jaxunfold.results import Estimate
 MOST_ITERATIONS = 10_000
 # The simulation's errors need the derivatives of every iteration at once; so many numbers take 1.6 GB.
 MOST_STORED = 200_000_000
+
+
+class _Start(NamedTuple):
+    model: Model
+    prior: Float[Array, " true"]
 
 
 def iterative_bayes(
@@ -51,7 +69,8 @@ def iterative_bayes(
     """
     model = classic_model(response, background, systematics)
     start = checked_prior(model, iterations, prior)
-    found = _compiled(iterations)((model.bare, start), Experiment.single(model, counts))
+    extra = model.room(max(response.shape), bin=len(start))
+    found = call_padded(_compiled(iterations), extra, _Start(model.bare, start), Experiment.single(model, counts))
     return labelled(found, model, f"iterative Bayes, {iterations} iteration{'s' * (iterations != 1)}")
 
 

@@ -58,7 +58,7 @@ class Cells(Pytree):
         doubts: the variance that such a slope adds to each entry of the column, whose interpolation may be wrong.
         displacements: what it does to the column if the efficiency, being uneven, lies off the bin's middle.
         least_slopes: the slope that each bin may have though the pilot shows none: one e-fold over the range.
-        parents: that bin of each cell inside the true range.
+        parents: that bin of each cell, or -1 outside the true range.
         inside_share: the mean and the uncertainty of the factor with which `moments` must be added to the signal.
         classes: whether the true bins are classes, which have no shape inside and are each free on their own.
         efficiency: of each reported bin, for the `reference` spectrum and without fakes.
@@ -71,18 +71,18 @@ class Cells(Pytree):
     report: Float[Array, "bin cell"]
     positions: Float[Array, "cell axis"]
     species: Float[Array, "species cell"]
-    trends: Float[Array, "cell mode"]
+    trends: Float[Array, "cell trend"]
     sides: Float[Array, "side cell"]
     own_variance: Float[Array, " cell"]
     waves: Float[Array, "cell wave"]
     structure: Float[Array, " cell"]
     interpolated: Float[Array, "reco cell"]
     moments: Float[Array, "reco source axis"]
-    slopes: Float[Array, "mode source axis"]
+    slopes: Float[Array, "trend source axis"]
     doubts: Float[Array, "reco source"]
     displacements: Float[Array, "reco source"]
     least_slopes: Float[Array, " source"]
-    parents: Int[Array, " inner"]
+    parents: Int[Array, " cell"]
     inside_share: Float[Array, " 2"]
     unmeasured: Bool[Array, " bin"]
     alike: Bool[Array, " bin"]
@@ -183,7 +183,7 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         doubts=inner.doubts,
         displacements=inner.displacements,
         least_slopes=(coarse.widths / (xp.ptp(coarse.middles, axis=0) + coarse.widths)).min(axis=1),
-        parents=inner.parts.parents,
+        parents=np.append(inner.parts.parents, np.full(len(outer.reference), -1)),
         inside_share=np.array([mean - (ways > 1), spread]),
         unmeasured=columns.sum(axis=0) == 0,
         alike=alike,

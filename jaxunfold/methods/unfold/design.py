@@ -62,10 +62,12 @@ class Pilot(Objective):
     precision: Float[Array, ""]
 
     @classmethod
-    def of(cls, misfit: Misfit, cells: Cells, matrix: Float[Array, "reco cell"], background: Array) -> Pilot:
+    def of(cls, misfit: Misfit, plan: Plan, matrix: Float[Array, "reco cell"], background: Array) -> Pilot:
+        cells, is_real = plan.cells, plan.model.datasets.stop > 0
         excess = jnp.sum(misfit.counts - misfit.total(background))
         # Where no signal shows, the fit starts from the least that could have been seen.
-        least = jnp.sqrt(jnp.sum(diagonal_of(misfit.covariance(background))) + jnp.mean(misfit.dispersion) ** 2)
+        one_count = jnp.sum(misfit.dispersion * is_real) / is_real.sum()
+        least = jnp.sqrt(jnp.sum(diagonal_of(misfit.covariance(background))) + one_count**2)
         reference = cells.reference * jnp.maximum(excess, least) / (matrix @ cells.reference).sum()
         signal = matrix @ reference
         events = signal @ weigh(misfit.information(signal + background), signal)
@@ -115,7 +117,7 @@ def designed(plan: Plan, misfit: Misfit, held: Float[Array, " nuisance"], held_r
     xi = model.sources.centres + model.sources.widths * held
     matrix = cell_matrix(model, cells, xi)
     background = model.smear(jnp.zeros(len(cells.to_true)), xi)
-    objective = Pilot.of(misfit, cells, model.merged(matrix), background)
+    objective = Pilot.of(misfit, plan, model.merged(matrix), background)
     amplitudes, status, _ = minimum(objective, jnp.zeros(objective.modes.shape[1]))
     pilot = objective.spectrum(amplitudes)
     pilot_counts = jnp.maximum(matrix @ pilot + background, 0.0)
@@ -183,7 +185,7 @@ def _inside_bins(
 
     Then what is in doubt about that: a variance for each reco bin, and a shift for each of those bins.
     """
-    contents = jax.ops.segment_sum(pilot[: len(cells.parents)], cells.parents, cells.moments.shape[1])
+    contents = jax.ops.segment_sum(pilot, cells.parents, cells.moments.shape[1])
     slopes = jnp.tensordot(amplitudes, cells.slopes, 1)
     # Beyond two e-folds in a bin, the first order says nothing.
     inside = jnp.tensordot(cells.moments, contents[:, None] * jnp.clip(slopes, -2.0, 2.0), 2)

@@ -150,13 +150,13 @@ def trends(
 
 
 def waves(bins: Binning) -> Float[np.ndarray, "bin wave"]:
-    """Cosines and then sines along each line of bins, with periods from twice its length down to four bins."""
+    """A cosine and a sine in turn, along each line of bins, with periods from twice its length down to four bins."""
     found = [np.zeros((bins.size, 0), complex)]
     for numbers, _ in bins.lines():
         length = numbers.shape[1]
         found.append(np.zeros((bins.size, length // 2), complex))
         found[-1][numbers] = np.exp(1j * np.pi * np.outer(np.arange(length), np.arange(1, length // 2 + 1)) / length)
-    return np.hstack([each.real for each in found] + [each.imag for each in found])
+    return np.hstack(found).view(float)
 
 
 def degrees_between(axes: int, lowest: int, end: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from jaxunfold._core import (
     TINY,
     Array,
     Bool,
+    Extra,
     Float,
     Int,
     add_diagonal,
@@ -96,11 +97,11 @@ class Design(NamedTuple):
         moved: how far the counts then move the nuisances from `held`. `in_counts` holds what that does to the signal.
     """
 
-    in_true_bins: Affine
-    in_counts: Affine
-    in_bins: Affine
+    in_true_bins: Annotated[Affine, "true"]
+    in_counts: Annotated[Affine, "reco"]
+    in_bins: Annotated[Affine, "bin"]
     folding: Float[Array, "reco bin"]
-    bin_width_shift: Affine
+    bin_width_shift: Annotated[Affine, "reco"]
     unmeasured: Bool[Array, " bin"]
     one_count: Float[Array, " bin"]
     pilot: Float[Array, " reco"]
@@ -112,7 +113,7 @@ class Design(NamedTuple):
     efficiency: Float[Array, " bin"] | None = None
     simulated: Float[Array, " bin"] | None = None
     classes: Bool[Array, ""] | bool = False
-    weights: Array | None = None
+    weights: Float[Array, "reco reco"] | Float[Array, " reco"] | None = None
     moved: Float[Array, " nuisance"] | None = None
 
 
@@ -168,6 +169,13 @@ class LinearModel(Model):
     def _unfed(self) -> Array | None:
         unfed = super()._unfed
         return unfed if unfed is None or self.groups is None else np.bincount(self.groups, ~unfed)[self.groups] == 0
+
+    def padded(self, extra: Extra) -> Self:
+        """Each new reco bin is a group of its own."""
+        if self.groups is not None:
+            first = sum(self.dataset_sizes)
+            self = replace(self, groups=np.append(self.groups[:first], np.arange(first, len(self.groups))))
+        return Model.padded(self, extra)
 
     def merged(self, rows: Float[Array, "reco ..."]) -> Float[Array, "reco ..."]:
         """With each group's mean in all of its bins. A gain made of such rows sees only the group's sum."""
@@ -388,7 +396,9 @@ def linear_fit(
     squared = fit.covariance @ fit.covariance
     if misfit.is_quadratic:
         residual = moved - fit.excess
-        deviance = misfit.deviance(moved)._replace(value=weigh(fit.weights, residual) @ residual)
+        _, mean, width, bins = misfit.deviance(moved)
+        blank = jnp.sum(model.datasets.stop == 0)
+        deviance = Deviance(weigh(fit.weights, residual) @ residual, mean - blank, width - 2 * blank, bins - blank)
         dof: Array = jnp.maximum(len(fit.x) - jnp.trace(squared), 0.0)
     else:
         deviance, dof = _pearson(model, misfit, design, fit._replace(expected=moved))

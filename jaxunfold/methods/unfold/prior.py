@@ -89,4 +89,4 @@ class Prior(Pytree):
         covariance, waves = self.freedom(cells, pilot, sensitivity)
         single = cells.own_variance * pilot**2 + RIDGE * diagonal(covariance) + (RIDGE * pilot) ** 2 + TINY**2
         relative = relative_modes(cells, waves)
-        return jnp.concatenate([cholesky(add_diagonal(covariance, single)), pilot[:, None] * relative], axis=1)
+        return jnp.concatenate([pilot[:, None] * relative, cholesky(add_diagonal(covariance, single))], axis=1)

@@ -76,12 +76,12 @@ class Resolved(Prior):
         folded = counts.columns @ waves
 
         def amplitude(weights: Array, noise: float) -> Array:
-            squares, information = (each.reshape(2, -1).mean(axis=0) for each in counts.scores(folded, weights))
+            squares, information = (each.reshape(-1, 2).mean(axis=1) for each in counts.scores(folded, weights))
             return _amplitude(squares, information, noise)
 
         variances = jnp.minimum(amplitude(without_cells, self.wave_chi2 / 2), amplitude(with_cells, 1.0))
         # A wave above the pilot's own size would make the spectrum negative.
-        return sandwich(waves, jnp.tile(jnp.minimum(variances, self.caution**-2), 2))
+        return sandwich(waves, jnp.repeat(jnp.minimum(variances, self.caution**-2), 2))
 
 
 def _amplitude(squares: Array, information: Array, noise: float) -> Array:

@@ -6,7 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, InputError, compiled, is_traced, memoized, name_bins, replace, warn
+from jaxunfold._core import (
+    Array,
+    InputError,
+    call_padded,
+    compiled,
+    is_traced,
+    memoized,
+    name_bins,
+    replace,
+    warn,
+)
 from jaxunfold.detector import Binning, BinsLike, CountsLike, Response, as_binning
 from jaxunfold.methods.unfold.cells import Cells, cells_of, resolution_of
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
@@ -89,9 +99,13 @@ class Unfolder:
         """The linear fit, from which strict bounds start too. Nothing warns."""
         experiment = Experiment.single(self.model, counts)
         model = self.model.with_off_counts(off_counts)
-        with blas_threads_for(len(self.plan.cells.reference)):
-            design, found = _unfolded(self.plan, experiment._replace(off_counts=off_counts))
-            return found.constrained().labelled(replace(model, design=design), experiment)
+        cells = self.plan.cells
+        (bins, size), source, waves = cells.report.shape, len(cells.least_slopes), cells.waves.shape[1]
+        # The prior has a mode for each cell, and these come last.
+        extra = model.room(size, cell=size, mode=size, bin=bins, source=source, wave=waves)
+        with blas_threads_for(size):
+            design, found = call_padded(_constrained, extra, self.plan, experiment._replace(off_counts=off_counts))
+            return found.labelled(replace(model, design=design), experiment)
 
     def __call__(self, counts: CountsLike, off_counts: Array | None = None) -> Estimate:
         result = self.linear(counts, off_counts)
@@ -136,6 +150,12 @@ def _designed(plan: Plan, misfit: Misfit) -> Designed:
 
 
 _unfolded = compiled(unfolded)
+
+
+def _constrained(plan: Plan, experiment: Experiment) -> tuple[Design, Unfolding]:
+    """Two programs, since most results have no negative bin, and need not wait for the second."""
+    design, found = _unfolded(plan, experiment)
+    return design, found.constrained()
 
 
 def unfold_experiment(plan: Plan, experiment: Experiment) -> Estimate:

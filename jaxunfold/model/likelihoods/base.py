@@ -12,6 +12,7 @@ import numpy as np
 from jaxunfold._core import TINY, Array, Float, InputError, Pytree, Scalar
 from jaxunfold.detector import Counts
 from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.model.pooling import Windows
 
 
 class PooledBackground(NamedTuple):
@@ -29,14 +30,14 @@ class Observed(NamedTuple):
         expected: a first estimate of the expected counts, without the background that `off` measures.
         prediction_variance: its variance from the simulation's finite size, if that is known.
         pooled: of the simulated backgrounds, if there are any; their variance is part of `prediction_variance`.
-        sizes: the number of reco bins in each data set.
+        datasets: for each reco bin, the range of those in its data set.
     """
 
     counts: Counts
     off: OffRegion | None
     expected: Float[Array, " reco"]
     prediction_variance: Float[Array, " reco"] | None
-    sizes: tuple[int, ...]
+    datasets: Windows
     pooled: PooledBackground | None = None
 
 

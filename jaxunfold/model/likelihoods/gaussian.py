@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxunfold._core import (
+    TINY,
     Array,
     ArrayLike,
+    Extra,
     Float,
     InputError,
     as_floats,
@@ -17,7 +19,9 @@ from jaxunfold._core import (
     is_traced,
     jit_for_users,
     name_bins,
+    replace,
     weigh,
+    xp,
 )
 from jaxunfold.model.likelihoods.base import Likelihood, Misfit, Observed
 
@@ -47,8 +51,8 @@ class Gaussian(Likelihood):
         covariance: V, as a matrix or a vector of variances.
     """
 
-    covariance: Array
-    precision: Array
+    covariance: Float[Array, "reco reco"] | Float[Array, " reco"]
+    precision: Float[Array, "reco reco"] | Float[Array, " reco"]
 
     signed: ClassVar[bool] = True
 
@@ -67,6 +71,12 @@ class Gaussian(Likelihood):
     @property
     def is_correlated(self) -> bool:
         return self.precision.ndim == 2
+
+    def padded(self, extra: Extra) -> Gaussian:
+        """The new bins are known to hold nothing."""
+        new = np.arange(len(self.precision))[::-1] < extra["reco"]
+        covariance, precision = _plus_variance(self.covariance, new * TINY), _plus_variance(self.precision, new / TINY)
+        return replace(self, covariance=covariance, precision=precision)
 
     def check(self, reco: int) -> None:
         if len(self.covariance) != reco:
@@ -157,7 +167,7 @@ def _inverted(covariance: Array) -> Array:
 
 
 def _plus_variance(covariance: Array, variance: Array) -> Array:
-    return covariance + (variance if covariance.ndim == 1 else jnp.diag(variance))
+    return covariance + (variance if covariance.ndim == 1 else xp.diag(variance))
 
 
 def _checked_inverse(covariance: np.ndarray) -> np.ndarray:

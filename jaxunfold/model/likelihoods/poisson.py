@@ -62,13 +62,13 @@ class Poisson(Likelihood):
 
     def given(self, observed: Observed) -> Misfit:
         off = observed.off
-        weight, pooled_weight = mean_weights(observed.counts.counts, observed.counts.variance, observed.sizes)
+        weight, pooled_weight = mean_weights(observed.counts.counts, observed.counts.variance, observed.datasets)
         subtracted = None
         variance = observed.expected
         if off is not None:
             variance = variance + (1 + off.alpha) * off.mean
         if off is not None and off.grouped:
-            sparse, mean = off.pooled(observed.expected, observed.counts.counts, observed.sizes)
+            sparse, mean = off.pooled(observed.expected, observed.counts.counts, observed.datasets)
             alpha = jnp.where(sparse, off.alpha, 0.0)
             subtracted = Subtracted(sparse, alpha * off.counts, alpha * (1 + alpha) * mean, alpha)
             variance = jnp.where(sparse, observed.expected + subtracted.variance, variance)
@@ -88,7 +88,7 @@ class Poisson(Likelihood):
         return PoissonMisfit(observed.counts.counts, weight, pooled_weight, share, off, subtracted, padding, weighted)
 
 
-def mean_weights(sums: Array, squares: Array | None, sizes: tuple[int, ...]) -> tuple[Array, Array]:
+def mean_weights(sums: Array, squares: Array | None, datasets: Windows) -> tuple[Array, Array]:
     """Each bin's sum of squared weights over its sum of weights; and the same from enough neighbours.
 
     A bin's own ratio is high when its sum is, so as the weight in a fit it would pull the total down.
@@ -98,13 +98,12 @@ def mean_weights(sums: Array, squares: Array | None, sizes: tuple[int, ...]) -> 
     own = _ratio(squares, sums, 1.0)
     known = 1.0 * ((sums > 0) & (squares > 0))
     effective = known * sums / own
-    windows = Windows.holding(effective, ENOUGH_EVENTS, sizes)
+    windows = datasets.holding(effective, ENOUGH_EVENTS)
     # A straight line in the logarithm follows weights that fall over decades.
     typical = jnp.exp(windows.line(jnp.log(own), known))
     # A typical bin lacks the rare heavy events that make most of the variance, but the whole data set has them.
-    whole = Windows.whole(sizes)
     events = known * (effective < ENOUGH_EVENTS) * sums / typical
-    pooled = typical * _ratio(whole.sum(events * own / typical), whole.sum(events), 1.0)
+    pooled = typical * _ratio(datasets.sum(events * own / typical), datasets.sum(events), 1.0)
     # Where the weights jump from bin to bin, a bin's own events show that it is lighter than its neighbours.
     pooled = jnp.minimum(pooled, own * HIDDEN_EVENTS / jnp.maximum(effective, 1e-10))
     pooled = jnp.where(effective < ENOUGH_EVENTS, pooled, own)
@@ -119,10 +118,10 @@ def _lifted(observed: Observed, weight: Array, pooled_weight: Array) -> tuple[Ar
     0.15 of its error too high, or less.
     """
     counts, own = observed.counts.counts, observed.counts.variances()
-    chosen = Windows.whole(observed.sizes).sum(1.0 * observed.counts.cancelled()) > 0
+    chosen = observed.datasets.sum(1.0 * observed.counts.cancelled()) > 0
     known = 1.0 * (own > 0)
     logs = jnp.log(jnp.where(own > 0, own, 1.0))
-    windows = Windows(*(ends[2] for ends in Windows.ladder(observed.sizes)))
+    windows = Windows(*(ends[2] for ends in observed.datasets.ladder()))
     others = windows.sum(known) - known
     # Far from any event, an empty bin takes the least variance there is.
     alone = jnp.where(own > 0, logs, jnp.where(own > 0, logs, logs.max()).min())

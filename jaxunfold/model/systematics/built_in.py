@@ -40,14 +40,14 @@ class OpenSlope(Effect):
     That multiplies the slope of an exponential or a power law by p, and keeps the bin's content.
 
     Attributes:
-        counts: what each cell gives for one event in its true bin, which is `parents`.
-        before, after: S at the two ends of the cell; in an open one, of its events in each reco bin.
+        counts: what each part gives for one event in its true bin, which is `parents`.
+        before, after: S at the two ends of the part; in an open one, of its events in each reco bin.
     """
 
-    counts: Float[Array, "reco cell"]
-    parents: Int[Array, " cell"]
-    before: Float[Array, "reco cell"]
-    after: Float[Array, "reco cell"]
+    counts: Float[Array, "reco part"]
+    parents: Int[Array, " part"]
+    before: Float[Array, "reco part"]
+    after: Float[Array, "reco part"]
 
     def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
         power = jnp.exp(OPEN_UNCERTAINTY * xi[0])

@@ -199,6 +199,8 @@ class WeightFunction(Weights):
     scalar: bool = eqx.field(static=True)
     reco: int = eqx.field(static=True, default=1)
 
+    is_rigid = True
+
     def _unclipped(self, xi: Array) -> Array:
         return jnp.asarray(self.function(xi[0] if self.scalar else xi, *self.arguments), float)
 

@@ -10,16 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, Float, InputError, Int, Pytree, is_traced, ratio, replace, xp
+from jaxunfold._core import Array, Extra, Float, InputError, Int, Pytree, is_traced, ratio, replace, xp
 from jaxunfold.detector import Response
 from jaxunfold.model.backgrounds import Backgrounds
 from jaxunfold.model.systematics.denoising import without_noise
-from jaxunfold.model.systematics.effects import Bound, Change, Context, Effect, Sampled
-from jaxunfold.model.systematics.priors import Prior
+from jaxunfold.model.systematics.effects import Bound, Change, Context, Effect, Polynomial, Sampled
+from jaxunfold.model.systematics.priors import Normal, Prior
 from jaxunfold.model.systematics.systematic import Systematic
 
 # A Hessian over so many takes 32 MB, and a tenth of a second to factorise.
 MOST_NUISANCES = 2_000
+# Up to so many, problems with nearly as many nuisances share a program.
+MOST_PADDED = 32
 # The precision of a flat prior: just enough to centre a nuisance that the data say nothing about.
 FLAT_PRECISION = 1e-7
 # That of no prior. It moves even a yield of a million events by only a thousandth of its error.
@@ -31,6 +33,19 @@ class Stack(NamedTuple):
 
     effect: Effect
     places: Int[Array, "effect own"]
+
+    def padded(self, extra: Extra) -> Stack:
+        """With more effects, which change nothing: their numbers are zeros, but for the offsets of weights."""
+        more = (0, _room(len(self.places)))
+        effect, places = jax.tree.map(lambda leaf: np.pad(leaf, [more] + [(0, 0)] * (leaf.ndim - 1)), self)
+        if isinstance(effect, Polynomial):
+            effect.offset[len(self.places) :] = 1  # type: ignore[index]
+        return Stack(effect, places)
+
+
+def _room(count: int) -> int:
+    """What is missing to a power of two, from 4 to `MOST_PADDED`."""
+    return max(1 << (count - 1).bit_length(), 4) - count if 0 < count < MOST_PADDED else 0
 
 
 class Nuisance(NamedTuple):
@@ -121,6 +136,16 @@ class Nuisances(Pytree):
             stacks=stacks,
             noise=noise,
         )
+
+    @property
+    def room(self) -> int:
+        """How many nuisances padding adds."""
+        return _room(self.size)
+
+    def padded(self, extra: Extra) -> Nuisances:
+        """The new ones have normal priors, and no effect."""
+        kinds, profiled = self.kinds + (Normal,) * self.room, self.profiled + self.profiled[-1:] * self.room
+        return replace(self, kinds=kinds, profiled=profiled)
 
     @property
     def as_given(self) -> Nuisances:

@@ -92,6 +92,9 @@ class _Shift(Sampled):
 class ResponseShift(_Shift):
     """Of the response's matrix."""
 
+    odd: Float[Matrix, "reco true"]
+    even: Float[Matrix, "reco true"] | None
+
     def change(self, xi: Float[Array, " own"], values: Float[Array, " true"]) -> Change:
         return Change(signal=self._shift(xi, lambda matrix: matrix @ values))
 
@@ -117,7 +120,10 @@ class ResponseShift(_Shift):
 
 
 class BackgroundShift(_Shift):
-    """Of the backgrounds, as [background, reco]."""
+    """Of the backgrounds."""
+
+    odd: Float[Array, "background reco"]
+    even: Float[Array, "background reco"] | None
 
     moves_signal: ClassVar[bool] = False
 
