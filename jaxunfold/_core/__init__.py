@@ -35,6 +35,7 @@ from jaxunfold._core.linalg import (
     greatest,
     in_any_lane,
     inverse_and_logdet,
+    inverse_forms,
     outer,
     sandwich,
     square_root,

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Float
 
 from jaxunfold._core.arrays import TINY, Array, is_traced, xp
@@ -45,6 +45,22 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[A
     (change,) = tangents
     inverse, logdet = inverse_and_logdet(*primals)
     return (inverse, logdet), (-inverse @ change @ inverse, jnp.sum(inverse * change))
+
+
+@jax.custom_jvp
+def inverse_forms(matrix: Array, columns: Array, vector: Array) -> tuple[Array, Array]:
+    """b' M^-1 v and b' M^-1 b for each of the `columns` b. It takes a third of the work of an inverse and a product."""
+    return jax.tree.map(lambda x: x[0], _forms_stack(matrix[None], columns[None], vector[None]))
+
+
+@inverse_forms.defjvp
+def _forms_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, Array], ...]:
+    (matrix, columns, vector), (by_matrix, by_columns, by_vector) = primals, tangents
+    inverse = inverse_and_logdet(matrix)[0]
+    solved, solution = inverse @ columns, inverse @ vector
+    left = by_columns - by_matrix @ solved
+    changes = by_vector @ solved + solution @ left, (solved * (by_columns + left)).sum(axis=0)
+    return (vector @ solved, (columns * solved).sum(axis=0)), changes
 
 
 def for_flat_priors(hessian: Array, precision: np.ndarray) -> Array:
@@ -106,6 +122,18 @@ def _invert_one(matrix: jax.Array) -> tuple[Array, Array]:
     return cho_solve((factor, True), jnp.eye(len(matrix))), 2 * jnp.log(jnp.diagonal(factor)).sum()
 
 
+def _forms_one(matrix: jax.Array, columns: Array, vector: Array) -> tuple[Array, Array]:
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    columns, vector = (solve_triangular(factor, each, lower=True) for each in (columns, vector))
+    return vector @ columns, (columns**2).sum(axis=0)
+
+
+def _forms_in_lanes(matrices: Array, columns: Array, vectors: Array) -> tuple[Array, Array]:
+    solved = _invert_in_lanes(matrices)[0] @ columns
+    return times(solved.mT, vectors), (columns * solved).sum(axis=1)
+
+
+_forms_stack = _on_stacks(_forms_one, _forms_in_lanes)
 _solve_stack = _on_stacks(_solve_one, _solve_in_lanes)
 _invert_stack = _on_stacks(_invert_one, _invert_in_lanes)
 
@@ -164,7 +192,10 @@ def cholesky(matrix: Array) -> Array:
 
 @cholesky.defjvp
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return jax.jvp(jnp.linalg.cholesky, primals, tangents)
+    """dL = L Phi(L^-1 dA L^-T), where Phi keeps the lower triangle and half the diagonal."""
+    factor = cholesky(*primals)
+    change = solve_triangular(factor, solve_triangular(factor, tangents[0], lower=True).T, lower=True)
+    return factor, factor @ (change * (np.tri(len(factor)) - np.eye(len(factor)) / 2))
 
 
 _factor_stack = _on_stacks(functools.partial(lax.linalg.cholesky, symmetrize_input=False), None)

@@ -63,8 +63,12 @@ class Sensitivity(NamedTuple):
 
 def mode_covariance(information: Float[Array, "mode mode"]) -> tuple[Float[Array, "mode mode"], Float[Array, ""]]:
     """Of standard normal modes on which the counts give this information, and the log determinant of its inverse."""
-    # With many events the prior's 1 would be lost to rounding.
-    return inverse_and_logdet(add_diagonal(information, 1 + ROUNDING * diagonal(information)))
+    return inverse_and_logdet(plus_identity(information))
+
+
+def plus_identity(matrix: Float[Array, "mode mode"]) -> Float[Array, "mode mode"]:
+    """And a little more, since with many events the 1 would be lost to rounding."""
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + (1 + ROUNDING * matrix), matrix)
 
 
 def relative_modes(cells: Cells, waves: Float[Array, "cell wave"]) -> Float[Array, "cell mode"]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxunfold._core import TINY, Array, Float, add_diagonal, cholesky, diagonal, ratio, sandwich
+from jaxunfold._core import TINY, Array, Float, Scalar, add_diagonal, cholesky, diagonal, inverse_forms, ratio, sandwich
 from jaxunfold.methods.unfold.cells import Cells
-from jaxunfold.methods.unfold.prior import RIDGE, Prior, Sensitivity, mode_covariance, relative_modes
+from jaxunfold.methods.unfold.prior import RIDGE, Prior, Sensitivity, mode_covariance, plus_identity, relative_modes
 
 # Each class is free by so many times the resolution's kernel, which is no limit at all: that grows with the excess.
 FREE_CLASSES = 3e3
@@ -46,7 +47,7 @@ class Resolved(Prior):
         roughness = -jnp.expm1(jnp.minimum(local_mean @ cells.structure - cells.structure, 50.0))[:, None]
         counts = _Readings.beyond(sensitivity, content[:, None] * relative_modes(cells, roughness))
 
-        squares, information = counts.scores(counts.columns)
+        squares, information = (counts.residual @ counts.columns) ** 2, (counts.columns**2).sum(axis=0)
         excess = _amplitude(local_mean @ squares, local_mean @ information, 1.0)
         scale = jnp.sqrt(self.floor**2 + excess) / neighbours
         resolution = scale[:, None] * sensitivity.overlap * scale
@@ -56,35 +57,34 @@ class Resolved(Prior):
         signal = sensitivity.overlap @ content + sensitivity.residual @ sensitivity.columns
         most = jnp.maximum(signal**2, excess / neighbours)
 
-        def update(variances: Array) -> tuple[Array, Array]:
-            weights = mode_covariance(smooth_part + sandwich(counts.columns, variances))[0]
-            seen, expected = (local_mean @ (variances * each) for each in counts.scores(counts.columns, weights))
-            return jnp.minimum(variances * seen / (expected + TINY), most), weights
+        def update(step: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            variances = state[0]
+            signals = smooth_part + sandwich(counts.columns, variances)
+            seen, expected = variances * counts.scores(counts.columns, signals) @ local_mean.T
+            return jnp.minimum(variances * seen / (expected + TINY), most), jnp.where(step == 0, signals, state[1])
 
         # At first all of an excess may lie in single cells.
-        single, weights = update(excess / neighbours)
-        single = lax.fori_loop(1, self.updates, lambda _, variances: update(variances)[0], single)
-        waves = self._waves(counts, content[:, None] * cells.waves, mode_covariance(smooth_part)[0], weights)
+        single, with_cells = lax.fori_loop(0, self.updates, update, (excess / neighbours, smooth_part))
+        waves = self._waves(counts, content[:, None] * cells.waves, jnp.stack([smooth_part, with_cells]))
         single = jnp.where(cells.classes, FREE_CLASSES**2 * diagonal(resolution), single)
         errors = self.caution * sensitivity.conditional_errors
         return errors[:, None] * add_diagonal(resolution + waves, single) * errors, roughness
 
     def _waves(
-        self, counts: _Readings, waves: Float[Array, "cell wave"], without_cells: Array, with_cells: Array
+        self, counts: _Readings, waves: Float[Array, "cell wave"], signals: Float[Array, "2 reading reading"]
     ) -> Float[Array, "cell cell"]:
-        """A wave must be significant, and counts only as far as single cells do not explain it."""
-        folded = counts.columns @ waves
+        """A wave must be significant, and counts only as far as single cells do not explain it.
 
-        def amplitude(weights: Array, noise: float) -> Array:
-            squares, information = (each.reshape(-1, 2).mean(axis=1) for each in counts.scores(folded, weights))
-            return _amplitude(squares, information, noise)
-
-        variances = jnp.minimum(amplitude(without_cells, self.wave_chi2 / 2), amplitude(with_cells, 1.0))
+        `signals` holds the covariances of the readings without those cells, and with them.
+        """
+        scores = jax.vmap(counts.scores, (None, 0), 1)(counts.columns @ waves, signals)
+        squares, information = (scores[..., ::2] + scores[..., 1::2]) / 2
+        variances = jnp.minimum(*_amplitude(squares, information, jnp.array([[self.wave_chi2 / 2], [1.0]])))
         # A wave above the pilot's own size would make the spectrum negative.
         return sandwich(waves, jnp.repeat(jnp.minimum(variances, self.caution**-2), 2))
 
 
-def _amplitude(squares: Array, information: Array, noise: float) -> Array:
+def _amplitude(squares: Array, information: Array, noise: Scalar) -> Array:
     """With `noise` = 1, the prior variance of the greatest evidence (Tipping and Faul, AISTATS 2003)."""
     return jnp.maximum(ratio(squares, information) - noise, 0.0) / (information + RIDGE)
 
@@ -108,7 +108,7 @@ class _Readings(NamedTuple):
             left = cholesky(add_diagonal(products, jnp.full(len(products), RIDGE).at[-1].add(products[-1, -1]))).T[:-1]
         return cls(left[:, :-1], left[:, -1])
 
-    def scores(self, shapes: Float[Array, "reading shape"], weights: Array | None = None) -> tuple[Array, Array]:
-        """q^2 and s, where q = shape' C^-1 residual has the variance s = shape' C^-1 shape; `weights` is C^-1."""
-        weighted = shapes if weights is None else weights @ shapes
-        return (self.residual @ weighted) ** 2, (shapes * weighted).sum(axis=0)
+    def scores(self, shapes: Float[Array, "reading shape"], signals: Array) -> Float[Array, "2 shape"]:
+        """q^2 and s, where q = shape' C^-1 residual has the variance s = shape' C^-1 shape, and C = 1 + `signals`."""
+        pulls, information = inverse_forms(plus_identity(signals), shapes, self.residual)
+        return jnp.stack([pulls**2, information])
