@@ -177,7 +177,7 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         own_variance=own_variance + (alike @ xp.abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
         waves=padded(waves(inner.parts.bins).T).T,
         structure=padded(_beyond(inside, xp.log(inner.reference / fine.volumes + TINY))[None])[0],
-        interpolated=padded(inner.matrix - dense(source.matrix)[:, inner.parts.parents]),
+        interpolated=padded(inner.matrix - inner.parts.spread(dense(source.matrix))),
         moments=inner.moments,
         slopes=coarse.derivatives(ratio(inner.parts.summed(inside.T), np.bincount(inner.parts.parents)))[0],
         doubts=inner.doubts,
@@ -260,16 +260,17 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int, cl
     levels = xp.log(efficiency + LEAST_ENTRY * efficiency[efficiency.argmax()])
     slopes = geometry.limited_slopes(levels)
     seen = xp.exp((parts.offsets * slopes[parts.parents]).sum(axis=1))
-    columns = growth * (matrix / parts.summed(growth * shares))[:, parts.parents]
+    columns = growth * parts.spread(matrix / parts.summed(growth * shares))
     for _ in range(BALANCING_STEPS):
         columns = columns * ratio(seen, columns.sum(axis=0))
-        columns = columns * ratio(matrix, parts.summed(columns * shares))[:, parts.parents]
-    columns = xp.where(classes, matrix[:, parts.parents], columns)
+        columns = columns * parts.spread(ratio(matrix, parts.summed(columns * shares)))
+    plain = parts.spread(matrix)
+    columns = xp.where(classes, plain, columns)
     # Equal parts have a little less spread than their bin.
     stretched = parts.offsets / (1 - max(ways, 2) ** -2.0)
-    change = (columns - matrix[:, parts.parents]) * shares
+    change = (columns - plain) * shares
     moments = xp.stack([parts.summed(change * offsets) for offsets in stretched.T], axis=-1)
-    squares = parts.summed(change * (columns - matrix[:, parts.parents])) / 12
+    squares = parts.summed(change * (columns - plain)) / 12
     # Errors in neighbouring reco bins go together, so they must not average out where those are many.
     doubts = COLUMN_DOUBT**2 * squares * ratio(squares.sum(axis=0) ** 2, (squares**2).sum(axis=0))
     displacements = CENTRE_DOUBT * matrix * xp.tanh(geometry.derivatives(levels)[1].sum(axis=1))

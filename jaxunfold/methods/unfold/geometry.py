@@ -14,6 +14,8 @@ from jaxunfold.detector import Binning, Boxes, Grid, Slices, finite_edges, is_lo
 
 # Fewer bins along an axis say too little about what happens inside them.
 FEWEST_BINS = 4
+# Up to so many, a product with a mostly empty matrix takes no time that matters.
+MOST_DENSE_BINS = 256
 # The standard deviations of the level, the tilt and the curvature. They are wide enough for any spectrum, and only
 # keep a fit to no counts finite.
 PILOT_SPREADS = np.array([10.0, 5.0, 1.5])
@@ -79,7 +81,7 @@ class Geometry(NamedTuple):
         known = self.neighbours[..., 0] != self.neighbours[..., 2]
         places = self.middles[self.neighbours, np.arange(known.shape[1])[:, None]]
         places = (places - self.middles[..., None]) / self.widths[..., None] + ~known[..., None] * np.arange(3)
-        left, middle, right = (values[..., self.neighbours[..., k]] for k in range(3))
+        left, middle, right = (_picked(values, self.neighbours[..., k]) for k in range(3))
         lower = (middle - left) / (places[..., 1] - places[..., 0])
         return places, lower, (right - middle) / (places[..., 2] - places[..., 1])
 
@@ -113,15 +115,32 @@ class Parts(NamedTuple):
 
     def summed(self, values: Float[Array, "... part"]) -> Float[Array, "... bin"]:
         size = self.parents.max() + 1
+        if _as_product(values):
+            return values @ np.eye(size)[self.parents]
         if is_traced(values):
             return jnp.zeros((*values.shape[:-1], size)).at[..., self.parents].add(values)
         order = np.argsort(self.parents, kind="stable")
         return np.add.reduceat(values[..., order], np.searchsorted(self.parents[order], np.arange(size)), -1)
 
+    def spread(self, values: Float[Array, "... bin"]) -> Float[Array, "... part"]:
+        """Each part gets its bin's value."""
+        return _picked(values, self.parents)
+
     def growth(self, geometry: Geometry, logarithms: Float[Array, "... bin"]) -> Float[Array, "... part"]:
         """By what factor a smooth function, with these logarithms in the bins, differs in each part from its bin."""
-        first, second = (each[..., self.parents, :] for each in geometry.derivatives(logarithms))
-        return xp.exp(xp.clip((self.offsets * (first + self.offsets * second / 2)).sum(axis=-1), -20, 20))
+        values = np.eye(logarithms.shape[-1]) if _as_product(logarithms) else logarithms
+        first, second = (each[..., self.parents, :] for each in geometry.derivatives(values))
+        change = (self.offsets * (first + self.offsets * second / 2)).sum(axis=-1)
+        return xp.exp(xp.clip(change if values is logarithms else logarithms @ change, -20, 20))
+
+
+def _as_product(values: Array) -> bool:
+    """Whether a linear map is best applied as a matrix: that compiles nothing, unlike a gather and its derivative."""
+    return is_traced(values) and values.shape[-1] <= MOST_DENSE_BINS
+
+
+def _picked(values: Float[Array, "... bin"], index: Int[np.ndarray, ...]) -> Array:
+    return jnp.tensordot(values, np.eye(values.shape[-1])[:, index], 1) if _as_product(values) else values[..., index]
 
 
 def trends(
