@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxunfold._core.arrays import replace
-from jaxunfold._core.pytree import Pytree
+from jaxunfold._core.compiling import is_staging
 
 Tree = TypeVar("Tree")
 # By name, how many entries each axis gains or loses at its end.
@@ -26,11 +26,11 @@ Extra = Mapping[str, int]
 # The steps are so short that a call takes at most half as long again. Past the last, running outweighs compiling.
 SIZES = (48, 72, 96, 120, 160)
 # The other axes get one of these shares of the leading one, so that they change size only when it does.
-SHARES = (1 / 4, 1 / 2, 1, 2, 4)
+SHARES = (1 / 4, 1 / 2, 3 / 4, 1, 2, 4)
 
 
 class _Rigid(Exception):
-    """Padding would be unsafe or of no use: for a user's class, one that `is_rigid`, or arrays under a trace."""
+    """Padding would be unsafe: for a class that is not the package's, a tracer too, or one that `is_rigid`."""
 
 
 def room_for(leading: int, **sizes: int) -> dict[str, int]:
@@ -47,16 +47,18 @@ def room_for(leading: int, **sizes: int) -> dict[str, int]:
 def call_padded(function: Callable[..., Tree], extra: Extra, *arguments: object) -> Tree:
     """`function(*arguments)`, by way of padded arguments where they allow it."""
     try:
-        padded = resized(arguments, extra) if extra else arguments
+        # A caller's own program is compiled for its shapes in any case.
+        padded = resized(arguments, extra) if extra and not is_staging() else None
     except _Rigid:
-        padded, extra = arguments, {}
-    found = function(*padded)
-    return resized(found, {name: -count for name, count in extra.items()}) if extra else found
+        padded = None
+    return function(*arguments) if padded is None else resized(function(*padded), {k: -n for k, n in extra.items()})
 
 
 @functools.cache
-def _axes(kind: type) -> dict[str, list[str]]:
-    """Of each field that has a shape in its annotation."""
+def _axes(kind: type) -> dict[str, list[str]] | None:
+    """Of each field that has a shape in its annotation; None for a plain value."""
+    if issubclass(kind, str | int | float | np.generic | type | None):
+        return None
     if not kind.__module__.startswith("jaxunfold.") or hasattr(kind, "is_rigid"):
         raise _Rigid
     hints = ChainMap(*map(inspect.get_annotations, kind.__mro__))
@@ -66,25 +68,27 @@ def _axes(kind: type) -> dict[str, list[str]]:
 
 def resized(node: Any, extra: Extra, axes: Sequence[str] = ()) -> Any:
     """A tree of any type, with zeros appended to its axes or their ends cut off. `axes` names an array's last ones."""
-    if isinstance(node, Pytree) or hasattr(node, "_fields"):
-        # A class that serves for several axes is told by its owner which one it has.
-        own = {**extra, **dict.fromkeys(("row", "*bin"), extra[axes[0]])} if axes else extra
-        shapes, is_module = _axes(node.__class__), isinstance(node, Pytree)
-        items = (vars(node) if is_module else node._asdict()).items()
-        fields = {name: resized(each, own, shapes.get(name, ())) for name, each in items if each is not None}
-        node = (replace if is_module else type(node)._replace)(node, **fields)
-        return node.padded(extra) if hasattr(node, "padded") else node
+    if type(node) is np.ndarray:
+        if not (axes and node.ndim):
+            return node
+        names = ("", "", *axes)[-node.ndim :]
+        shape = [size + extra.get(name, 0) for size, name in zip(node.shape, names, strict=True)]
+        if all(map(operator.le, shape, node.shape)):
+            return node[tuple(map(slice, shape))]
+        grown = np.zeros(shape, node.dtype)
+        grown[tuple(map(slice, node.shape))] = node
+        return grown
     if type(node) is dict:
         return {key: resized(each, extra, axes) for key, each in node.items()}
     if type(node) is tuple:
         return tuple(resized(each, extra, axes) for each in node)
-    if not axes or not getattr(node, "ndim", 0):
+    shapes = _axes(node.__class__)
+    if shapes is None:
         return node
-    shape = [size + extra.get(name, 0) for size, name in zip(node.shape, ("", "", *axes)[-node.ndim :], strict=True)]
-    if all(map(operator.le, shape, node.shape)):
-        return node[tuple(map(slice, shape))]
-    if type(node) is not np.ndarray:
-        raise _Rigid
-    grown = np.zeros(shape, node.dtype)
-    grown[tuple(map(slice, node.shape))] = node
-    return grown
+    # A class that serves for several axes is told by its owner which one it has.
+    own = {**extra, "row": extra[axes[0]], "*bin": extra[axes[0]]} if axes else extra
+    is_tuple = isinstance(node, tuple)
+    items = (node._asdict() if is_tuple else vars(node)).items()
+    fields = {name: resized(each, own, shapes.get(name, ())) for name, each in items if each is not None}
+    node = node._replace(**fields) if is_tuple else replace(node, **fields)
+    return node.padded(extra) if hasattr(node, "padded") else node

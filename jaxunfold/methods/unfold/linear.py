@@ -337,7 +337,7 @@ class Unconstrained(NamedTuple):
 
     def constrained(self) -> Unfolding:
         """With a fixed prior the values stay linear in the counts."""
-        may_be_negative = is_traced(self) or (self.result.values < 0).any()
+        may_be_negative = is_traced(self.result.values) or (self.result.values < 0).any()
         return nonnegative(*self) if may_be_negative and not self.result.labels.fixed_prior else self.result
 
 
