@@ -7,7 +7,8 @@ from typing import cast
 from jaxunfold._core import ArrayLike, InputError, compiled, replace
 from jaxunfold.detector import CountsLike
 from jaxunfold.methods.minimum import solved
-from jaxunfold.methods.unfold.linear import LinearModel, linear_fit
+from jaxunfold.methods.unfold.linear import linear_fit
+from jaxunfold.methods.unfold.model import LinearModel
 from jaxunfold.model import Experiment, Model
 from jaxunfold.results import PROPAGATED, Fit
 from jaxunfold.solver.batching import lanes_for, map_batched

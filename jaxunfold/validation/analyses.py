@@ -22,7 +22,7 @@ from jaxunfold.methods.classic.wiener import wiener_svd
 from jaxunfold.methods.fit import ROUNDS, fit, fit_experiment
 from jaxunfold.methods.minimum import solved
 from jaxunfold.methods.scan.scan import scan, scan_each
-from jaxunfold.methods.unfold.linear import LinearModel
+from jaxunfold.methods.unfold.model import LinearModel
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfold_experiment
 from jaxunfold.model import Experiment, Gaussian, Model
 from jaxunfold.results import Ends, Estimate, Minima, bounded_interval

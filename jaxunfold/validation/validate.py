@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxunfold._core import Array, ArrayLike, Float, InputError, Scalar, as_floats, is_traced, ratio
 from jaxunfold.detector import CountsLike, Response, Simulation, as_values
-from jaxunfold.methods.unfold.linear import LinearModel
+from jaxunfold.methods.unfold.model import LinearModel
 from jaxunfold.model import BackgroundLike, Experiment, Likelihood, Model, Systematic, weighted
 from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Estimate, Fitted, Joined, lacks_value
 from jaxunfold.validation import checks

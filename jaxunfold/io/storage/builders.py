@@ -10,7 +10,7 @@ import numpy as np
 from jaxunfold._core import Array, Float, InputError, Int, Sparse, assembled, replace
 from jaxunfold.detector import GeneratedPowerLaw, Response
 from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, IncompleteModel, Missing, RecordedFit
-from jaxunfold.methods.unfold.linear import LinearModel
+from jaxunfold.methods.unfold.model import LinearModel
 from jaxunfold.model import Model, Nuisance, ShapedSplines, ShapeLike
 from jaxunfold.model.systematics.built_in import built_in_systematics
 from jaxunfold.model.systematics.nuisances import Nuisances

@@ -25,7 +25,8 @@ from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, Incompl
 from jaxunfold.methods.sample.posterior import Posterior
 from jaxunfold.methods.scan.result import LCurve, Scan, TruthStudy
 from jaxunfold.methods.unfold.bounds import StrictIntervals
-from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, Unfolding
+from jaxunfold.methods.unfold.linear import Unfolding
+from jaxunfold.methods.unfold.model import Affine, Design, LinearModel
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model import shapes
 from jaxunfold.model.backgrounds import OffRegion

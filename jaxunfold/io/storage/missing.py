@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxunfold._core import Array, ArrayLike, Bool, Float, InputError, Pytree
 from jaxunfold.detector import Binning
-from jaxunfold.methods.unfold.linear import Design
+from jaxunfold.methods.unfold.model import Design
 from jaxunfold.model import Model
 from jaxunfold.results import LIMIT_LEVEL, ONE_SIGMA, Ends, Estimate, Fit, sigmas
 

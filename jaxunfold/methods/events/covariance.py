@@ -11,7 +11,8 @@ from jaxunfold._core import Array, Float, compiled, dense, finite_part, ratio, r
 from jaxunfold.detector import Binning
 from jaxunfold.methods.events.inputs import BinnedEvents
 from jaxunfold.methods.unfold.design import Plan, designed
-from jaxunfold.methods.unfold.linear import Design, Unfolding
+from jaxunfold.methods.unfold.linear import Unfolding
+from jaxunfold.methods.unfold.model import Design
 from jaxunfold.methods.unfold.nuisances import Unexplained
 from jaxunfold.model import Experiment
 from jaxunfold.results import NUISANCE_FITS, SIMULATION, STATISTICAL, Joined, stack

@@ -23,7 +23,8 @@ from jaxunfold._core import (
 from jaxunfold.detector import Binning, Boxes, finite_edges
 from jaxunfold.methods.unfold.cells import Cells
 from jaxunfold.methods.unfold.design import cell_matrix
-from jaxunfold.methods.unfold.linear import LinearModel, Unfolding
+from jaxunfold.methods.unfold.linear import Unfolding
+from jaxunfold.methods.unfold.model import LinearModel
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model import Experiment
 from jaxunfold.results import ONE_SIGMA, POOR_FIT, Ends, Estimate, Intervals, Labels, Record, Step, with_unseen_flagged

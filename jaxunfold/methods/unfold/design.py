@@ -26,7 +26,8 @@ from jaxunfold._core import (
     weigh,
 )
 from jaxunfold.methods.unfold.cells import Cells
-from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, normal_counts
+from jaxunfold.methods.unfold.least_squares import normal_counts
+from jaxunfold.methods.unfold.model import Affine, Design, LinearModel
 from jaxunfold.methods.unfold.prior import Prior, Sensitivity
 from jaxunfold.model import Experiment, Misfit, Model
 from jaxunfold.solver.implicit import minimum

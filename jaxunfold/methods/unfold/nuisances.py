@@ -29,7 +29,8 @@ from jaxunfold._core import (
     weigh,
 )
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
-from jaxunfold.methods.unfold.linear import Design, LeastSquares, LinearModel, normal_counts
+from jaxunfold.methods.unfold.least_squares import LeastSquares, normal_counts
+from jaxunfold.methods.unfold.model import Design, LinearModel
 from jaxunfold.methods.unfold.prior import mode_covariance
 from jaxunfold.model import Misfit
 from jaxunfold.solver.implicit import minimum

@@ -20,7 +20,9 @@ from jaxunfold._core import (
 from jaxunfold.detector import Binning, BinsLike, CountsLike, Response, as_binning
 from jaxunfold.methods.unfold.cells import Cells, cells_of, resolution_of
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
-from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit, normal_counts
+from jaxunfold.methods.unfold.least_squares import normal_counts
+from jaxunfold.methods.unfold.linear import Unconstrained, Unfolding, linear_fit
+from jaxunfold.methods.unfold.model import Design, LinearModel
 from jaxunfold.methods.unfold.nuisances import stepped, with_fitted_nuisances
 from jaxunfold.methods.unfold.resolved import Resolved
 from jaxunfold.methods.unfold.smooth import Smooth
