@@ -53,14 +53,13 @@ def inverse_forms(matrix: Array, columns: Array, vector: Array) -> tuple[Array, 
     return jax.tree.map(lambda x: x[0], _forms_stack(matrix[None], columns[None], vector[None]))
 
 
-@inverse_forms.defjvp
-def _forms_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, Array], ...]:
-    (matrix, columns, vector), (by_matrix, by_columns, by_vector) = primals, tangents
-    inverse = inverse_and_logdet(matrix)[0]
-    solved, solution = inverse @ columns, inverse @ vector
-    left = by_columns - by_matrix @ solved
-    changes = by_vector @ solved + solution @ left, (solved * (by_columns + left)).sum(axis=0)
-    return (vector @ solved, (columns * solved).sum(axis=0)), changes
+def _forms_by_inverse(matrix: Array, columns: Array, vector: Array) -> tuple[Array, Array]:
+    """For derivatives and small batches, which need the inverse anyway."""
+    solved = inverse_and_logdet(matrix)[0] @ columns
+    return vector @ solved, (columns * solved).sum(axis=0)
+
+
+inverse_forms.defjvp(functools.partial(jax.jvp, _forms_by_inverse))
 
 
 def for_flat_priors(hessian: Array, precision: np.ndarray) -> Array:
@@ -128,12 +127,7 @@ def _forms_one(matrix: jax.Array, columns: Array, vector: Array) -> tuple[Array,
     return vector @ columns, (columns**2).sum(axis=0)
 
 
-def _forms_in_lanes(matrices: Array, columns: Array, vectors: Array) -> tuple[Array, Array]:
-    solved = _invert_in_lanes(matrices)[0] @ columns
-    return times(solved.mT, vectors), (columns * solved).sum(axis=1)
-
-
-_forms_stack = _on_stacks(_forms_one, _forms_in_lanes)
+_forms_stack = _on_stacks(_forms_one, jax.vmap(_forms_by_inverse))
 _solve_stack = _on_stacks(_solve_one, _solve_in_lanes)
 _invert_stack = _on_stacks(_invert_one, _invert_in_lanes)
 

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jaxunfold._core import linalg
+from tests.problems import slope
 
 
 @pytest.mark.parametrize("size", [5, linalg.LARGEST_IN_LANES + 1])
@@ -28,3 +29,25 @@ def test_the_greatest_entries_take_the_whole_derivative():
     value, slope = jax.value_and_grad(lambda x: linalg.greatest(x).sum())(x)
     assert np.isclose(value, x.max(axis=0).sum())
     np.testing.assert_array_equal(slope, x == x.max(axis=0))
+
+
+@pytest.mark.parametrize("size", [5, linalg.LARGEST_IN_LANES + 1])
+def test_inverse_forms_match_numpy_alone_and_in_batches(size):
+    random = np.random.default_rng(size)
+    roots, columns, vector = (random.normal(size=shape) for shape in [(2, size, 2 * size), (size, 3), size])
+    matrices = roots @ roots.mT
+    solved = np.linalg.solve(matrices, columns)
+    expected = np.array([vector @ solved, (columns * solved).sum(axis=1)])
+
+    def forms(matrix):
+        return linalg.inverse_forms(matrix, columns, vector)
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(forms))(matrices), expected)
+    np.testing.assert_allclose(jax.jit(forms)(matrices[0]), expected[:, 0])
+
+
+def test_the_derivative_of_a_cholesky_factor_is_that_of_numpy_s():
+    root, change = np.random.default_rng(0).normal(size=(2, 4, 8))
+    matrix, change = root @ root.T, change @ change.T
+    found = jax.jit(lambda: jax.jvp(linalg.cholesky, (matrix,), (change,))[1])()
+    np.testing.assert_allclose(found, slope(lambda t: np.linalg.cholesky(matrix + t * change)), atol=1e-9)

@@ -65,13 +65,16 @@ def classic_model(
     return replace(model, systematics=tuple(own), sources=sources)
 
 
-def folding_matrix(model: Model) -> Float[Array, "reco true"]:
-    """The dense matrix, with the events from outside the true range added to the bins that they follow."""
-    shape = model.response.shape
+def check_size(shape: tuple[int, int]) -> None:
     if max(shape) * shape[1] > MOST_ENTRIES:
         raise InputError(
             f"a response of shape {shape} is past this method's limit of {MOST_ENTRIES:,} entries in a matrix: use fit"
         )
+
+
+def folding_matrix(model: Model) -> Float[Array, "reco true"]:
+    """The dense matrix, with the events from outside the true range added to the bins that they follow."""
+    check_size(model.response.shape)
     return _at_centres(model.bare)[0] if model.sources.size else model.matrix_at(None)
 
 

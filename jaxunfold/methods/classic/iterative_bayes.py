@@ -22,18 +22,20 @@ from jaxunfold._core import (
     is_traced,
     name_bins,
     outer,
+    replace,
     sandwich,
 )
 from jaxunfold.detector import CountsLike, Response, as_values
 from jaxunfold.methods.classic.direct import (
     Derivatives,
     background_of,
+    check_size,
     classic_model,
     direct_estimate,
     folding_matrix,
     labelled,
 )
-from jaxunfold.model import BackgroundLike, Experiment, Model, SystematicsLike
+from jaxunfold.model import BINS, BackgroundLike, Experiment, Model, SystematicsLike
 from jaxunfold.results import Estimate
 
 # Long before this the method has become the unregularised fit.
@@ -70,14 +72,16 @@ def iterative_bayes(
     model = classic_model(response, background, systematics)
     start = checked_prior(model, iterations, prior)
     extra = model.room(max(response.shape), bin=len(start))
-    found = call_padded(_compiled(iterations), extra, _Start(model.bare, start), Experiment.single(model, counts))
+    # The model's own spectrum knows the number of bins, and is not used.
+    shared = _Start(replace(model.bare, spectrum=BINS), start)
+    found = call_padded(_compiled(iterations), extra, shared, Experiment.single(model, counts))
     return labelled(found, model, f"iterative Bayes, {iterations} iteration{'s' * (iterations != 1)}")
 
 
 def checked_prior(model: Model, iterations: int, prior: CountsLike | None) -> Float[Array, " true"]:
     """The spectrum to start from, once all the arguments are known to be sound."""
     response = model.response
-    folding_matrix(model)
+    check_size(response.shape)
     if not isinstance(iterations, int | np.integer) or not 1 <= iterations <= MOST_ITERATIONS:
         raise InputError(f"iterations must be a whole number from 1 to {MOST_ITERATIONS:,}, not {iterations}")
     if (stored := floats_per_run(response, iterations)) > MOST_STORED:

@@ -13,12 +13,12 @@ RESPONSE = ju.Response(MATRIX, EDGES)
 BACKGROUND = np.linspace(8, 2, 12)
 
 
-def with_systematics(method=ju.unfold):
+def with_systematics():
     systematics = [
         ju.Systematic.from_responses("resolution", up=smearing(sigma=0.55), down=smearing(sigma=0.47)),
         ju.Systematic.rate("luminosity", 0.03),
     ]
-    return method(RESPONSE, COUNTS + BACKGROUND, background=BACKGROUND, systematics=systematics)
+    return ju.unfold(RESPONSE, COUNTS + BACKGROUND, background=BACKGROUND, systematics=systematics)
 
 
 def sparse_on_and_off():
@@ -63,7 +63,8 @@ class Dispatched(Exception):
     """Carries the structure and the shapes for which a program would be compiled."""
 
 
-def test_twenty_binnings_take_three_programs(monkeypatch):
+@pytest.mark.parametrize("method, wanted", [(ju.unfold, 3), (ju.iterative_bayes, 1)])
+def test_twenty_binnings_share_programs(method, wanted, monkeypatch):
     def stop(self, *arguments):
         leaves, structure = jax.tree.flatten(arguments)
         raise Dispatched(structure, *map(np.shape, leaves))
@@ -75,9 +76,9 @@ def test_twenty_binnings_take_three_programs(monkeypatch):
         response = ju.Response(smearing(edges, 2 * bins), edges)
         systematics = [ju.Systematic.rate(f"rate {k}", 0.01) for k in range(1 + bins % 4)]
         with pytest.raises(Dispatched) as call:
-            ju.unfold(response, np.ones(2 * bins), systematics=systematics)
+            method(response, np.ones(2 * bins), systematics=systematics)
         programs.add(call.value.args)
-    assert len(programs) == 3
+    assert len(programs) == wanted
 
 
 class Own(ju.Poisson):
