@@ -26,7 +26,8 @@ from jaxunfold.methods.sample.posterior import Posterior
 from jaxunfold.methods.scan.result import LCurve, Scan, TruthStudy
 from jaxunfold.methods.unfold.bounds import StrictIntervals
 from jaxunfold.methods.unfold.each import Unfoldings
-from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, Unfolding
+from jaxunfold.methods.unfold.linear import Unfolding
+from jaxunfold.methods.unfold.model import Affine, Design, LinearModel
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model import shapes
 from jaxunfold.model.backgrounds import OffRegion
@@ -181,7 +182,7 @@ _TABLE = [
         Model,
         "response regularizer spectrum likelihood background systematics hessian_free nuisances=sources.labels",
         builders.model,
-        caches="backgrounds dataset_sizes",
+        caches="backgrounds dataset_sizes padded_datasets",
         rank=2,
     ),
     Kind("off region", OffRegion, "counts alpha grouped", rank=1),
@@ -216,7 +217,7 @@ _TABLE = [
         """response likelihood background systematics nuisances=sources.labels assume bins=reported_bins design
         resolution""",
         builders.model,
-        caches="backgrounds dataset_sizes regularizer spectrum hessian_free groups",
+        caches="backgrounds dataset_sizes padded_datasets regularizer spectrum hessian_free groups",
         rank=2,
     ),
     Kind(

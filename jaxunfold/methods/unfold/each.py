@@ -12,7 +12,8 @@ from jaxunfold._core import ArrayLike, InputError, Sparse, as_floats, assembled,
 from jaxunfold.detector import Binning, Response, Stacked, as_rows, is_histogram
 from jaxunfold.methods.scan.scan import MOST_STORED_NUMBERS
 from jaxunfold.methods.unfold.design import Plan
-from jaxunfold.methods.unfold.linear import Design, LinearModel, Unfolding
+from jaxunfold.methods.unfold.linear import Unfolding
+from jaxunfold.methods.unfold.model import Design, LinearModel
 from jaxunfold.methods.unfold.unfold import STRICT, Unfolder, unfold, unfolded
 from jaxunfold.model import BackgroundLike, Experiment, OffRegion
 from jaxunfold.model.backgrounds import UNNAMED, Background, Backgrounds, as_backgrounds
