@@ -25,7 +25,9 @@ from jaxunfold.io.storage.missing import Answers, IncompleteLinearModel, Incompl
 from jaxunfold.methods.sample.posterior import Posterior
 from jaxunfold.methods.scan.result import LCurve, Scan, TruthStudy
 from jaxunfold.methods.unfold.bounds import StrictIntervals
-from jaxunfold.methods.unfold.linear import Affine, Design, LinearModel, Unfolding
+from jaxunfold.methods.unfold.each import Unfoldings
+from jaxunfold.methods.unfold.linear import Unfolding
+from jaxunfold.methods.unfold.model import Affine, Design, LinearModel
 from jaxunfold.methods.unfold.strict import StrictBounds
 from jaxunfold.model import shapes
 from jaxunfold.model.backgrounds import OffRegion
@@ -33,6 +35,7 @@ from jaxunfold.model.experiment import Experiment
 from jaxunfold.model.likelihoods.gaussian import Gaussian
 from jaxunfold.model.likelihoods.poisson import Poisson
 from jaxunfold.model.model import Model
+from jaxunfold.model.regularizers.base import Sum
 from jaxunfold.model.regularizers.maxent import MaxEnt
 from jaxunfold.model.regularizers.normal import LogNormal
 from jaxunfold.model.regularizers.tikhonov import LogTikhonov, Tikhonov
@@ -46,7 +49,7 @@ from jaxunfold.model.systematics.priors import Free, FreeFactor, Normal, Uniform
 from jaxunfold.model.systematics.systematic import Systematic
 from jaxunfold.results import intervals
 from jaxunfold.results.comparison import Comparison
-from jaxunfold.results.estimate import Derived, Estimate
+from jaxunfold.results.estimate import Batch, Derived, Estimate
 from jaxunfold.results.fit import Fit
 from jaxunfold.results.goodness import Goodness
 from jaxunfold.results.joining import Joined
@@ -179,7 +182,7 @@ _TABLE = [
         Model,
         "response regularizer spectrum likelihood background systematics hessian_free nuisances=sources.labels",
         builders.model,
-        caches="backgrounds dataset_sizes",
+        caches="backgrounds dataset_sizes padded_datasets",
         rank=2,
     ),
     Kind("off region", OffRegion, "counts alpha grouped", rank=1),
@@ -189,6 +192,7 @@ _TABLE = [
     Kind("log tikhonov", LogTikhonov, "tau d reference ends order per_bin", caches="differences origin"),
     Kind("maximum entropy", MaxEnt, "alpha reference", caches="shares"),
     Kind("log-normal", LogNormal, "tau log_reference root floor description"),
+    Kind("sum of penalties", Sum, "terms places factor", caches="spans seen"),
     Kind("free bins", Bins, "nonnegative", caches="bounded count"),
     Kind("splines", Splines, f"{_BASIS} log_f", caches="quadrature at_nodes control efficiency span bin_count"),
     Kind(
@@ -213,7 +217,7 @@ _TABLE = [
         """response likelihood background systematics nuisances=sources.labels assume bins=reported_bins design
         resolution""",
         builders.model,
-        caches="backgrounds dataset_sizes regularizer spectrum hessian_free groups",
+        caches="backgrounds dataset_sizes padded_datasets regularizer spectrum hessian_free groups",
         rank=2,
     ),
     Kind(
@@ -262,6 +266,7 @@ _TABLE = [
         },
     ),
     Kind("unfolding", Unfolding, f"{_FITTED} offset_covariance"),
+    Kind("unfoldings", Unfoldings, f"{_FITTED} offset_covariance designs backgrounds"),
     Kind(
         "posterior",
         Posterior,
@@ -271,7 +276,8 @@ _TABLE = [
     Kind("derived", Derived, _ESTIMATE + "parent step area_variance source"),
     Kind("flux points", FluxPoints, _ESTIMATE + "parent step area_variance source"),
     Kind("joined", Joined, _ESTIMATE + "parts shared_bias=between"),
-    Kind("step", Step, "matrix total_weights merges shift"),
+    Kind("batch", Batch, "rows", Batch.of, caches="values covariance bins covariance_kind labels record"),
+    Kind("step", Step, "matrix total_weights merges shift divisor"),
     Kind("refolding", Refolding, "counts expected variance goodness=goodness.numbers"),
     Kind("fitted nuisances", FittedNuisances, "values errors centres sigmas"),
     Kind(

@@ -58,7 +58,7 @@ class Cells(Pytree):
         doubts: the variance that such a slope adds to each entry of the column, whose interpolation may be wrong.
         displacements: what it does to the column if the efficiency, being uneven, lies off the bin's middle.
         least_slopes: the slope that each bin may have though the pilot shows none: one e-fold over the range.
-        parents: that bin of each cell inside the true range.
+        parents: that bin of each cell, or -1 outside the true range.
         inside_share: the mean and the uncertainty of the factor with which `moments` must be added to the signal.
         classes: whether the true bins are classes, which have no shape inside and are each free on their own.
         efficiency: of each reported bin, for the `reference` spectrum and without fakes.
@@ -71,18 +71,18 @@ class Cells(Pytree):
     report: Float[Array, "bin cell"]
     positions: Float[Array, "cell axis"]
     species: Float[Array, "species cell"]
-    trends: Float[Array, "cell mode"]
+    trends: Float[Array, "cell trend"]
     sides: Float[Array, "side cell"]
     own_variance: Float[Array, " cell"]
     waves: Float[Array, "cell wave"]
     structure: Float[Array, " cell"]
     interpolated: Float[Array, "reco cell"]
     moments: Float[Array, "reco source axis"]
-    slopes: Float[Array, "mode source axis"]
+    slopes: Float[Array, "trend source axis"]
     doubts: Float[Array, "reco source"]
     displacements: Float[Array, "reco source"]
     least_slopes: Float[Array, " source"]
-    parents: Int[Array, " inner"]
+    parents: Int[Array, " cell"]
     inside_share: Float[Array, " 2"]
     unmeasured: Bool[Array, " bin"]
     alike: Bool[Array, " bin"]
@@ -177,13 +177,13 @@ def cells_of(response: Response, bins: Binning | None) -> tuple[Cells, Binning]:
         own_variance=own_variance + (alike @ xp.abs(report) > 0.5) + (matrix.sum(axis=0) == 0),
         waves=padded(waves(inner.parts.bins).T).T,
         structure=padded(_beyond(inside, xp.log(inner.reference / fine.volumes + TINY))[None])[0],
-        interpolated=padded(inner.matrix - dense(source.matrix)[:, inner.parts.parents]),
+        interpolated=padded(inner.matrix - inner.parts.spread(dense(source.matrix))),
         moments=inner.moments,
         slopes=coarse.derivatives(ratio(inner.parts.summed(inside.T), np.bincount(inner.parts.parents)))[0],
         doubts=inner.doubts,
         displacements=inner.displacements,
         least_slopes=(coarse.widths / (xp.ptp(coarse.middles, axis=0) + coarse.widths)).min(axis=1),
-        parents=inner.parts.parents,
+        parents=np.append(inner.parts.parents, np.full(len(outer.reference), -1)),
         inside_share=np.array([mean - (ways > 1), spread]),
         unmeasured=columns.sum(axis=0) == 0,
         alike=alike,
@@ -260,16 +260,17 @@ def _inner(source: Response, geometry: Geometry, reference: Array, ways: int, cl
     levels = xp.log(efficiency + LEAST_ENTRY * efficiency[efficiency.argmax()])
     slopes = geometry.limited_slopes(levels)
     seen = xp.exp((parts.offsets * slopes[parts.parents]).sum(axis=1))
-    columns = growth * (matrix / parts.summed(growth * shares))[:, parts.parents]
+    columns = growth * parts.spread(matrix / parts.summed(growth * shares))
     for _ in range(BALANCING_STEPS):
         columns = columns * ratio(seen, columns.sum(axis=0))
-        columns = columns * ratio(matrix, parts.summed(columns * shares))[:, parts.parents]
-    columns = xp.where(classes, matrix[:, parts.parents], columns)
+        columns = columns * parts.spread(ratio(matrix, parts.summed(columns * shares)))
+    plain = parts.spread(matrix)
+    columns = xp.where(classes, plain, columns)
     # Equal parts have a little less spread than their bin.
     stretched = parts.offsets / (1 - max(ways, 2) ** -2.0)
-    change = (columns - matrix[:, parts.parents]) * shares
+    change = (columns - plain) * shares
     moments = xp.stack([parts.summed(change * offsets) for offsets in stretched.T], axis=-1)
-    squares = parts.summed(change * (columns - matrix[:, parts.parents])) / 12
+    squares = parts.summed(change * (columns - plain)) / 12
     # Errors in neighbouring reco bins go together, so they must not average out where those are many.
     doubts = COLUMN_DOUBT**2 * squares * ratio(squares.sum(axis=0) ** 2, (squares**2).sum(axis=0))
     displacements = CENTRE_DOUBT * matrix * xp.tanh(geometry.derivatives(levels)[1].sum(axis=1))

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxunfold._core import Array, InputError, compiled, is_traced, memoized, name_bins, replace, warn
-from jaxunfold.detector import Binning, BinsLike, CountsLike, Response, as_binning
+from jaxunfold._core import (
+    Array,
+    InputError,
+    call_padded,
+    compiled,
+    is_traced,
+    memoized,
+    name_bins,
+    replace,
+    warn,
+)
+from jaxunfold.detector import Binning, BinsLike, CountsLike, Response, as_reported
 from jaxunfold.methods.unfold.cells import Cells, cells_of, resolution_of
 from jaxunfold.methods.unfold.design import Designed, Plan, designed
-from jaxunfold.methods.unfold.linear import Design, LinearModel, Unconstrained, Unfolding, linear_fit, normal_counts
+from jaxunfold.methods.unfold.least_squares import normal_counts
+from jaxunfold.methods.unfold.linear import Unconstrained, Unfolding, linear_fit
+from jaxunfold.methods.unfold.model import Design, LinearModel
 from jaxunfold.methods.unfold.nuisances import stepped, with_fitted_nuisances
 from jaxunfold.methods.unfold.resolved import Resolved
 from jaxunfold.methods.unfold.smooth import Smooth
@@ -28,7 +42,7 @@ def unfold(
     counts: CountsLike,
     background: BackgroundLike | None = None,
     systematics: SystematicsLike = (),
-    bins: BinsLike | None = None,
+    bins: BinsLike | Mapping[str, BinsLike] | None = None,
     assume: str = "resolved",
     *,
     likelihood: Likelihood = POISSON,
@@ -44,7 +58,8 @@ def unfold(
         counts: per reco bin: an array, a histogram, or what `response.count` returns.
         background: expected counts per reco bin, an `OffRegion`, or a dict of these by name.
         systematics: any number of `Systematic` and `Variation`. Only the counts constrain them, never the prior.
-        bins: any edges inside the true range, to report on; by default the response's.
+        bins: any edges inside the true range, to report on; by default the response's. For joined species,
+            the same for all, or a dict with those of some.
         assume: when each bin's interval holds. "resolved": the spectrum has no hidden structure finer than the
             resolution. "smooth": it is smooth over many bins. "falling": its density never rises. "nothing": always.
             The last two give strict bounds.
@@ -64,7 +79,7 @@ class Unfolder:
         response: Response,
         background: BackgroundLike | None = None,
         systematics: SystematicsLike = (),
-        bins: BinsLike | None = None,
+        bins: BinsLike | Mapping[str, BinsLike] | None = None,
         assume: str = "resolved",
         likelihood: Likelihood = POISSON,
         prior_counts: CountsLike | None = None,
@@ -73,7 +88,7 @@ class Unfolder:
             raise InputError(f"assume must be one of {', '.join(map(repr, ASSUMPTIONS))}, not {assume!r}")
         chosen = None
         if bins is not None and isinstance(response, Response):
-            chosen = _named_like(as_binning("bins", bins).in_units_of(response.true_bins), response.true_bins)
+            chosen = as_reported("bins", bins, response.true_bins)
         if prior_counts is not None and assume in STRICT:
             raise InputError(f"strict bounds have no prior, so assume={assume!r} takes no prior_counts")
         model = LinearModel(response, likelihood, background, systematics, assume, chosen)
@@ -89,9 +104,13 @@ class Unfolder:
         """The linear fit, from which strict bounds start too. Nothing warns."""
         experiment = Experiment.single(self.model, counts)
         model = self.model.with_off_counts(off_counts)
-        with blas_threads_for(len(self.plan.cells.reference)):
-            design, found = _unfolded(self.plan, experiment._replace(off_counts=off_counts))
-            return found.constrained().labelled(replace(model, design=design), experiment)
+        cells = self.plan.cells
+        (bins, size), source, waves = cells.report.shape, len(cells.least_slopes), cells.waves.shape[1]
+        # The prior has a mode for each cell, and these come last.
+        extra = model.room(size, cell=size, mode=size, bin=bins, source=source, wave=waves)
+        with blas_threads_for(size):
+            design, found = call_padded(_constrained, extra, self.plan, experiment._replace(off_counts=off_counts))
+            return found.labelled(replace(model, design=design), experiment)
 
     def __call__(self, counts: CountsLike, off_counts: Array | None = None) -> Estimate:
         result = self.linear(counts, off_counts)
@@ -138,15 +157,15 @@ def _designed(plan: Plan, misfit: Misfit) -> Designed:
 _unfolded = compiled(unfolded)
 
 
+def _constrained(plan: Plan, experiment: Experiment) -> tuple[Design, Unfolding]:
+    """Two programs, since most results have no negative bin, and need not wait for the second."""
+    design, found = _unfolded(plan, experiment)
+    return design, found.constrained()
+
+
 def unfold_experiment(plan: Plan, experiment: Experiment) -> Estimate:
     """The numbers of one whole unfolding, for use inside compiled code."""
     return unfolded(plan, experiment)[1].constrained()
-
-
-def _named_like(bins: Binning, own: Binning) -> Binning:
-    """With the labels of the response's axes, unless it has its own."""
-    unnamed = not any(bins.axis_labels) and all(own.axis_labels) and bins.ndim == own.ndim and bins.species == (bins,)
-    return replace(bins, labels=own.axis_labels) if unnamed and bins.ends is not None else bins
 
 
 @memoized
