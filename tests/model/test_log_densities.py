@@ -88,3 +88,10 @@ def test_numpyro_finds_the_closed_form_posterior_of_tau():
     mean = np.average(logs, weights=evidence)
     assert found.mean() == pytest.approx(mean, abs=0.12)
     assert found.std() == pytest.approx(np.average((logs - mean) ** 2, weights=evidence) ** 0.5, rel=0.1)
+
+
+def test_a_sum_of_penalties_with_different_centres_is_one_normal():
+    penalty = ju.Tikhonov(4.0, order=0, bias=X + 1) + ju.Tikhonov(2.0)
+    covariance = np.linalg.inv(np.eye(5) / 4 + CURVATURE.T @ CURVATURE / 2)
+    wanted = stats.multivariate_normal(covariance @ (X + 1) / 4, covariance).logpdf(X)
+    assert ju.Model(RESPONSE, penalty, likelihood=ju.Gaussian(EXPECTED)).log_prior(X) == pytest.approx(wanted)
