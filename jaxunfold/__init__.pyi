@@ -20,12 +20,14 @@ from .methods.classic.wiener import wiener_svd as wiener_svd
 from .methods.events.unfold import unfold_events as unfold_events
 from .methods.fit import fit as fit
 from .methods.fit import fit_each as fit_each
+from .methods.forecast import forecast as forecast
 from .methods.reweight.result import Reweighting as Reweighting
 from .methods.reweight.reweight import reweight as reweight
 from .methods.sample.density import log_density as log_density
 from .methods.sample.sample import sample as sample
 from .methods.scan.scan import scan as scan
 from .methods.scan.scan import scan_each as scan_each
+from .methods.unfold.each import unfold_each as unfold_each
 from .methods.unfold.unfold import unfold as unfold
 from .model import shapes as shapes
 from .model.backgrounds import OffRegion as OffRegion

@@ -35,10 +35,12 @@ from jaxunfold._core.linalg import (
     greatest,
     in_any_lane,
     inverse_and_logdet,
+    inverse_forms,
     outer,
     sandwich,
     square_root,
     symmetric_power,
+    symmetric_root,
     times,
     weigh,
 )
@@ -53,6 +55,7 @@ from jaxunfold._core.objective import (
     formed,
     hessian_diagonal,
 )
+from jaxunfold._core.padding import Extra, call_padded, resized, room_for
 from jaxunfold._core.progress import Progress
 from jaxunfold._core.pytree import Pytree
 from jaxunfold._core.sparse import (

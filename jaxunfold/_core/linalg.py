@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Float
 
-from jaxunfold._core.arrays import TINY, Array, is_traced, xp
+from jaxunfold._core.arrays import TINY, Array, is_traced, ratio, xp
 
 Result = TypeVar("Result")
 
@@ -45,6 +45,21 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[A
     (change,) = tangents
     inverse, logdet = inverse_and_logdet(*primals)
     return (inverse, logdet), (-inverse @ change @ inverse, jnp.sum(inverse * change))
+
+
+@jax.custom_jvp
+def inverse_forms(matrix: Array, columns: Array, vector: Array) -> tuple[Array, Array]:
+    """b' M^-1 v and b' M^-1 b for each of the `columns` b. It takes a third of the work of an inverse and a product."""
+    return jax.tree.map(lambda x: x[0], _forms_stack(matrix[None], columns[None], vector[None]))
+
+
+def _forms_by_inverse(matrix: Array, columns: Array, vector: Array) -> tuple[Array, Array]:
+    """For derivatives and small batches, which need the inverse anyway."""
+    solved = inverse_and_logdet(matrix)[0] @ columns
+    return vector @ solved, (columns * solved).sum(axis=0)
+
+
+inverse_forms.defjvp(functools.partial(jax.jvp, _forms_by_inverse))
 
 
 def for_flat_priors(hessian: Array, precision: np.ndarray) -> Array:
@@ -106,6 +121,13 @@ def _invert_one(matrix: jax.Array) -> tuple[Array, Array]:
     return cho_solve((factor, True), jnp.eye(len(matrix))), 2 * jnp.log(jnp.diagonal(factor)).sum()
 
 
+def _forms_one(matrix: jax.Array, columns: Array, vector: Array) -> tuple[Array, Array]:
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    columns, vector = (solve_triangular(factor, each, lower=True) for each in (columns, vector))
+    return vector @ columns, (columns**2).sum(axis=0)
+
+
+_forms_stack = _on_stacks(_forms_one, jax.vmap(_forms_by_inverse))
 _solve_stack = _on_stacks(_solve_one, _solve_in_lanes)
 _invert_stack = _on_stacks(_invert_one, _invert_in_lanes)
 
@@ -164,7 +186,10 @@ def cholesky(matrix: Array) -> Array:
 
 @cholesky.defjvp
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return jax.jvp(jnp.linalg.cholesky, primals, tangents)
+    """dL = L Phi(L^-1 dA L^-T), where Phi keeps the lower triangle and half the diagonal."""
+    factor = cholesky(*primals)
+    change = solve_triangular(factor, solve_triangular(factor, tangents[0], lower=True).T, lower=True)
+    return factor, factor @ (change * (np.tri(len(factor)) - np.eye(len(factor)) / 2))
 
 
 _factor_stack = _on_stacks(functools.partial(lax.linalg.cholesky, symmetrize_input=False), None)
@@ -203,3 +228,17 @@ def symmetric_power(matrix: Float[Array, "n n"], exponent: float, least: float =
     # Rounding can push the least of them below zero.
     floor = least * abs(strengths).max(axis=-1, keepdims=True) + TINY
     return directions * xp.maximum(strengths, floor)[..., None, :] ** exponent @ directions.mT
+
+
+@jax.custom_jvp
+def symmetric_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The `symmetric_power` of 1/2, with a derivative also where eigenvalues are equal."""
+    return symmetric_power(matrix, 0.5)
+
+
+@symmetric_root.defjvp
+def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Solves root @ change + change @ root = tangent."""
+    root = symmetric_root(*primals)
+    sizes, axes = jnp.linalg.eigh(root)
+    return root, axes @ ratio(axes.mT @ tangents[0] @ axes, sizes[..., None] + sizes[..., None, :]) @ axes.mT

@@ -16,7 +16,7 @@ from jaxunfold._core import (
     inverse_and_logdet,
     sandwich,
     square_root,
-    symmetric_power,
+    symmetric_root,
     weigh,
     xp,
 )
@@ -59,7 +59,7 @@ class Linearisation(NamedTuple):
         shared: what `sources` are made of, where other results have the same errors.
     """
 
-    sources: Covariances
+    sources: dict[str, Float[Array, "... bin bin"]]
     slopes: Float[Array, "... nuisance bin"] | None = None
     nuisance_covariance: Float[Array, "... nuisance nuisance"] | None = None
     same_sign_shifts: Float[Array, "... nuisance bin"] | None = None
@@ -128,7 +128,7 @@ class Linearisation(NamedTuple):
         """
         if self.slopes is None or self.nuisance_covariance is None:
             return self.slopes
-        return symmetric_power(self.nuisance_covariance, 0.5) @ self.slopes
+        return symmetric_root(self.nuisance_covariance) @ self.slopes
 
     def breakdown(self, nuisances: Sequence[Nuisance], by_group: bool) -> Covariances:
         """Covariances that add up to `covariance`."""

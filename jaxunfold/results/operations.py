@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
@@ -46,6 +46,7 @@ from jaxunfold.detector import (
     Slices,
     Stacked,
     as_binning,
+    as_reported,
     as_values,
     is_histogram,
 )
@@ -127,7 +128,8 @@ def mapped_record(parent: Estimate, derivation: Derivation, covariance: Array | 
     efficiency = simulated = None
     if record.efficiency is not None and step.shift is None:
         # An effective area is a mean over the simulated spectrum too.
-        weights = xp.abs(parent.values if record.simulated is None else record.simulated) + TINY
+        shape = parent.values if step.merges else np.ones(parent.values.shape[-1])
+        weights = xp.abs(shape if record.simulated is None else record.simulated) + TINY
         simulated = None if record.simulated is None else step.reach(weights)
         efficiency = ratio(step.reach(record.efficiency * weights), step.reach(weights))
     intervals = derivation.intervals
@@ -178,8 +180,8 @@ def with_source(
 ) -> Derivation:
     size = result.values.shape[-1]
     own = result.labels.nuisances
-    if (shift is None) == (covariance is None) or result.values.ndim > 1:
-        raise InputError("with_source needs a single result, and either a shift or a covariance")
+    if (shift is None) == (covariance is None):
+        raise InputError("with_source needs either a shift or a covariance")
     if not isinstance(name, str) or any(name in each[:2] for each in own):
         raise InputError(f"a source needs a name that the result does not have yet, not {name!r}")
     if covariance is not None:
@@ -230,7 +232,6 @@ def normalise(result: Estimate) -> Derivation:
         weights = weights * sizes
     if result.covariance is not None:
         weights = weights * (diagonal(result.covariance) != np.inf)
-    weights = weights.reshape(-1, size).min(axis=0)
     step = Step(_diagonal(np.ones(size)), weights)
     total = step.total(result.values)
     if not is_traced(total) and np.any(total <= 0):
@@ -239,21 +240,19 @@ def normalise(result: Estimate) -> Derivation:
     return Derivation(step, result.bins, result.labels._replace(quantity=quantity, unit=unit))
 
 
-def rebin(result: Estimate, edges: tuple[BinsLike, ...]) -> Derivation:
-    bins = _boxes(result, "rebin")
-    if len(edges) == 1 and isinstance(edges[0], Binning):
-        coarse = edges[0]
-    elif len(edges) == bins.ndim:
-        coarse = Grid(*edges, labels=bins.labels)  # type: ignore[arg-type]
-    else:
+def rebin(result: Estimate, edges: tuple[BinsLike | Mapping[str, BinsLike], ...]) -> Derivation:
+    bins = result.bins if isinstance(result.bins, Stacked) else _boxes(result, "rebin")
+    if len(edges) != bins.ndim and not (len(edges) == 1 and isinstance(edges[0], Binning | Mapping)):
         raise InputError(f"rebin needs one array of edges for each of the {bins.ndim} axes, not {len(edges)}")
-    if not isinstance(coarse, Boxes):
-        raise InputError(f"rebin needs edges, a Grid or Slices, not a {type(coarse).__name__}")
-    coarse = coarse.in_units_of(bins)
+    coarse = as_reported("edges", edges[0] if len(edges) == 1 else edges, bins)  # type: ignore[arg-type]
+    old = dict(zip(bins.slices, bins.species, strict=True))
     try:
         shares = coarse.overlap(bins)
-        if not is_traced(shares):
-            coarse.groups_of(bins)
+        for name, part in zip(coarse.slices, coarse.species, strict=True):
+            if not (isinstance(part, Boxes) or part.matches(old[name])):
+                raise InputError(f"it needs edges, a Grid or Slices, not a {type(part).__name__}")
+            if isinstance(part, Boxes) and not is_traced(shares):
+                part.groups_of(old[name])  # type: ignore[arg-type]
     except InputError as error:
         raise InputError(f"rebin can only merge whole bins of the result: {error}") from None
     return _merge(result, coarse, shares)
@@ -289,14 +288,11 @@ def select(result: Estimate, species: str) -> Derivation:
         raise InputError(f"there is no species {species!r}: this result has {list(names) or 'only one'}")
     columns = np.arange(bins.size)[bins.slices[species]]
     matrix = Sparse(np.ones(len(columns)), columns - columns[0], columns, (len(columns), bins.size))
-    # Joined results state the worst of their resolutions, and each part its own.
-    parts = getattr(getattr(result, "origin", result), "parts", ())
-    own = parts[names.index(species)] if len(parts) == len(names) else result
-    return Derivation(Step(matrix), bins.parts[species], result.labels._replace(resolution=own.labels.resolution))
+    return Derivation(Step(matrix), bins.parts[species], result._part_labels(species))
 
 
 def combine(result: Estimate) -> Derivation:
-    parts = result.bins.species if isinstance(result.bins, Stacked) and result.values.ndim == 1 else ()
+    parts = result.bins.species if isinstance(result.bins, Stacked) else ()
     if not parts or not all(parts[0].matches(part) for part in parts) or result.labels.quantity == MIXED:
         raise InputError("combine needs joined results with equal bins, of one quantity and unit")
     errors = result.errors
@@ -317,9 +313,6 @@ def combine(result: Estimate) -> Derivation:
 
 
 def transform(result: Estimate, function: Callable[[Array], Array], bins: BinsLike | None, quantity: str) -> Derivation:
-    if result.values.ndim > 1:
-        raise InputError("transform needs a single result, not a stack of them")
-
     def flat(values: Array) -> Array:
         return jnp.ravel(jnp.asarray(function(values), float))
 
@@ -475,7 +468,7 @@ def _boxes(result: Estimate, action: str) -> Boxes:
     return result.bins
 
 
-def _merge(result: Estimate, bins: Boxes, members: Sparse) -> Derivation:
+def _merge(result: Estimate, bins: Binning, members: Sparse) -> Derivation:
     """Sum the `members` of each of `bins`; average a density."""
     weights = members.data
     if result.per_width:

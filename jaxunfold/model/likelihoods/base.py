@@ -12,6 +12,7 @@ import numpy as np
 from jaxunfold._core import TINY, Array, Float, InputError, Pytree, Scalar
 from jaxunfold.detector import Counts
 from jaxunfold.model.backgrounds import OffRegion
+from jaxunfold.model.pooling import Windows
 
 
 class PooledBackground(NamedTuple):
@@ -29,14 +30,14 @@ class Observed(NamedTuple):
         expected: a first estimate of the expected counts, without the background that `off` measures.
         prediction_variance: its variance from the simulation's finite size, if that is known.
         pooled: of the simulated backgrounds, if there are any; their variance is part of `prediction_variance`.
-        sizes: the number of reco bins in each data set.
+        datasets: for each reco bin, the range of those in its data set.
     """
 
     counts: Counts
     off: OffRegion | None
     expected: Float[Array, " reco"]
     prediction_variance: Float[Array, " reco"] | None
-    sizes: tuple[int, ...]
+    datasets: Windows
     pooled: PooledBackground | None = None
 
 
@@ -108,7 +109,7 @@ class Likelihood(Pytree):
     """The distribution of the counts about their expectation. A new one needs only its fields and `terms`.
 
     Its p-value is then that of a chi2 for the deviance, 2 sum [terms(expected, counts) - terms(counts, counts)].
-    Toys need `draw` too.
+    Toys need `draw` too, and `Model.log_likelihood` needs `log_probability`.
     """
 
     # Whether counts, and so a spectrum without a logarithmic penalty, may be negative.
@@ -122,6 +123,10 @@ class Likelihood(Pytree):
     def terms(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, " reco"]:
         """Minus the log likelihood of each bin, up to a constant. It must be least where `expected` is `counts`."""
         raise InputError(f"{type(self).__name__} must define terms(expected, counts)")
+
+    def log_probability(self, expected: Float[Array, " reco"], counts: Float[Array, " reco"]) -> Float[Array, ""]:
+        """The normalised logarithm, for `Model.log_likelihood`."""
+        raise InputError(f"log_likelihood needs {type(self).__name__} to define log_probability(expected, counts)")
 
     def draw(
         self, random: np.random.Generator, expected: Float[Array, "... reco"], n: int
