@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Generic, ParamSpec, TypeVar
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.tree_util import PyTreeDef
 
-from jaxunfold._core.arrays import is_traced, to_host, unlabelled
+from jaxunfold._core.arrays import Array, is_traced, to_host, unlabelled
+from jaxunfold._core.cache import kept
 from jaxunfold.errors import InputError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# One takes up to 20 MB and 600 memory maps, and Linux ends a process that needs over 65,530 of those.
+MOST_PROGRAMS = 64
+
 
 def is_staging(*arguments: object) -> bool:
     """Whether a call is part of a caller's transformation, as under `jit` it is even with concrete arguments."""
     # The cheapest operation there is: it does nothing, yet a trace records it.
-    return is_traced(checkpoint_name(0.0, "probe")) or is_traced(arguments)
+    return is_traced(checkpoint_name(0.0, "probe")) or is_traced(*arguments)
 
 
 @functools.cache
@@ -44,15 +49,15 @@ def jit_for_users(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
     The arguments whose defaults are texts or integers are static.
     """
-    parameters = inspect.signature(function).parameters
-    static = [name for name, parameter in parameters.items() if isinstance(parameter.default, str | int)]
-    jitted = jax.jit(function, static_argnames=static)
+    signature = inspect.signature(function)
+    static = [place for place, each in enumerate(signature.parameters.values()) if isinstance(each.default, str | int)]
+    program: Callable[..., Result] = jitted(function, static)
 
     @functools.wraps(function)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        refuse_fork()
-        names = itertools.chain(parameters, itertools.repeat(""))
-        return jitted(*map(unlabelled, names, arguments), **{k: unlabelled(k, v) for k, v in keywords.items()})
+        bound = signature.bind(*arguments, **keywords)
+        bound.apply_defaults()
+        return program(*map(unlabelled, bound.arguments, bound.args))
 
     return checked
 
@@ -74,23 +79,64 @@ def _options() -> dict[str, int | bool | str]:
     return options
 
 
-class jitted(Generic[Arguments, Result]):
-    """A jitted function. Only the outermost `jit` may have compiler options, so there are two versions."""
+class _Program(Generic[Result]):
+    """A function of the leaves of one kind of arguments. What JAX has traced and compiled for it goes when it does."""
 
-    def __init__(self, function: Callable[Arguments, Result], static_argnums: tuple[int, ...] = ()):
+    def __init__(self, function: Callable[..., Result], static: tuple, structure: PyTreeDef, *setting: object):
+        def flat(*leaves: Array) -> Result:
+            arguments, keywords = jax.tree.unflatten(structure, leaves)
+            for place, value in static:
+                arguments.insert(place, value)
+            return function(*arguments, **keywords)
+
+        flat.__name__ = getattr(function, "__name__", "flat")
+        self.flat = flat
+        self.nested = jax.jit(flat)
+        self.description = (function, static, structure), setting
+        self.lock = threading.Lock()
+        self.executable: jax.stages.Compiled | None = None
+
+    def run(self, leaves: list[Array]) -> Result:
+        with self.lock:
+            if self.executable is None:
+                # Only the outermost `jit` may have options. A program's text would not say which inputs were dropped.
+                outermost = jax.jit(self.flat, keep_unused=True, compiler_options=_options())
+                self.executable = kept(lambda: outermost.lower(*leaves), *self.description)
+        try:
+            return self.executable(*leaves)
+        except TypeError:
+            # A user's function encloses a traced value, which became one more input.
+            return self.nested(*leaves)
+
+
+_outermost = functools.lru_cache(MOST_PROGRAMS)(_Program)
+_nested = functools.lru_cache(MOST_PROGRAMS)(_Program)
+# Threads that miss at once would each compile.
+_lookup = threading.Lock()
+
+
+class jitted(Generic[Arguments, Result]):
+    """`jax.jit`, with programs that are bounded in number and kept between processes."""
+
+    def __init__(self, function: Callable[Arguments, Result], static_argnums: Sequence[int] = ()):
         functools.update_wrapper(self, function)
         self.function = function
         self.static_argnums = static_argnums
-        self.nested = jax.jit(function, static_argnums=static_argnums)
-
-    @functools.cached_property
-    def outermost(self) -> jax.stages.Wrapped:
-        # Asking for the backend starts it, which an import must not do.
-        return jax.jit(self.function, static_argnums=self.static_argnums, compiler_options=_options())
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         refuse_fork()
-        return (self.nested if is_staging(arguments, keywords) else self.outermost)(*arguments, **keywords)
+        static = tuple((place, arguments[place]) for place in self.static_argnums)
+        dynamic = [value for place, value in enumerate(arguments) if place not in self.static_argnums]
+        leaves, structure = jax.tree.flatten((dynamic, keywords))
+        key = self.function, static, structure, *map(jax.typeof, leaves)
+        # Logging compilations must not cause any.
+        settings = jax.config.values | {"jax_log_compiles": None}
+        if is_staging(*leaves) or settings["jax_disable_jit"]:
+            return _nested(*key).nested(*leaves)
+        places = (getattr(leaf, "committed", None) and leaf.sharding for leaf in leaves)
+        with _lookup:
+            program = _outermost(*key, *places, *settings.values())
+        return program.run(leaves)
 
 
 class compiled(jitted[Arguments, Result]):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from jaxunfold._core import InputError
 from jaxunfold.cli.arguments import make_parser
@@ -23,8 +21,6 @@ _SWITCHES = {"background=False": "--no-bkg", "arf=False": "--arf none"}
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or the program's own, and return its exit status."""
     options = make_parser().parse_args(argv)
-    if argv is None:
-        _keep_compiled_code()
     import matplotlib
 
     from jaxunfold.cli import commands, run
@@ -54,20 +50,3 @@ def _as_option(keyword: re.Match[str]) -> str:
         return _SWITCHES[keyword[0]]
     name, value, switch = keyword.groups()
     return f"--{name.replace('_', '-')} {value}" if value else f"--{'no-' * (switch == 'False')}{name}"
-
-
-def _keep_compiled_code() -> None:
-    """Most of a run is compilation, which JAX's cache spares the next run with as many bins."""
-    import jax
-
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxunfold")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

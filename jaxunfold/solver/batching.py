@@ -118,7 +118,7 @@ def map_batched(
 
     compute: Callable[[int], Result] = run_chunk
     if checkpoint is not None:
-        program = _run.outermost.lower(function, lanes, mesh, shared, inputs(0))
+        program = jax.jit(functools.partial(_map_lanes, function, lanes, mesh)).lower(shared, inputs(0))
         kept: Checkpoints[Result] = Checkpoints(checkpoint, program, (shared, rows))
         compute = kept.around(compute)
     starts = range(0, count, size)

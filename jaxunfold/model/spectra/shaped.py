@@ -19,11 +19,10 @@ from jaxunfold._core import (
     Int,
     Pytree,
     as_floats,
+    compiled,
     is_traced,
     name_bins,
-    refuse_fork,
     replace,
-    to_host,
     xp,
 )
 from jaxunfold.detector import Binning
@@ -244,14 +243,13 @@ class PlainShape(Pytree):
         return self.function(x, params)
 
 
-_jitted_call = jax.jit(lambda shape, points, params: shape(points, params))
+_jitted_call = compiled(lambda shape, points, params: shape(points, params))
 
 
 def _evaluate(shape: ShapeLike, points: Float[Array, " point"], params: Float[Array, " shape"]) -> Array:
     """Concrete for concrete input, also inside a caller's `jit`."""
-    refuse_fork()
     with jax.ensure_compile_time_eval():
-        return to_host(_jitted_call(shape, points, params))
+        return _jitted_call(shape, points, params)
 
 
 def _find_norm(
