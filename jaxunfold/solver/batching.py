@@ -51,6 +51,7 @@ def sharded(mesh: Mesh) -> Iterator[None]:
 
 def lanes_for(floats: int) -> int:
     """How many rows to `vmap`, when the working arrays of one hold this many numbers in all."""
+    refuse_fork()
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         fitting = min(CACHE_FLOATS // floats, MOST_CPU_LANES)

@@ -74,7 +74,7 @@ calls = {
 }
 
 def call(name):
-    jax.device_put = None  # on a GPU, the first transfer would abort the process
+    jax.device_put = jax.local_devices = None  # on a GPU, the first contact would abort the process
     calls[name]()
 
 with multiprocessing.get_context("fork").Pool(1) as pool:
