@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import fits, flux_points, nuisances, sampling, scale
+from benchmarks import fits, flux_points, nuisances, sampling, scale, waits
 from jaxunfold.solver.threads import cores
 
 BENCHMARKS = [
@@ -30,7 +30,7 @@ BENCHMARKS = [
     nuisances.many_variations,
     nuisances.pyhf_fits,
     nuisances.thousand_nuisances,
-    scale.start_up,
+    waits.start_up,
     scale.events,
     scale.million_fits,
     scale.two_devices,

@@ -42,7 +42,7 @@ class Inputs:
         files = ["--response", f"{self.folder}/matrix.csv", "--counts", f"{self.folder}/counts.csv"]
         arguments = ["unfold", *files, "--true-axis", "columns", "--output", f"{self.folder}/result.npz"]
         code = f"import sys; from jaxunfold.cli import main; sys.argv[1:] = {arguments}; sys.exit(main())"
-        return lambda: new_process(code, XDG_CACHE_HOME=str(self.folder))
+        return lambda: new_process(code, cache=self.folder)
 
 
 call = functools.partial

@@ -54,9 +54,10 @@ def one_thread(work, repeats=3):
         return seconds(work, repeats)
 
 
-def new_process(code, **environment):
-    """Runs Python code with no compilation cache, and returns what it prints."""
+def new_process(code, cache=None, **environment):
+    """Runs Python code with no compiled code but what is kept under `cache`, and returns what it prints."""
     inherited = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    inherited |= {"XDG_CACHE_HOME": str(cache)} if cache else {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     command = [sys.executable, "-c", code]
     return subprocess.run(command, env=inherited | environment, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
 

@@ -1,4 +1,4 @@
-"""Start-up, many events, many fits, many bins and many devices. Most of these need a new process."""
+"""Many events, many fits, many bins and many devices. Most of these need a new process."""
 
 import json
 import os
@@ -12,20 +12,6 @@ from scipy.special import ndtr
 
 import jaxunfold as ju
 from benchmarks.measure import Row, log_model, new_process, once, seconds, stored
-
-BARE = "import jax; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
-UNFOLD = """
-import numpy as np, jaxunfold as ju
-p = np.load("benchmarks/data/prompt.npz")
-ju.unfold(ju.Response(p["response"], p["true_edges"], p["reco_edges"], p["simulated"]), p["toys"][0])
-"""
-
-
-def start_up():
-    times = np.median(
-        [[once(lambda code=code: new_process(code)) for code in (UNFOLD, BARE)] for _ in range(5)], axis=0
-    )
-    yield Row("new process that unfolds 45x15 | one that runs a trivial jit", *times, 2.5, True)
 
 
 def events():
