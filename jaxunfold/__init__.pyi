@@ -2,6 +2,7 @@ from . import datasets as datasets
 from . import io as io
 from . import model as model
 from . import plot as plot
+from ._core.compiling import compiler_options as compiler_options
 from .detector.area import effective_area as effective_area
 from .detector.binning.grid import Grid as Grid
 from .detector.binning.merged import MergedGrid as MergedGrid

@@ -62,8 +62,16 @@ def jit_for_users(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     return checked
 
 
-def _options() -> dict[str, int | bool | str]:
-    """These compile our programs several times faster, and run them no slower."""
+def compiler_options() -> dict[str, int | bool | str]:
+    """The options with which jaxunfold compiles its own programs, several times faster than with XLA's defaults.
+
+    Only the outermost `jit` may have options, so give them to yours. They hold for that one function.
+
+    Example:
+        ```py
+        gradient = jax.jit(jax.grad(loss), compiler_options=ju.compiler_options())
+        ```
+    """
     if jax.default_backend() == "gpu":
         # Otherwise kernels are generated and timed for each of many small matrix products, which can take a minute.
         return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -92,7 +100,8 @@ class _Program(Generic[Result]):
         flat.__name__ = getattr(function, "__name__", "flat")
         self.flat = flat
         self.nested = jax.jit(flat)
-        self.description = (function, static, structure), setting
+        self.recipe = function, static, structure
+        self.setting = setting
         self.lock = threading.Lock()
         self.executable: jax.stages.Compiled | None = None
 
@@ -100,8 +109,10 @@ class _Program(Generic[Result]):
         with self.lock:
             if self.executable is None:
                 # Only the outermost `jit` may have options. A program's text would not say which inputs were dropped.
-                outermost = jax.jit(self.flat, keep_unused=True, compiler_options=_options())
-                self.executable = kept(lambda: outermost.lower(*leaves), *self.description)
+                outermost = jax.jit(self.flat, keep_unused=True, compiler_options=compiler_options())
+                self.executable = kept(
+                    lambda: outermost.lower(*leaves), self.recipe, (self.setting, compiler_options())
+                )
         try:
             return self.executable(*leaves)
         except TypeError:
