@@ -1,18 +1,25 @@
+import gc
 import lzma
 import os
-import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import matplotlib
 import numpy as np
 import pytest
 
 matplotlib.use("Agg")
 # The tests' own programs run once, so they are compiled quickly; the package's set their own level.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0"
-)
+FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_disable_hlo_passes=tree_reduction_rewriter",
+    "--xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)),
+    "--xla_cpu_parallel_codegen_split_count=1",  # the other cores have their own tests
+    "--xla_gpu_enable_triton_gemm=false",
+    "--xla_gpu_autotune_level=0",
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 # Workers, pages and commands compile many of the same programs, so they share them for the length of one run.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     CACHE = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -21,12 +28,18 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def pytest_collection_finish():
+    """Tracing makes many objects, and so starts many searches for garbage, which need not cover the imports."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def room_for_compiled_code():
     """Each compiled program takes memory maps, and Linux ends a process that needs over 65,530."""
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
-        sys.modules["jax"].clear_caches()
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")
