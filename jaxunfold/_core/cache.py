@@ -23,18 +23,18 @@ import jax
 import jaxlib
 import numpy as np
 from jax.experimental import serialize_executable
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 from jaxlib.xla_client import get_topology_for_devices
 
-MOST_BYTES = 2**29
+MOST_BYTES = 2**28
 
-_LIBRARIES = ["jax", "jaxlib", "numpy", "scipy", "equinox", "jaxtyping", "blackjax"]
-_KNOWN = {"jaxunfold", *_LIBRARIES, *sys.stdlib_module_names}
+_LIBRARIES = ["jax", "jaxlib", "numpy", "scipy", "equinox", "jaxtyping", "blackjax", "optax"]
+_KNOWN = {"jaxunfold", "builtins", "functools", *_LIBRARIES}
 _TRACED = re.compile(r"jaxunfold\.(_core|detector|model|solver|results|methods|validation)\.")
 
 
-def kept(lower: Callable[[], Lowered], recipe: object, setting: object) -> Compiled:
+def kept(lower: Callable[[], jax.stages.Lowered], recipe: object, setting: object) -> Compiled:
     """`lower().compile()`, from the folder if it is there. `setting` prints all else that the code depends on."""
     device = jax.local_devices()[:1]
     try:
@@ -46,7 +46,7 @@ def kept(lower: Callable[[], Lowered], recipe: object, setting: object) -> Compi
 
     def path(*parts: object) -> Path:
         text = repr([parts, setting, machine, os.getenv("XLA_FLAGS"), jax.__version__, jaxlib.__version__])
-        return folder / hashlib.sha256(text.encode()).hexdigest()
+        return folder / f"{hashlib.sha256(text.encode()).hexdigest()}.compiled"
 
     def load(name: str, given: PyTreeDef, returned: PyTreeDef) -> Compiled:
         return serialize_executable.deserialize_and_load(_read(folder / name), given, returned, None, device)
@@ -101,20 +101,21 @@ def _read(path: Path) -> bytes:
 
 def _write(path: Path, content: bytes) -> None:
     """Others see all of it or nothing. Then the entries that were used longest ago go, until the rest fit."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+    with suppress(FileNotFoundError), tempfile.NamedTemporaryFile(dir=path.parent, suffix=path.suffix) as draft:
         draft.write(zlib.compress(content, 1))
-    os.replace(draft.name, path)
+        draft.flush()
+        os.replace(draft.name, path)
     room = MOST_BYTES
-    for entry in sorted(path.parent.iterdir(), key=os.path.getmtime, reverse=True):
+    for entry in sorted(path.parent.glob("*.compiled"), key=os.path.getmtime, reverse=True):
         room -= entry.stat().st_size
         if room < 0:
             entry.unlink()
 
 
-def _origin(thing: object) -> str:
+def _origin(thing: object, known: set[str] = _KNOWN) -> str:
     """Its module, unless that is a user's, whose code may have changed under the same name."""
     module = thing.__globals__["__name__"] if isinstance(thing, FunctionType) else getattr(thing, "__module__", "")
-    if module and module.partition(".")[0] not in _KNOWN:
+    if module and module.partition(".")[0] not in known:
         raise LookupError(module)
     return module
 
@@ -143,7 +144,9 @@ def _definitions() -> object:
     """The package as it is in memory, where a program may have replaced a constant, a function or a method."""
     things = [each for name in sorted(sys.modules) if _TRACED.match(name) for each in vars(sys.modules[name]).values()]
     things += [getattr(each, "fget", each) for kind in things if isinstance(kind, type) for each in vars(kind).values()]
-    return [*map(_origin, filter(callable, things)), *(each for each in things if isinstance(each, int | float))]
+    known = _KNOWN | sys.stdlib_module_names
+    origins = [_origin(each, known) for each in things if callable(each)]
+    return origins, [each for each in things if isinstance(each, int | float)]
 
 
 def _sources() -> object:

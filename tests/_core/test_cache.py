@@ -1,7 +1,9 @@
 """Compiled programs are bounded in a process, and kept between processes."""
 
 import functools
+import importlib
 import os
+import pkgutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +57,10 @@ def anew(monkeypatch):
 
 
 def test_a_program_is_loaded_without_tracing_from_a_private_folder(folder, anew):
+    # A function that one of these took from an unlisted library would have every program traced.
+    for module in pkgutil.walk_packages(ju.__path__, "jaxunfold."):
+        if cache._TRACED.match(module.name):
+            importlib.import_module(module.name)
     first, step = anew()
     assert step == "compiled" and anew() == (first, "loaded")
     assert [each.stat().st_mode & 0o777 for each in (folder, *folder.iterdir())] == [0o700, 0o600, 0o600]
@@ -147,10 +153,12 @@ def test_the_entries_that_were_used_longest_ago_make_room(folder, anew, monkeypa
         for path in folder.iterdir():
             os.utime(path, (age, min(age, path.stat().st_mtime)))
     anew(weights.keep_positive, np.ones(1))
+    (folder / "notes").touch()
+    os.utime(folder / "notes", (0, 0))
     most = 1.2 * sum(path.stat().st_size for path in folder.iterdir())
     monkeypatch.setattr(cache, "MOST_BYTES", most)
     anew(weights.keep_positive, np.ones(3))
-    assert sum(path.stat().st_size for path in folder.iterdir()) <= most
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= most and (folder / "notes").exists()
     assert [anew(weights.keep_positive, np.ones(size))[1] == "compiled" for size in (1, 2)] == [False, True]
 
 
