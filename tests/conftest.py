@@ -28,6 +28,17 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def compile_quickly(lowered, compile=jax.stages.Lowered.compile):
+    """Optimising a single fit takes far longer than it saves here. Batches and child processes compile as for users."""
+    batched = lowered.as_text().startswith("module @jit__map_lanes")
+    return compile(lowered, None if batched else {"xla_backend_optimization_level": 0})
+
+
+jax.stages.Lowered.compile = compile_quickly
+# This shortens lowering. As a changed setting, it also keeps those programs from child processes.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 def pytest_collection_finish():
     """Tracing makes many objects, and so starts many searches for garbage, which need not cover the imports."""
     gc.freeze()
