@@ -45,14 +45,6 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def room_for_compiled_code():
-    """Each compiled program takes memory maps, and Linux ends a process that needs over 65,530."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
-        jax.clear_caches()
-
-
 @pytest.fixture(scope="session")
 def public_data():
     """The folder of public experimental data, which is not part of the project."""
