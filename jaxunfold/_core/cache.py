@@ -59,9 +59,10 @@ def kept(lower: Callable[[], jax.stages.Lowered], recipe: object, setting: objec
         jax.jit(jax.lax.linalg.cholesky).lower(np.eye(1))
         return program
     lowered = lower()
-    code = path(lowered.as_text())
-    entry = code.name, lowered.in_tree, lowered.out_tree
     try:
+        # The text does not say which of the arguments it takes.
+        code = path(lowered.as_text(), sorted(lowered._lowering.compile_args["kept_var_idx"]))
+        entry = code.name, lowered.in_tree, lowered.out_tree
         program = load(*entry)
     except Exception:
         program = lowered.compile()

@@ -108,8 +108,8 @@ class _Program(Generic[Result]):
     def run(self, leaves: list[Array]) -> Result:
         with self.lock:
             if self.executable is None:
-                # Only the outermost `jit` may have options. A program's text would not say which inputs were dropped.
-                outermost = jax.jit(self.flat, keep_unused=True, compiler_options=compiler_options())
+                # Only the outermost `jit` may have options.
+                outermost = jax.jit(self.flat, compiler_options=compiler_options())
                 self.executable = kept(
                     lambda: outermost.lower(*leaves), self.recipe, (self.setting, compiler_options())
                 )
