@@ -51,6 +51,7 @@ def sharded(mesh: Mesh) -> Iterator[None]:
 
 def lanes_for(floats: int) -> int:
     """How many rows to `vmap`, when the working arrays of one hold this many numbers in all."""
+    refuse_fork()
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         fitting = min(CACHE_FLOATS // floats, MOST_CPU_LANES)
@@ -118,7 +119,7 @@ def map_batched(
 
     compute: Callable[[int], Result] = run_chunk
     if checkpoint is not None:
-        program = _run.outermost.lower(function, lanes, mesh, shared, inputs(0))
+        program = jax.jit(functools.partial(_map_lanes, function, lanes, mesh)).lower(shared, inputs(0))
         kept: Checkpoints[Result] = Checkpoints(checkpoint, program, (shared, rows))
         compute = kept.around(compute)
     starts = range(0, count, size)
