@@ -159,6 +159,13 @@ def test_lost_events_negative_weights_and_a_background_leave_the_truth():
     assert found.shifts["top rate"].sum() == pytest.approx(-60 / 0.89, rel=0.1)
 
 
+def test_a_background_alone_gives_limits():
+    background = ju.Simulation(None, TRUE[:4000] + 0.3 * NOISE[:4000], 0.75)
+    found = ju.reweight(SIMULATION, np.random.default_rng(2).normal(0, 1.09**0.5, (DATA, 2)), background)
+    result = found.histogram("x", [-50, 0, 50])
+    assert result.is_limit.all() and (result.upper_limits > 50).all()
+
+
 def test_fakes_follow_the_data_and_generated_events_may_come_apart():
     seen = np.arange(SIZE) % 5 > 0
     reco = TRUE + 0.3 * NOISE
@@ -269,6 +276,8 @@ def test_a_histogram_refuses_a_derivative_by_its_values(weights):
         (lambda _: ju.reweight(SIMULATION.replace(generated=[1, 2]), MEASURED), "generated must be events"),
         (lambda _: ju.reweight(SIMULATION.replace(weights=np.ones((SIZE, 2))), MEASURED), "go into a Variation"),
         (lambda _: ju.reweight(ju.Simulation(TRUE[:50], TRUE[:50]), MEASURED), "100 or more"),
+        (lambda _: ju.reweight(SIMULATION, MEASURED[:5]), "20 or more"),
+        (lambda _: ju.reweight(SIMULATION.soft(0.1), MEASURED), "no edges to soften"),
         (lambda _: ju.reweight(ju.Simulation(np.ones((200, 41)), TRUE[:200]), MEASURED), "up to 40"),
         (lambda _: ju.reweight(SIMULATION, MEASURED, features=lambda t: np.nan * t["x"]), "feature0.* finite"),
         (lambda _: ju.reweight(SIMULATION, MEASURED, systematics=ju.Systematic.rate("a", [0.1, 0.2])), "Variation"),

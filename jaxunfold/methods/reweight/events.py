@@ -93,8 +93,10 @@ class Rows(NamedTuple):
         return jax.tree.map(lambda column: column[index], self)
 
     def thinned(self, most: int) -> Rows:
-        """Evenly spaced events, and no more than `most`."""
-        return self.take(slice(None, None, -(-self.size // most) or 1))
+        """Evenly spaced events, no more than `most`, whose weights stand for all."""
+        stride = -(-self.size // most) or 1
+        some = self.take(slice(None, None, stride))
+        return some._replace(weights=stride * some.weights, reco_weights=stride * some.reco_weights)
 
 
 def joined(parts: list[Rows]) -> Rows:
@@ -127,6 +129,8 @@ class Reader:
         """Where all generated events are given apart, they come first, and only they are `counted`."""
         if is_signal and sample.generated is not None and not sample.truth:
             raise InputError(f"{name}: without bins, generated must be events, as Simulation(true, None, weights)")
+        if sample.softness:
+            raise InputError(f"{name}: reweight has no edges to soften, and its gradients pass without soft")
         random = np.random.default_rng(0)
         for each in filter(None, [sample.truth if is_signal else None, sample]):
             for chunk in each.chunks(rows // each.universes):

@@ -26,7 +26,7 @@ from jaxunfold._core import (
     xp,
 )
 from jaxunfold.detector.sample import is_fake
-from jaxunfold.methods.reweight.basis import Basis
+from jaxunfold.methods.reweight.basis import MANY_EVENTS, Basis
 from jaxunfold.methods.reweight.events import Rows
 from jaxunfold.methods.reweight.prior import CAUTION, Kernels
 from jaxunfold.methods.reweight.sums import Moments, Prediction, Weighting, measured_moments, predicted_moments
@@ -35,6 +35,8 @@ from jaxunfold.results import HIDDEN, REGULARISATION, SIMULATION, STATISTICAL, G
 from jaxunfold.solver.chunks import sum_chunks
 
 MOST_ROUNDS = 40
+# The first steps take one event in so many.
+THINNING = 5
 # After so many whole steps the prior is held, or it and theta could chase each other.
 PRIOR_ROUNDS = 3
 # A fit ends with a step whose second order moves the total by less than this share of its variance.
@@ -134,31 +136,33 @@ class Errors(NamedTuple):
 
 
 def fitted(problem: Problem, rows: Rows, theta: Array | None = None) -> State:
-    """From `theta`, or from the scaled simulation. Each round is one pass over the events."""
+    """From `theta`, or from the scaled simulation. The first rough steps need only some of many events."""
     start = problem.start
-
-    def round(state: State) -> State:
-        prediction = sum_chunks(predicted_moments, start._replace(theta=state.theta), rows, "reweight")
-        return _step(problem, state._replace(prediction=prediction))
-
     moments, parameters = start.reco.size, start.true.size
     nothing = Prediction(problem.measured, np.zeros((moments, parameters)), np.eye(parameters))
-    theta = start.theta if theta is None else theta
-    state = State(theta, problem.kernels.floors, nothing, np.zeros(moments), np.array(0.0), np.array(False))
-    return _repeated(round, state, is_staging(problem, rows))
+    state = State(start.theta, problem.kernels.floors, nothing, np.zeros(moments), np.array(0.0), np.array(False))
+    if theta is None and rows.size >= MANY_EVENTS:
+        theta = _repeated(problem, rows.thinned(rows.size // THINNING), state, lambda own: own.whole_steps > 0).theta
+    return _repeated(problem, rows, state if theta is None else state._replace(theta=theta), lambda own: own.converged)
 
 
-def _repeated(round: Callable[[State], State], state: State, is_traced: bool) -> State:
-    if is_traced:
+def _repeated(problem: Problem, rows: Rows, state: State, is_done: Callable[[State], Array]) -> State:
+    """Each round is one pass over the events."""
+
+    def round(state: State) -> State:
+        prediction = sum_chunks(predicted_moments, problem.start._replace(theta=state.theta), rows, "reweight")
+        return _step(problem, state._replace(prediction=prediction))
+
+    def unless_done(state: State, _: None) -> tuple[State, None]:
+        after = lax.cond(in_any_lane(~is_done(state)), round, lambda same: same, state)
+        return jax.tree.map(lambda old, new: jnp.where(is_done(state), old, new), state, after), None
+
+    if is_staging(problem, rows):
         # Unlike a while loop, this has derivatives.
-        def unless_done(state: State, _: None) -> tuple[State, None]:
-            after = lax.cond(in_any_lane(~state.converged), round, lambda same: same, state)
-            return jax.tree.map(lambda old, new: jnp.where(state.converged, old, new), state, after), None
-
         return lax.scan(jax.checkpoint(unless_done), state, length=MOST_ROUNDS)[0]
     for _ in range(MOST_ROUNDS):
         state = round(state)
-        if state.converged or not np.isfinite(state.theta).all():
+        if is_done(state) or not np.isfinite(state.theta).all():
             break
     return state
 

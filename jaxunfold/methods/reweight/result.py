@@ -215,7 +215,8 @@ class Reweighting(Displayed, Pytree):
             linear = linear._replace(
                 slopes=odd, unresolved_shifts=even, shift_noise=unknown, gain=np.ones((bins.size, 1))
             )
-        per_event = xp.abs(ratio(xp.diagonal(sources[STATISTICAL]), sums.values))
+        # The variance that one more true event adds: not that of a background, so no more than 1 / efficiency.
+        per_event = xp.minimum(xp.abs(ratio(xp.diagonal(sources[STATISTICAL]), sums.values)), ratio(*sums.events))
         intervals = CountIntervals(sums.values, np.ones((bins.size, 1)), per_event[:, None], per_event)
         record = Record(
             self.converged,

@@ -23,6 +23,8 @@ from jaxunfold.results import FittedNuisances
 QUANTILE_EVENTS = 2**17
 # With fewer detected events the simulation has no quantiles.
 LEAST_SIMULATED = 100
+# With fewer, the weights would be the prior's, and `unfold` has the right limits.
+LEAST_MEASURED = 20
 
 
 def reweight(
@@ -68,7 +70,7 @@ def reweight(
     else:
         measured = measured if isinstance(measured, Simulation) else Simulation(None, measured, detected=True)
         data = reader.whole("measured", measured, False)
-    for name, each, least in (("simulation", rows, LEAST_SIMULATED), ("measured", data, 1)):
+    for name, each, least in (("simulation", rows, LEAST_SIMULATED), ("measured", data, LEAST_MEASURED)):
         if not is_traced(each.detected, each.reco_weights) and (each.detected.sum() < least or each.at_reco.sum() <= 0):
             raise InputError(f"{name} needs {least} or more detected events, whose weights have a positive sum")
 

@@ -52,9 +52,8 @@ def _in_gaps(own: Array, weights: Array, other: Array, counts: Array) -> float:
 
 def _coordinates(reco: Basis, rows: Rows, most: int) -> tuple[Float[Array, "axis event"], Float[Array, " event"]]:
     """Of some detected events, with weights that stand for all."""
-    (detected,) = np.nonzero(rows.detected)
-    stride = -(-len(detected) // most) or 1
-    rows = rows.take(detected[::stride])
+    rows = rows.thinned(most)
+    rows = rows.take(np.flatnonzero(rows.detected))
     # Rounded, since whole numbers must still tie.
     decorrelated = reco.decorrelated(reco.normal_scores(rows.reco)).round(9)
-    return np.concatenate([rows.reco, decorrelated]), stride * np.abs(rows.reco_weights[:, 0])
+    return np.concatenate([rows.reco, decorrelated]), np.abs(rows.reco_weights[:, 0])
