@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import batches, fits, flux_points, nuisances, sampling, scale, shapes, waits
+from benchmarks import batches, fits, flux_points, nuisances, sampling, scale, shapes, unbinned, waits
 from jaxunfold.solver.threads import cores
 
 BENCHMARKS = [
@@ -38,6 +38,7 @@ BENCHMARKS = [
     shapes.first_gradient,
     waits.start_up,
     scale.events,
+    unbinned.unbinned,
     scale.million_fits,
     scale.two_devices,
     scale.large_problem,

@@ -5,13 +5,17 @@ Each toy draws the data, and a simulation three times as large, anew. The cases 
 
 import argparse
 import functools
+import json
 import os
+import runpy
 import warnings
 from pathlib import Path
 
 import numpy as np
 
 import jaxunfold as ju
+from benchmarks.measure import Row, new_process, once, seconds
+from benchmarks.scale import peak_gib
 
 QUANTILES = [0.02, 0.07, 0.16, 0.3, 0.5, 0.7, 0.84, 0.93, 0.98]
 
@@ -173,6 +177,43 @@ def score(name, events, toys, seed):
         f"| {narrow.mean():.2f}, {wide.mean():.2f} | {narrow.mean(axis=0).min():.2f}, {wide.mean(axis=0).min():.2f} "
         f"| {bias.max():.1f} (bin {bias.argmax()}) | {poor:.2f} | {stray:.2f} | {failed:.2f} |"
     )
+
+
+def many_events(size):
+    """Seconds, and GiB beyond the input, for so many simulated events of six variables."""
+    random = np.random.default_rng(0)
+    true, reco, measured = (random.standard_normal((count, 6)) for count in (size, size, size // 3))
+    reco *= 0.5
+    reco += true
+    measured *= 1.1
+    before = peak_gib()
+
+    def work():
+        return ju.reweight(ju.Simulation(true, reco), measured).histogram("x0", np.linspace(-3, 3, 21)).errors
+
+    # The first call compiles.
+    return min(once(work), once(work)), peak_gib() - before
+
+
+def unbinned():
+    """`PROTOTYPE` may name a script whose `reweight(true, reco, measured).sums(indicators)` is the NumPy baseline."""
+    if "PROTOTYPE" in os.environ:
+        case, baseline = CASES["jets"], runpy.run_path(os.environ["PROTOTYPE"])["reweight"]
+        true, *others = toy(case, np.random.default_rng(0), 20_000)
+        inside = np.hstack(
+            [np.eye(10)[np.digitize(*pair)] for pair in zip(case.observables(true), case.edges, strict=True)]
+        )
+        with warnings.catch_warnings(action="ignore"):
+            ours = seconds(lambda: measure(case, true, *others)[1].errors)
+        yield Row(
+            "reweight and 60 bins, 60,000 jets | NumPy", ours, seconds(lambda: baseline(true, *others).sums(inside)), 4
+        )
+    (some, _), (many, memory) = (
+        json.loads(new_process(f"from benchmarks.unbinned import *\nprint(json.dumps(many_events({size})))"))
+        for size in (2_500_000, 10_000_000)
+    )
+    yield Row("reweight, 1e7 events of six variables | a quarter of them", many, some, 4.4, at_most=True)
+    yield Row("its peak memory beyond the input, GiB | 2 GiB", memory, 2, 1, at_most=True)
 
 
 if __name__ == "__main__":

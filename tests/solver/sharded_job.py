@@ -17,9 +17,15 @@ def scan():
     return ju.scan(model(), COUNTS, tau=np.geomspace(1e-3, 1, 9), d=np.geomspace(0.1, 10, 11)).values
 
 
+def weights():
+    true, reco = np.random.default_rng(0).normal(size=(2, 9000)).cumsum(axis=0)
+    return ju.reweight(ju.Simulation(true, reco), 0.1 + reco[:900]).weights
+
+
 def job():
     return {
         "scan": scan(),
+        "weights": weights(),
         "toys": ju.toys(model(), TRUTH, 50).bias,
         "default": ju.toys(ju.Response(MATRIX), TRUTH, 8).values,
         "chains": ju.sample(model(), COUNTS, chains=3, draws=300, method="hmc").draws,

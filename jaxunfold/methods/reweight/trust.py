@@ -38,13 +38,15 @@ def stray_share(reco: Basis, scale: Array, simulated: list[Rows], measured: Rows
 
 
 def _in_gaps(own: Array, weights: Array, other: Array, counts: Array) -> float:
+    # Light events that bound a gap do not rule out a heavy one.
+    weights = np.maximum(weights, weights @ weights / weights.sum())
     stray = np.zeros(len(counts), bool)
     for column, values in zip(own, other, strict=True):
         order, ranks = np.argsort(column), np.argsort(values)
         column, values = np.append(column[order], np.inf), values[ranks]
         gaps = np.searchsorted(column, values)
         inside = column[gaps] != values
-        beside = np.pad(weights[order], 1, "edge") * (1 + GAP_FACTOR)
+        beside = np.pad(weights[order], 1, "edge") * GAP_FACTOR
         room = np.maximum(beside[:-1], beside[1:]) + GAP_EVENTS * counts.max()
         stray[ranks] |= inside & (np.bincount(gaps, counts[ranks] * inside, len(room)) > room)[gaps]
     return float(counts @ stray / counts.sum())
