@@ -42,6 +42,8 @@ from jaxunfold.results import Estimate
 MOST_ITERATIONS = 10_000
 # The simulation's errors need the derivatives of every iteration at once; so many numbers take 1.6 GB.
 MOST_STORED = 200_000_000
+# With more, padding would cost much time and memory.
+MOST_PADDED_ITERATIONS = 100
 
 
 class _Start(NamedTuple):
@@ -71,7 +73,7 @@ def iterative_bayes(
     """
     model = classic_model(response, background, systematics)
     start = checked_prior(model, iterations, prior)
-    extra = model.room(max(response.shape), bin=len(start))
+    extra = model.room(max(response.shape), bin=len(start)) if iterations <= MOST_PADDED_ITERATIONS else {}
     # The model's own spectrum knows the number of bins, and is not used.
     shared = _Start(replace(model.bare, spectrum=BINS), start)
     found = call_padded(_compiled(iterations), extra, shared, Experiment.single(model, counts))

@@ -63,7 +63,7 @@ class Dispatched(Exception):
     """Carries the structure and the shapes for which a program would be compiled."""
 
 
-@pytest.mark.parametrize("method, wanted", [(ju.unfold, 3), (ju.iterative_bayes, 1)])
+@pytest.mark.parametrize("method, wanted", [(ju.unfold, 4), (ju.iterative_bayes, 3)])
 def test_twenty_binnings_share_programs(method, wanted, monkeypatch):
     def stop(self, *arguments):
         leaves, structure = jax.tree.flatten(arguments)
@@ -88,7 +88,7 @@ class Own(ju.Poisson):
 @pytest.mark.parametrize(
     "parts, reco",
     [
-        ({}, 24),
+        ({}, 16),
         ({"likelihood": Own()}, 12),
         ({"systematics": [ju.Systematic.from_function("own", lambda xi: 1 + xi * BACKGROUND / 100, ju.Normal())]}, 12),
     ],
