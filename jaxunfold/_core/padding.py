@@ -25,7 +25,7 @@ Extra = Mapping[str, int]
 
 # The steps are short, so that a call takes up to about half as long again.
 # Past the last, a call is so long that this would be felt.
-SIZES = (16, 32, 48, 72, 96, 120, 160)
+SIZES = (16, 32, 48, 72, 96, 112, 136, 160)
 # The other axes get one of these shares of the leading one, so that they change size only when it does.
 SHARES = (1 / 4, 1 / 2, 3 / 4, 1, 2, 4)
 
