@@ -29,7 +29,7 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _OneBlasThread:
+class _OneBlasThread(contextlib.ContextDecorator):
     """A context without BLAS's own threads, which spin between calls on cores that XLA needs.
 
     The setting is the process's, so the first of several threads to enter makes it, and the last to leave undoes it.

@@ -46,6 +46,7 @@ from jaxunfold.results import (
     SharedModes,
 )
 from jaxunfold.solver.chunks import map_chunks, sum_chunks
+from jaxunfold.solver.threads import one_blas_thread
 
 if TYPE_CHECKING:
     from jaxunfold.methods.reweight.reweight import Inputs
@@ -190,6 +191,7 @@ class Reweighting(Displayed, Pytree):
             raise InputError(f"there is no true column {min(unknown)!r}, only {list(self.names)}")
         return {name: self.true[name] for name in names}
 
+    @one_blas_thread
     def _estimate(self, values: Array, bins: Binning, is_mean: bool) -> Estimate:
         if bins.size > MOST_BINS:
             raise InputError(f"an estimate from weights has up to {MOST_BINS:,} bins, not {bins.size:,}")

@@ -18,6 +18,7 @@ from jaxunfold.methods.reweight.sums import factors_of
 from jaxunfold.methods.reweight.trust import effective_events, stray_share
 from jaxunfold.model import UNNAMED, SystematicsLike
 from jaxunfold.results import FittedNuisances
+from jaxunfold.solver.threads import one_blas_thread
 
 # The quantiles of the variables are taken from so many events.
 QUANTILE_EVENTS = 2**17
@@ -27,6 +28,7 @@ LEAST_SIMULATED = 100
 LEAST_MEASURED = 20
 
 
+@one_blas_thread
 def reweight(
     simulation: Simulation,
     measured: Events | Simulation | None,
@@ -127,7 +129,7 @@ class Inputs(NamedTuple):
         found = errors(problem, state)
         own = self.rows.take(slice(self.size))
         before = own.at_true[:, 0]
-        weights = before * factors_of(problem.start._replace(theta=state.theta), own)
+        weights = before * factors_of(problem.start._replace(theta=state.theta), own._replace(reco=()))
         priors = [each.prior for each in self.shifts]
         centres: Float[Array, " nuisance"] = xp.array([each.centre for each in priors], float)
         sigmas = xp.array([each.width * each.spread for each in priors], float)

@@ -32,7 +32,7 @@ class Weighting(NamedTuple):
         """Both kinds of function, and each event's factor."""
         fake = is_fake(rows.true)
         phi = jnp.where(fake, 0.0, self.true(rows.true))
-        psi = self.reco(rows.reco)
+        psi = self.reco(rows.reco) if rows.reco else jnp.zeros((len(self.fakes), 1))
         return phi, psi, self.scale * jnp.where(fake, _combined(self.fakes, psi), jnp.exp(_combined(self.theta, phi)))
 
 
@@ -84,7 +84,7 @@ def first_moments(weighting: Weighting, rows: Rows) -> Float[Array, "function un
 
 
 def factors_of(weighting: Weighting, rows: Rows) -> Float[Array, " event"]:
-    """What the weights of any number of events are multiplied by."""
+    """What the weights of any number of events are multiplied by. Only fakes need their reco columns."""
     return map_chunks(_factors, weighting, rows)
 
 
