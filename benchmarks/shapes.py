@@ -24,30 +24,34 @@ def _edges(bins):
     return np.linspace(0, 10, bins + 1)
 
 
-def binnings(reco_per_true, clock=time.perf_counter):
+def binnings(reco_per_true):
     """Seconds for each binning, from the events to the printed result."""
     true, reco, measured = _events()
     times = []
     for bins, reco_bins in [(12, 12 * reco_per_true + 1), *((n, n * reco_per_true) for n in range(6, 26))]:
-        start = clock()
+        start = time.perf_counter()
         response = ju.Response.from_events(true, reco, _edges(bins), _edges(reco_bins))
         str(ju.unfold(response, response.count(measured)))
-        times.append(clock() - start)
+        times.append(time.perf_counter() - start)
     return times
 
 
-def first_call(gradient, clock=time.perf_counter):
-    """Seconds for a first `unfold` of soft events, or for its gradient by the detector's resolution."""
+def first_call(gradient, options=False, forecast=False):
+    """Seconds for a first `unfold` of soft events, or for a gradient by the detector's resolution."""
     true, reco, measured = (each[:20_000] for each in _events())
 
     def loss(blur):
         response = ju.Response.from_soft_events(true, true + blur * (reco - true), _edges(15), _edges(30), 0.05)
-        errors = ju.unfold(response, soft_histogram(blur * measured, _edges(30), 0.05)).errors
+        if forecast:
+            errors = ju.forecast(response, np.histogram(true, _edges(15))[0]).errors
+        else:
+            errors = ju.unfold(response, soft_histogram(blur * measured, _edges(30), 0.05)).errors
         return jnp.log(errors).mean() if gradient else errors
 
-    start = clock()
-    assert np.isfinite((jax.jit(jax.grad(loss)) if gradient else loss)(1.0)).all()
-    return clock() - start
+    start = time.perf_counter()
+    program = jax.jit(jax.grad(loss), compiler_options=ju.compiler_options() if options else None)
+    assert np.isfinite((program if gradient else loss)(1.0)).all()
+    return time.perf_counter() - start
 
 
 def _in_new_process(call):
@@ -75,5 +79,12 @@ def padding_cost():
 
 
 def first_gradient():
-    times = (_in_new_process(f"first_call({gradient})") for gradient in (True, False))
-    yield Row("first gradient through unfold and soft events | a first unfold", *times, 2.5, True)
+    plain = _in_new_process("first_call(False)")
+    for work, arguments in (
+        ("unfold and soft events", "True"),
+        ("the same, with compiler_options", "True, True"),
+        ("forecast, with compiler_options", "True, True, True"),
+    ):
+        yield Row(
+            f"first gradient, {work} | a first unfold", _in_new_process(f"first_call({arguments})"), plain, 2.5, True
+        )

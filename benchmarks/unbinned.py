@@ -219,7 +219,7 @@ def unbinned():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    for option, default in (("--events", 20_000), ("--toys", 100), ("--seed", 2027)):
+    for option, default in (("--events", 20_000), ("--toys", 60), ("--seed", 2027)):
         parser.add_argument(option, type=int, default=default)
     options = parser.parse_args()
     print("| Case | Rms miss | Rms error | Coverage | Worst bin | Worst bias | p < 0.05 | Strays | Failed |")
