@@ -20,6 +20,7 @@ BENCHMARKS = [
     fits.default_unfolding,
     fits.default_toys,
     fits.nuisance_fit,
+    fits.valley_fit,
     fits.spline_scans,
     fits.gaussian_scan,
     fits.response_gradient,

@@ -9,6 +9,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 import jaxunfold as ju
 from benchmarks import peers, scenarios
+from benchmarks.gauss_newton import gauss_newton_fit
 from benchmarks.measure import ROOT, Row, log_model, once, one_thread, seconds, stored
 from benchmarks.newton import newton_fit
 from benchmarks.spline_newton import shaped_scan
@@ -16,9 +17,8 @@ from benchmarks.spline_newton import shaped_scan
 
 def scan_seconds(problem):
     model = log_model(problem)
-    return (
-        seconds(lambda: ju.scan(model, problem["counts"], tau=problem["tau"], d=problem["d"]))
-        / problem["objective"].size
+    return seconds(lambda: ju.scan(model, problem["counts"], tau=problem["tau"], d=problem["d"])) / (
+        len(problem["tau"]) * len(problem["d"])
     )
 
 
@@ -28,9 +28,22 @@ def newton_seconds(problem):
     return one_thread(lambda: [newton_fit(*inputs, tau, d) for tau, d in points]) / len(points)
 
 
+def peaked(resolution):
+    """1000x200: a peak on a falling spectrum, smeared by a Gaussian of so many true bins that ends at five sigma."""
+    x, y = ((np.arange(size) + 0.5) / size for size in (200, 1000))
+    distance = (y[:, None] - x) * 200 / resolution
+    matrix = np.exp(-(distance**2) / 2) * (abs(distance) < 5)
+    matrix /= matrix.sum(axis=0)
+    truth = 5e3 * (np.exp(-6 * x) + 0.2 * np.exp(-(((x - 0.4) / 0.03) ** 2) / 2))
+    counts = 1.0 * np.random.default_rng(1).poisson(matrix @ truth)
+    grid = {"tau": np.geomspace(1e-6, 1e-2, 16), "d": np.geomspace(0.1, 10, 4)}
+    return {"response": matrix, "counts": counts, "acceptance": np.ones(200), **grid}
+
+
 def scans():
-    for name, target in {"small": 80, "low_counts": None, "medium": 20, "large": 6}.items():
-        problem = stored(name)
+    targets = {"small": 80, "low_counts": None, "medium": 25, "large": 10}
+    problems = [(name, stored(name), target) for name, target in targets.items()]
+    for name, problem, target in [*problems, ("large, broad", peaked(12), 10), ("large, banded", peaked(2), 10)]:
         yield Row(f"scan, {name}, per fit | NumPy Newton", scan_seconds(problem), newton_seconds(problem), target)
 
 
@@ -96,6 +109,23 @@ def nuisance_fit():
         theirs,
         20,
     )
+
+
+def valley_fit():
+    random = np.random.default_rng(0)
+    x, y = ((np.arange(size) + 0.5) / size for size in (250, 500))
+    matrix = np.exp(-(((y[:, None] - x) * 250 / 0.6) ** 2) / 2)
+    matrix *= 0.8 / matrix.sum(axis=0).max()
+    slopes = 0.02 * np.cos(20 * random.random((375, 1)) * y + 2 * np.pi * random.random((375, 1)))
+    expected = np.prod(1 + slopes * random.normal(size=(375, 1)), axis=0) * (matrix @ np.exp(-3 * x))
+    counts = 1.0 * random.poisson(expected * 1e7 / expected.sum())
+    systematics = [ju.Systematic.rate(f"source {k}", slope) for k, slope in enumerate(slopes)]
+    model = ju.Model(ju.Response(matrix), systematics=systematics)
+    fit, (found, _) = ju.fit(model, counts), gauss_newton_fit(matrix, slopes, counts)
+    assert fit.converged and (abs(fit.values - found[:250]) < 1e-4 * fit.errors).all(), "the two minima differ"
+    theirs = one_thread(lambda: gauss_newton_fit(matrix, slopes, counts), 7)
+    ours = seconds(lambda: ju.fit(model, counts))
+    yield Row("fit and covariance, 500x250, 375 weights | NumPy Gauss-Newton", ours, theirs, 2)
 
 
 def spline_scans():

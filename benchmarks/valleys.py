@@ -59,7 +59,7 @@ def main() -> None:
 
     def report(found, *labels):
         status, steps = np.transpose(found)
-        # These have reached a minimum, but the counts leave some bins undetermined, which `fit` reports as a failure.
+        # These have reached a minimum, but a lone count fits two bins equally well, which `fit` reports as a failure.
         singular = (status == Status.SINGULAR).sum()
         row(
             *labels,
