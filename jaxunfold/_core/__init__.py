@@ -62,8 +62,11 @@ from jaxunfold._core.sparse import (
     Sparse,
     add_at,
     along_last_axis,
+    band_of,
+    banded_gram,
     dense,
     entrywise,
+    folded,
     sparse_diagonal,
     transform_covariance,
 )

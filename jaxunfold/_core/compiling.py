@@ -71,6 +71,8 @@ def _options() -> dict[str, int | bool | str]:
     }
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
+        # That library is fast for matrix products, and slow for sums of other terms.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     return options
 
 

@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 
 # Up to this size, eliminating all lanes at once beats a LAPACK call for each.
 LARGEST_IN_LANES = 26
+# The entries from which a matrix's arithmetic outweighs the cost of more kernels.
+LARGE = 2**13
 # This share of its diagonal keeps a matrix positive definite despite the rounding of its entries.
 ROUNDING = 1e-12
 
@@ -113,12 +115,23 @@ def _invert_in_lanes(matrices: Array) -> tuple[Array, Array]:
 
 
 def _solve_one(matrix: jax.Array, vector: Array) -> Array:
-    return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), vector)
+    # LAPACK goes by columns, so the transpose needs no copy.
+    return cho_solve((lax.linalg.cholesky(matrix.T, symmetrize_input=False), True), vector)
 
 
 def _invert_one(matrix: jax.Array) -> tuple[Array, Array]:
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return cho_solve((factor, True), jnp.eye(len(matrix))), 2 * jnp.log(jnp.diagonal(factor)).sum()
+    root = _invert_lower(factor).T
+    return row_products(root, root), 2 * jnp.log(jnp.diagonal(factor)).sum()
+
+
+def _invert_lower(factor: Array) -> Array:
+    """By halves, since a solve would spend most of its time on zeros."""
+    half = len(factor) // 2
+    if half**2 < LARGE:
+        return solve_triangular(factor, jnp.eye(len(factor)), lower=True)
+    first, last = _invert_lower(factor[:half, :half]), _invert_lower(factor[half:, half:])
+    return jnp.block([[first, jnp.zeros((half, len(last)))], [-last @ (factor[half:, :half] @ first), last]])
 
 
 def _forms_one(matrix: jax.Array, columns: Array, vector: Array) -> tuple[Array, Array]:
@@ -197,13 +210,18 @@ _factor_stack = _on_stacks(functools.partial(lax.linalg.cholesky, symmetrize_inp
 
 def sandwich(matrix: Array, weights: Array) -> Array:
     """`matrix @ weights @ matrix.T`, where a vector of weights stands for a diagonal matrix."""
-    # With the weights on the left, XLA's CPU backend uses its faster matrix product.
-    return (matrix @ weights if weights.ndim == 2 else matrix * weights) @ matrix.T
+    return row_products(matrix @ weights if weights.ndim == 2 else matrix * weights, matrix)
+
+
+def row_products(left: Array, right: Array) -> Array:
+    """`left @ right.T`."""
+    # XLA would fold a transpose of `left` into the product, which on a CPU then takes twice as long.
+    return (lax.optimization_barrier(left) if is_traced(left) and left.size > LARGE else left) @ right.T
 
 
 def diagonal(matrix: Float[Array, "... n n"]) -> Float[Array, "... n"]:
-    if not is_traced(matrix):
-        return np.diagonal(matrix, axis1=-2, axis2=-1)
+    if not is_traced(matrix) or matrix.shape[-1] > LARGEST_IN_LANES:
+        return xp.diagonal(matrix, axis1=-2, axis2=-1)
     # Under vmap a masked sum fuses with its neighbours, and a gather does not.
     return jnp.where(np.eye(matrix.shape[-1], dtype=bool), matrix, 0.0).sum(axis=-2)
 

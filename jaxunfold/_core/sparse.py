@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING, TypeAlias
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Float, Int
 
-from jaxunfold._core.arrays import Array, is_traced, xp
-from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part
+from jaxunfold._core.arrays import TINY, Array, is_traced, xp
+from jaxunfold._core.linalg import add_diagonal, diagonal, finite_part, in_any_lane, sandwich
 from jaxunfold._core.pytree import Pytree
 
 if TYPE_CHECKING:
     import scipy.sparse
+
+# A matrix is banded if each of so many blocks of rows fills at most a quarter of the columns.
+BLOCKS = 16
 
 
 class Sparse(Pytree):
@@ -57,6 +61,9 @@ class Sparse(Pytree):
     def __matmul__(self, vector: Float[Array, " column"]) -> Float[Array, " row"]:
         return add_at(self.rows, self.data * xp.take(vector, self.columns, mode="clip"), self.shape[0])
 
+    def __rmatmul__(self, vector: Float[Array, " row"]) -> Float[Array, " column"]:
+        return self.T @ vector
+
     def sum(self, axis: int) -> Array:
         return add_at((self.columns, self.rows)[axis], self.data, self.shape[1 - axis])
 
@@ -94,6 +101,43 @@ def entrywise(function: Callable[[Array], Array], matrix: Array | Sparse) -> Arr
     if isinstance(matrix, Sparse):
         return Sparse(function(matrix.data), matrix.rows, matrix.columns, matrix.shape)
     return function(matrix)
+
+
+def folded(matrix: Matrix, vector: Array) -> Array:
+    """`matrix @ vector`, in the form whose gradient XLA computes fastest, alone and under `vmap`."""
+    return matrix @ vector if isinstance(matrix, Sparse) else xp.inner(vector, matrix)
+
+
+def _blocks(array: Array) -> Array:
+    padded = jnp.pad(array, [(0, -len(array) % BLOCKS)] + [(0, 0)] * (array.ndim - 1))
+    return padded.reshape(BLOCKS, -1, *array.shape[1:])
+
+
+def band_of(matrix: Float[Array, "row column"]) -> Int[Array, " block"]:
+    """The first column that each block of rows fills, or -1 if it fills more than a quarter from there."""
+    filled = _blocks(abs(matrix) > TINY).any(axis=1)
+    firsts = filled.argmax(axis=1)
+    beyond = np.arange(matrix.shape[1]) >= firsts[:, None] + matrix.shape[1] // 4
+    return jnp.where((filled & beyond).any(axis=1), -1, firsts)
+
+
+def banded_gram(matrix: Array, weights: Float[Array, " row"], band: Int[Array, " block"] | None) -> Array:
+    """A'WA, with a sixteenth of the products if A is banded. Its derivatives by the zeros of A are then missing."""
+    size = matrix.shape[1]
+
+    def whole() -> Array:
+        return sandwich(matrix.T, weights)
+
+    def add(total: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
+        rows, own, first = block
+        tile = sandwich(lax.dynamic_slice_in_dim(rows, first, size // 4, 1).T, own)
+        corner = (first, first)
+        return lax.dynamic_update_slice(total, lax.dynamic_slice(total, corner, tile.shape) + tile, corner), None
+
+    def by_blocks() -> Array:
+        return lax.scan(add, jnp.zeros((size, size)), (_blocks(matrix), _blocks(weights), band))[0]
+
+    return whole() if band is None else lax.cond(in_any_lane(band.min() < 0), whole, by_blocks)
 
 
 def along_last_axis(matrix: Array | Sparse, x: Array) -> Array:

@@ -14,6 +14,7 @@ from jaxunfold._core import (
     InputError,
     Sparse,
     as_floats,
+    folded,
     is_traced,
     memoized,
     name_bins,
@@ -287,7 +288,7 @@ class Response(Displayed, ResponseParts):
     def signal(self, values: Float[Array, " true"]) -> Float[Array, " reco"]:
         """The counts that a spectrum gives without background, feed-in and fakes included."""
         folding = self.folding
-        counts = folding.matrix @ values
+        counts = folded(folding.matrix, values)
         return (
             counts if folding.outside is None else counts + folding.outside.anchors @ values @ folding.outside.columns
         )

@@ -131,7 +131,7 @@ def _first_estimate(model: Model, counts: Float[Array, " reco"]) -> Float[Array,
 
     def step(_: int, f: Array) -> Array:
         expected = jnp.maximum(model.smear(f, model.sources.centres) + measured, 0.0)
-        pull = response.matrix.T @ (counts / (expected + TINY))
+        pull = counts / (expected + TINY) @ response.matrix
         return f * ratio(pull, efficiency)
 
     return lax.fori_loop(0, FIRST_STEPS, step, shape * signal / (efficiency @ shape))

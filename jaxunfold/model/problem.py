@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,11 +19,14 @@ from jaxunfold._core import (
     Float,
     Inequalities,
     InputError,
+    Int,
     Memory,
     Objective,
     Operator,
     Scalar,
     Sparse,
+    band_of,
+    banded_gram,
     dense,
     diagonal_of,
     in_any_lane,
@@ -43,6 +45,9 @@ from jaxunfold.model.systematics.effects import Change
 CHEAP_HESSIAN = 2**15
 # A costly one is kept until some bin's weight has changed by this share, which bounds the error of a step.
 MOST_DRIFT = 0.2
+# A huge one is worth a search for its band. Without a band it costs as much as several steps, and is kept longer.
+HUGE_HESSIAN = 2**23
+MOST_HUGE_DRIFT = 0.5
 
 
 class Terms(NamedTuple):
@@ -67,12 +72,14 @@ class Problem(Objective):
     Attributes:
         estimate: a first estimate of the spectrum.
         information: A'WA, where that never changes.
+        band: of a large matrix; see `band_of`.
     """
 
     model: Model
     misfit: Misfit
     estimate: Float[Array, " true"]
     information: Float[Array, "true true"] | None = None
+    band: Int[Array, " block"] | None = None
 
     @classmethod
     def of(cls, model: Model, misfit: Misfit, estimate: Float[Array, " true"]) -> Problem:
@@ -83,7 +90,8 @@ class Problem(Objective):
         if isinstance(response.matrix, Sparse) and forms_matrix:
             model = replace(model, response=replace(response, matrix=dense(response.matrix)))
         if not (forms_matrix and misfit.is_quadratic) or model.sources.size:
-            return cls(model, misfit, estimate)
+            huge = forms_matrix and response.shape[0] * response.shape[1] ** 2 > HUGE_HESSIAN
+            return cls(model, misfit, estimate, band=band_of(model.matrix_at(None)) if huge else None)
         return cls(model, misfit, estimate, sandwich(model.matrix_at(None).T, misfit.curvature(misfit.counts)))
 
     def with_numbers(self, numbers: Mapping[str, Array]) -> Problem:
@@ -182,7 +190,7 @@ class Problem(Objective):
         (pull,) = jax.vjp(lambda values: model.smear(values, xi), model.values(x))[1](slope)
         if memory is not None:
             squares = model.signal_weights(xi) ** 2
-            memory = _refreshed(memory, weights * squares, partial(self._data, x, weights), wanted)
+            memory = self._refreshed(memory, weights * squares, wanted)
             # Along a valley the blocks of the Hessian nearly cancel, so all must be made with the same weights.
             weights = ratio(memory.weights, squares)
         rows = self._nuisance_rows(x, slope, weights, exact[size:].all()) if model.size > size else None
@@ -192,6 +200,15 @@ class Problem(Objective):
         hessian = model.spectrum.hessian(x[:size], model.penalizer, data, pull, exact[:size])
         hessian = hessian if rows is None else jnp.block([[hessian, rows[:, :size].T], [rows]])
         return Expansion(value, gradient, hessian), memory
+
+    def _refreshed(self, memory: Memory, weights: Array, wanted: Array) -> Memory:
+        """`memory`, or a new one if the weights have moved on."""
+        changes = jnp.abs(weights - memory.weights) / (jnp.abs(weights) + jnp.abs(memory.weights) + TINY)
+        drift = 2 * changes.max()
+        most = MOST_DRIFT if self.band is None else jnp.where(self.band.min() < 0, MOST_HUGE_DRIFT, MOST_DRIFT)
+        stale = in_any_lane(wanted & ~(drift < most))
+        part = lax.cond(stale, lambda: banded_gram(self.model.matrix_at(None), weights, self.band), lambda: memory.part)
+        return Memory(part, jnp.where(stale, weights, memory.weights), jnp.where(stale, 0.0, drift))
 
     def _data(self, x: Array, weights: Array) -> Array:
         """The Gauss-Newton matrix of the misfit: in the values of a binned spectrum, or else in its parameters."""
@@ -244,7 +261,8 @@ class Problem(Objective):
         xi = model.nuisances(x)
         values = model.values(x)
         parts = model.parts(values, xi)
-        slopes = jax.tree.map(lambda part: part[free], model.completed(sources.slopes(xi, values)))
+        given = sources.slopes(xi, values)
+        slopes = jax.tree.map(lambda part: part[free], model.completed(given))
         jacobian = jax.vmap(jax.linearize(model.combine, parts)[1])(slopes)
 
         def pull_of(parts: Change, slope: Array) -> Change:
@@ -254,7 +272,7 @@ class Problem(Objective):
         own_slopes = jax.tree.map(lambda part: exact * part, slopes)
         pulls = jax.vmap(pull_along)(own_slopes, weigh(weights, jacobian.T).T)
         twice, mixed = sources.curvature(xi, values, pull)
-        pairs = zip(jax.tree.leaves(pulls), jax.tree.leaves(slopes), strict=True)
+        pairs = ((a, b) for a, b, own in zip(pulls, slopes, given, strict=True) if own is not None)
         block = sum(a.reshape(len(free), -1) @ b.reshape(len(free), -1).T for a, b in pairs)
         block += exact * twice[free][:, free] + np.diag(sources.precision[free])
 
@@ -282,12 +300,3 @@ class Problem(Objective):
         data = (model.response.matrix**2).T @ reco_weights * stretch**2
         diagonal = data + jnp.abs(curvature) + model.penalizer.diagonal_at(own)
         return Operator(product, jnp.append(diagonal, jnp.diagonal(nuisance_rows[:, size:])))
-
-
-def _refreshed(memory: Memory, weights: Array, compute: Callable[[], Array], wanted: Array) -> Memory:
-    """`memory`, or what `compute` gives if the weights have moved on."""
-    changes = jnp.abs(weights - memory.weights) / (jnp.abs(weights) + jnp.abs(memory.weights) + TINY)
-    drift = 2 * changes.max()
-    stale = in_any_lane(wanted & ~(drift < MOST_DRIFT))
-    part = lax.cond(stale, compute, lambda: memory.part)
-    return Memory(part, jnp.where(stale, weights, memory.weights), jnp.where(stale, 0.0, drift))

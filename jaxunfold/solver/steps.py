@@ -82,15 +82,16 @@ def bounded_step(
     if domain._replace(inequalities=None).is_unbounded:
         return -linalg.solve(hessian, gradient)
 
-    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         """Go towards the model's minimum on this face, and hold whichever parameter meets its bound first."""
-        step, free, _ = state
-        move = -solve_free(hessian, gradient + (hessian * step).sum(axis=1), free)
+        step, slope, free, _ = state
+        move = -solve_free(hessian, slope, free)
         limit = jnp.where(move < 0, domain.lower, domain.upper) - x
         room = jnp.where(free & (move != 0), jnp.maximum((limit - step) / move, 0.0), jnp.inf)
         length = jnp.minimum(room.min(), 1.0)
         blocked = room <= length
-        return jnp.where(blocked, limit, step + length * move), free & ~blocked, length < 1
+        # On the face, the model's slope falls in proportion to the way that is left.
+        return jnp.where(blocked, limit, step + length * move), (1 - length) * slope, free & ~blocked, length < 1
 
-    start: tuple[Array, Array, Array] = (jnp.zeros_like(x), free, wanted)
-    return lax.while_loop(lambda state: state[2], advance, start)[0]
+    start: tuple[Array, ...] = (jnp.zeros_like(x), gradient, free, wanted)
+    return lax.while_loop(lambda state: state[3], advance, start)[0]
