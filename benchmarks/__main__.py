@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import batches, fits, flux_points, nuisances, sampling, scale, shapes
+from benchmarks import batches, fits, flux_points, nuisances, sampling, scale, shapes, waits
 from jaxunfold.solver.threads import cores
 
 BENCHMARKS = [
@@ -34,10 +34,10 @@ BENCHMARKS = [
     nuisances.many_variations,
     nuisances.pyhf_fits,
     nuisances.thousand_nuisances,
-    scale.start_up,
     shapes.further_binnings,
     shapes.padding_cost,
     shapes.first_gradient,
+    waits.start_up,
     scale.events,
     scale.million_fits,
     scale.two_devices,

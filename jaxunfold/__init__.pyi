@@ -2,6 +2,7 @@ from . import datasets as datasets
 from . import io as io
 from . import model as model
 from . import plot as plot
+from ._core.compiling import compiler_options as compiler_options
 from .detector.area import effective_area as effective_area
 from .detector.binning.grid import Grid as Grid
 from .detector.binning.merged import MergedGrid as MergedGrid
@@ -20,6 +21,9 @@ from .methods.classic.wiener import wiener_svd as wiener_svd
 from .methods.events.unfold import unfold_events as unfold_events
 from .methods.fit import fit as fit
 from .methods.fit import fit_each as fit_each
+from .methods.forecast import forecast as forecast
+from .methods.reweight.result import Reweighting as Reweighting
+from .methods.reweight.reweight import reweight as reweight
 from .methods.sample.density import log_density as log_density
 from .methods.sample.sample import sample as sample
 from .methods.scan.scan import scan as scan
