@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -115,7 +116,7 @@ def _blocks(array: Array) -> Array:
 
 def band_of(matrix: Float[Array, "row column"]) -> Int[Array, " block"]:
     """The first column that each block of rows fills, or -1 if it fills more than a quarter from there."""
-    filled = _blocks(abs(matrix) > TINY).any(axis=1)
+    filled = _blocks(jnp.abs(matrix) > TINY).any(axis=1)
     firsts = filled.argmax(axis=1)
     beyond = np.arange(matrix.shape[1]) >= firsts[:, None] + matrix.shape[1] // 4
     return jnp.where((filled & beyond).any(axis=1), -1, firsts)
@@ -128,7 +129,7 @@ def banded_gram(matrix: Array, weights: Float[Array, " row"], band: Int[Array, "
     def whole() -> Array:
         return sandwich(matrix.T, weights)
 
-    def add(total: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
+    def add(total: jax.Array, block: tuple) -> tuple[jax.Array, None]:
         rows, own, first = block
         tile = sandwich(lax.dynamic_slice_in_dim(rows, first, size // 4, 1).T, own)
         corner = (first, first)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxunfold._core import linalg
+from jaxunfold._core import band_of, banded_gram, linalg
 from tests.problems import slope
 
 
@@ -51,3 +51,21 @@ def test_the_derivative_of_a_cholesky_factor_is_that_of_numpy_s():
     matrix, change = root @ root.T, change @ change.T
     found = jax.jit(lambda: jax.jvp(linalg.cholesky, (matrix,), (change,))[1])()
     np.testing.assert_allclose(found, slope(lambda t: np.linalg.cholesky(matrix + t * change)), atol=1e-9)
+
+
+def test_a_large_inverse_by_halves_matches_numpy():
+    roots = np.random.default_rng(0).normal(size=(191, 300))
+    inverse, _ = jax.jit(linalg.inverse_and_logdet)(roots @ roots.T)
+    np.testing.assert_allclose(inverse, np.linalg.inv(roots @ roots.T), atol=1e-14)
+
+
+@pytest.mark.parametrize(("reach", "stray", "banded"), [(3, 0.0, True), (3, 1e-9, False), (20, 0.0, False)])
+def test_a_band_is_found_and_gives_the_whole_product(reach, stray, banded):
+    random = np.random.default_rng(0)
+    matrix = random.random((101, 67)) * (abs(np.linspace(0, 66, 101)[:, None] - np.arange(67)) < reach)
+    matrix[40:50] = 0
+    matrix[-1, 0] = stray
+    weights = random.random(101)
+    band = jax.jit(band_of)(matrix)
+    assert (band.min() >= 0) == banded
+    np.testing.assert_allclose(jax.jit(banded_gram)(matrix, weights, band), matrix.T * weights @ matrix, rtol=1e-13)
