@@ -70,6 +70,7 @@ def map_batched(
     rounds: int = 1,
     progress: str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    resident: bool = False,
 ) -> Result:
     """`function(shared, row)` for each row along the first axis of the leaves of `rows`, stacked.
 
@@ -79,6 +80,7 @@ def map_batched(
         rounds: sets of lanes in one compiled call on a CPU, for rows too quick to pay for a call.
         progress: the label of a bar, which appears on long runs.
         checkpoint: a folder that keeps finished rows, so that the same call can resume.
+        resident: the results may stay on a GPU. Otherwise they are NumPy's.
     """
     refuse_fork()
     count = len(jax.tree.leaves(rows)[0])
@@ -99,7 +101,9 @@ def map_batched(
     rounds = min(rounds, 1 << ((each // lanes) or 1).bit_length() - 1) if on_cpu else 1
     size = lanes * rounds * devices
     shared = _placed(shared, mesh, PartitionSpec())
-    rows = jax.tree.map(np.asarray, rows)
+    resident = resident and not on_cpu and mesh is None and checkpoint is None
+    fetch = jax.block_until_ready if resident else np.asarray
+    rows = jax.tree.map(np.asarray, rows) if on_cpu else rows
     x64 = jax.enable_x64.value
 
     def inputs(start: int) -> Rows:
@@ -111,7 +115,7 @@ def map_batched(
             try:
                 # A caller's `with jax.enable_x64(True)` holds for its own thread only.
                 with jax.enable_x64(x64):
-                    return jax.tree.map(np.asarray, _run(function, lanes, mesh, shared, inputs(start)))
+                    return jax.tree.map(fetch, _run(function, lanes, mesh, shared, inputs(start)))
             except jax.errors.JaxRuntimeError as error:
                 if lanes == 1 or "RESOURCE_EXHAUSTED" not in str(error):
                     raise
@@ -123,6 +127,8 @@ def map_batched(
         kept: Checkpoints[Result] = Checkpoints(checkpoint, program, (shared, rows))
         compute = kept.around(compute)
     starts = range(0, count, size)
+    if resident:
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *map(compute, starts))
     with one_blas_thread:
         return gather(zip(starts, in_order(compute, starts, workers), strict=True), count, progress)
 

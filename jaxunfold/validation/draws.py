@@ -1,4 +1,4 @@
-"""Pseudo-data. NumPy draws them, since JAX's Poisson sampler loses the variance at large means."""
+"""Pseudo-data."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import numpy as np
 from jaxunfold._core import Array, Float, InputError, Scalar, Sparse, along_last_axis, compiled, ratio, replace
 from jaxunfold.detector import Counts, Response, entries
 from jaxunfold.model import POISSON, Effect, Model, OffRegion, fold_at
+from jaxunfold.model.likelihoods.poisson import LARGEST_MEAN
 from jaxunfold.model.systematics.denoising import without_noise
 from jaxunfold.model.systematics.effects import Bound, Sampled
 from jaxunfold.model.systematics.nuisances import bound_effects
+from jaxunfold.solver.random import generator
 
-# NumPy's Poisson sampler stops here.
-LARGEST_MEAN = 1e18
 # Points of the nuisances that are folded at once.
 FOLDS_AT_ONCE = 64
 
@@ -40,7 +40,7 @@ class PseudoData:
         self.truth = truth
         self.expected = expected
         self.simulation = simulation
-        self.counts, self.off, self.events, self.others, priors = np.random.default_rng(seed).spawn(5)
+        self.counts, self.off, self.events, self.others, priors = generator(seed).spawn(5)
         self.priors = priors.spawn(len(model.nuisance_names)) if model is not None and nuisances else []
         self.nominal = model.fold(truth) if model is not None and nuisances else expected
         self.likelihood = POISSON if model is None else model.likelihood

@@ -308,7 +308,7 @@ _TABLE = [
         "matrix counts report background dispersion extra_variance covariance shifts proportional runs widths",
     ),
     Kind("comparison", Comparison, "chi2 ndof p_value expected smeared"),
-    Kind("scan", Scan, f"values model {_EXPERIMENT} names axes params status deviance penalty"),
+    Kind("scan", Scan, f"values=held_values model {_EXPERIMENT} names axes params=held_params status deviance penalty"),
     Kind("l-curve", LCurve, "x y curvature strengths corner"),
     Kind("truth study", TruthStudy, "chi2 bias coverage failures"),
     Kind("toy study", Study, "truth values errors intervals converged strengths bins levels method unmeasured"),

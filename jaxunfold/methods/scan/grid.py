@@ -9,7 +9,7 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from jaxunfold._core import Array, is_traced, xp
+from jaxunfold._core import Array, is_traced, to_host, xp
 from jaxunfold.methods.minimum import follow
 from jaxunfold.model import Experiment, Model
 from jaxunfold.solver.batching import lanes_for, map_batched
@@ -22,6 +22,8 @@ Points: TypeAlias = dict[str, Array]
 # A cold start costs as much as several warm ones; longer paths gain nothing more, and make checkpoints rare.
 SHORTEST_CPU_PATH = 8
 LONGEST_PATH = 64
+# So many parameters in all stay on a GPU. Fewer are fetched sooner than rearranged there, and more would crowd it.
+RESIDENT = range(2**21, 2**26)
 
 
 def fit_grid(
@@ -53,6 +55,7 @@ def fit_grid(
         lanes=lanes,
         progress="scan" if progress else None,
         checkpoint=checkpoint,
+        resident=paths * steps * model.size in RESIDENT,
     )
     rank = xp.argsort(order)
     axis = len(lead) + list(grid).index(along)
@@ -63,7 +66,11 @@ def fit_grid(
         by_step = xp.moveaxis(leaf.reshape(*shape, pieces * length, *leaf.shape[2:]), len(shape), 0)
         return xp.moveaxis(by_step[:steps] if in_order else by_step[rank], 0, axis)
 
-    return jax.tree.map(arranged, found)
+    return {name: arranged(leaf if name.startswith("held") else fetched(leaf)) for name, leaf in found.items()}
+
+
+def fetched(array: Array) -> Array:
+    return array if isinstance(array, np.ndarray) else to_host(array)
 
 
 def _path_length(paths: int, steps: int, lanes: int) -> int:
@@ -85,9 +92,9 @@ def _fit_path(shared: tuple[Model, Experiment], row: tuple[Array | None, dict[st
         x = implicit(here, x)
         terms = here.terms(x)
         return {
-            "params": x,
+            "held_params": x,
             "status": status.astype("int8"),
-            "values": here.model.values(x),
+            "held_values": here.model.values(x),
             "deviance": 2 * terms.unpenalised,
             "penalty": jax.numpy.asarray(terms.penalty),
         }

@@ -29,12 +29,13 @@ from jaxunfold._core import (
 )
 from jaxunfold.detector import CountsLike, as_values
 from jaxunfold.methods.scan import criteria
-from jaxunfold.methods.scan.grid import LONGEST_PATH, fit_grid
+from jaxunfold.methods.scan.grid import LONGEST_PATH, fetched, fit_grid
 from jaxunfold.model import Experiment, Model, Problem, weighted
 from jaxunfold.results import Fit
 from jaxunfold.solver.batching import lanes_for, map_batched
 from jaxunfold.solver.implicit import minimum
 from jaxunfold.solver.newton import Status
+from jaxunfold.solver.random import generator
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,11 +73,24 @@ class Scan(Displayed, Pytree):
     experiment: Experiment
     names: tuple[str, ...] = eqx.field(static=True)
     axes: tuple[Array, ...]
-    params: Float[Array, "... parameter"]
+    # On a GPU these two stay there until `params` and `values` are read.
+    held_params: Float[Array, "... parameter"]
     status: Int[Array, ...]
-    values: Float[Array, "... bin"]
+    held_values: Float[Array, "... bin"]
     deviance: Float[Array, ...]
     penalty: Float[Array, ...]
+
+    @memoized
+    def params(self) -> Array:
+        return fetched(self.held_params)
+
+    @memoized
+    def values(self) -> Array:
+        return fetched(self.held_values)
+
+    @property
+    def _rows(self) -> Float[Array, "fit parameter"]:
+        return self.held_params.reshape(self.status.size, -1)
 
     @property
     def grid(self) -> dict[str, Array]:
@@ -119,7 +133,7 @@ class Scan(Displayed, Pytree):
             raise InputError('this model is too large for a Hessian: choose its strength by "knee" or "l_curve"')
         lead = self.status.shape[: self.status.ndim - len(self.axes)]
         place = np.unravel_index(np.arange(self.status.size), self.status.shape)
-        rows = (place[0] if lead else None, self._fields(place[len(lead) :]), self.params.reshape(self.status.size, -1))
+        rows = (place[0] if lead else None, self._fields(place[len(lead) :]), self._rows)
         lanes = lanes_for(self.model.floats_per_fit)
         shared = (Partial(function), self.model.bare, self.experiment)
         # As many points in a call as the scan had, or on many cores all would wait for Python.
@@ -215,12 +229,12 @@ class Scan(Displayed, Pytree):
 
     def _toy_scans(self, truth: Array, toys: int, seed: int) -> Iterator[Scan]:
         model = self.model
-        random = np.random.default_rng(seed)
+        random = generator(seed)
         weights = self.experiment.event_weights(model)
         counts = weighted(model.likelihood.draw(random, model.fold(truth) / weights, toys), weights)
         off = None if model.off is None else random.poisson(model.off.counts, counts.shape)
         experiments = Experiment.stacked(model, counts, off)
-        at_once = max(NUMBERS_AT_ONCE // self.values.size, 1)
+        at_once = max(NUMBERS_AT_ONCE // self.held_values.size, 1)
         for start in range(0, toys, at_once):
             some = experiments.pick(slice(start, start + at_once))
             points = fit_grid(model, some, self.grid, True, None)
@@ -266,9 +280,7 @@ class Scan(Displayed, Pytree):
         if name == "l_curve" and len(self.names) == 1:
             corner = criteria.corner(self._l_curve_points, self.axes[0])
             fields = {self.names[0]: xp.where(xp.isnan(corner), fields[self.names[0]], corner)}
-        params = self.params.reshape(*lead, math.prod(self.shape), -1)
-        start = xp.take_along_axis(params, index[..., None, None], axis=-2)[..., 0, :]
-        return self._fit(fields, start, xp.isfinite(flat.min(axis=-1)))
+        return self._fit(fields, index, xp.isfinite(flat.min(axis=-1)))
 
     def at(self, **fields: float) -> Fit:
         """The fit with these values of the scanned fields, such as `scan.at(tau=0.01)`.
@@ -279,14 +291,16 @@ class Scan(Displayed, Pytree):
             raise InputError(f"at needs one value for each of {', '.join(self.names)}, but got {list(fields)}")
         check = self.model.penalizer.check
         numbers = {name: check(name, as_floats(name, fields[name], ())) for name in self.names}
-        start = self.params
-        for place, (name, axis) in enumerate(self.grid.items(), -len(self.names) - 1):
-            start = xp.take(start, xp.abs(axis - numbers[name]).argmin(), axis=place)
-        found = np.ones(start.shape[:-1], bool)
-        return self._fit({name: found * value for name, value in numbers.items()}, start, found)
+        index = 0
+        for name, axis in self.grid.items():
+            index = index * len(axis) + xp.abs(axis - numbers[name]).argmin()
+        found = np.ones(self.status.shape[: -len(self.axes)], bool)
+        return self._fit({name: found * value for name, value in numbers.items()}, index, found)
 
-    def _fit(self, fields: dict[str, Array], start: Array, found: Array) -> Fit:
-        """With a leading axis, if the scan has one. A fit is marked as failed unless its point was `found`."""
+    def _fit(self, fields: dict[str, Array], index: Array | int, found: Array) -> Fit:
+        """From the point at this flat `index` of each grid. A fit is marked as failed unless its point was `found`."""
+        firsts = np.arange(0, self.status.size, math.prod(self.shape)).reshape(found.shape)
+        start = fetched(xp.take(self._rows, firsts + index, axis=0, mode="clip"))
         row = (self.experiment._replace(fields=fields), start, found)
         if start.ndim > 1:
             lanes = lanes_for(self.model.floats_per_fit)

@@ -131,7 +131,7 @@ class Likelihood(Pytree):
     def draw(
         self, random: np.random.Generator, expected: Float[Array, "... reco"], n: int
     ) -> Float[np.ndarray, "toy reco"]:
-        """Pseudo-data, from NumPy: JAX's Poisson sampler is wrong at large means."""
+        """Pseudo-data, from `random`: JAX's own Poisson sampler is wrong at large means."""
         raise InputError(f"toys need {type(self).__name__} to define draw(random, expected, n)")
 
     def check(self, reco: int) -> None:
