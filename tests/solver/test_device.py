@@ -64,7 +64,7 @@ def test_a_scan_stays_on_the_device_until_it_is_read(monkeypatch, tmp_path):
     assert isinstance(scan.held_values, jax.Array) and isinstance(scan._rows, jax.Array)
     with monkeypatch.context() as unread:
         for name in ("params", "values"):
-            unread.delattr(ju.Scan, name)
+            unread.delattr(type(scan), name)
         np.testing.assert_allclose(scan.best().values, best.values, rtol=1e-6)
         np.testing.assert_allclose(scan.at(**best.model.regularizer.numbers()).values, best.values, rtol=1e-6)
     scan.save(tmp_path / "scan.npz")
