@@ -73,9 +73,11 @@ def test_an_unregularised_fit_meets_the_conditions_for_a_minimum(seed, size):
     matrix = random.dirichlet(np.full(12, 0.3), 6).T * 10 ** random.uniform(-4, 0, 6)
     counts = random.poisson(matrix @ (10**size * random.gamma(0.3, size=6) / matrix.sum(axis=0))).astype(float)
     fit = ju.fit_each(ju.Model(ju.Response(matrix)), counts[None])
-    gradient = (1 - counts / np.maximum(matrix @ fit.values[0], 1e-300)) @ matrix / matrix.sum(axis=0)
+    # The `values` show zero for a bin that the detector hardly sees.
+    found = fit.params[0]
+    gradient = (1 - counts / np.maximum(matrix @ found, 1e-300)) @ matrix / matrix.sum(axis=0)
     assert fit.converged[0] and (fit.values >= 0).all()
-    assert gradient.min() > -1e-6 and np.abs(gradient[fit.values[0] > 0]).max(initial=0) < 1e-6
+    assert gradient.min() > -1e-6 and np.abs(gradient[found > 0]).max(initial=0) < 1e-6
 
 
 def test_an_empty_row_changes_nothing_and_a_filled_one_is_refused():
