@@ -59,7 +59,8 @@ def main() -> None:
 
     def report(found, *labels):
         status, steps = np.transpose(found)
-        # These have reached a minimum, but a lone count fits two bins equally well, which `fit` reports as a failure.
+        # These have reached a minimum with bins at zero. The Hessian that includes those bins is not positive
+        # definite there, so `fit` has no covariance and reports a failure.
         singular = (status == Status.SINGULAR).sum()
         row(
             *labels,
