@@ -128,7 +128,12 @@ def map_batched(
         compute = kept.around(compute)
     starts = range(0, count, size)
     if resident:
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *map(compute, starts))
+        chunks = []
+        with Progress(progress, count) as bar:
+            for start in starts:
+                chunks.append(compute(start))
+                bar.at(min(start + size, count))
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *chunks)
     with one_blas_thread:
         return gather(zip(starts, in_order(compute, starts, workers), strict=True), count, progress)
 
