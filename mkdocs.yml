@@ -4,44 +4,56 @@ site_description: Differentiable unfolding of detector-smeared spectra, in JAX
 theme:
   name: material
   font: false  # the site then loads nothing from other hosts
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.sections, navigation.tabs]
+extra_css: [style.css]
 
 nav:
   - Start: index.md
-  - Unfolding:
-      - choosing.md
-      - events.md
-      - unbinned.md
-      - responses.md
-      - systematics.md
-      - results.md
-      - figures.md
-      - validation.md
-      - recipes.md
-      - flux-points.md
-      - files.md
-      - cli.md
-      - analysis.md
-      - Migrating: migrating.md
-  - How it works:
-      - method.md
-      - strict.md
-      - benchmarks.md
-  - Models of your own:
-      - model.md
-      - fitting.md
-      - splines.md
-      - gradients.md
-      - scale.md
-  - Notebooks:
-      - notebooks/muon_flux.md
-      - notebooks/cross_section.md
+  - Tutorials:
+      - tutorials/first-unfolding.md
+      - tutorials/errors-and-limits.md
+      - tutorials/choosing-bins.md
+      - tutorials/systematics.md
+      - tutorials/paper.md
       - notebooks/jets.md
-      - notebooks/muon_capture.md
-      - notebooks/learned_observable.md
       - notebooks/large_scan.md
-  - API reference:
-      - All names: api.md
+      - notebooks/learned_observable.md
+      - Whole analyses:
+          - notebooks/muon_flux.md
+          - notebooks/cross_section.md
+          - notebooks/muon_capture.md
+  - How to:
+      - how-to/choose-a-method.md
+      - how-to/root-histograms.md
+      - how-to/flux-points.md
+      - how-to/responses.md
+      - how-to/systematics.md
+      - how-to/universes.md
+      - how-to/results.md
+      - how-to/validation.md
+      - how-to/figures.md
+      - how-to/publish.md
+      - how-to/models.md
+      - how-to/splines.md
+      - how-to/gradients.md
+      - how-to/large-jobs.md
+      - how-to/extending.md
+      - how-to/migrating.md
+  - Explanations:
+      - explanation/method.md
+      - explanation/coverage.md
+      - explanation/limits.md
+      - explanation/strict.md
+      - explanation/responses.md
+      - explanation/systematics.md
+      - explanation/correlations.md
+      - explanation/unbinned.md
+      - explanation/model.md
+      - explanation/training.md
+      - benchmarks.md
+      - architecture.md
+  - Reference:
+      - reference/index.md
       - reference/detector.md
       - reference/model.md
       - reference/methods.md
@@ -49,15 +61,17 @@ nav:
       - reference/files.md
       - reference/plots.md
       - reference/extending.md
-  - The project:
-      - architecture.md
-      - format.md
+      - reference/cli.md
+      - reference/analysis-file.md
+      - reference/inputs.md
+      - reference/format.md
+      - reference/sizes.md
       - CHANGELOG.md
 
-hooks: [docs/hooks.py]
+hooks: [docs/building/hooks.py, docs/building/formulas.py]
 exclude_docs: |
-  hooks.py
-  __pycache__/
+  /building/
+  /figures/
 watch: [jaxunfold, notebooks]
 
 validation:
@@ -66,6 +80,9 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - attr_list
+  - pymdownx.arithmatex:
+      generic: true
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
@@ -73,6 +90,7 @@ markdown_extensions:
 
 plugins:
   - search
+  - autorefs
   - mkdocstrings:
       handlers:
         python:

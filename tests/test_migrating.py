@@ -1,4 +1,4 @@
-"""The recipes of docs/migrating.md, as they are written there, against the other tools' numbers or formulas."""
+"""The recipes of docs/how-to/migrating.md, as they are written there, against the other tools' numbers or formulas."""
 
 import contextlib
 from types import SimpleNamespace
@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import jaxunfold as ju
-from tests.test_examples import code_blocks
+from tests.test_manual import code_blocks
 
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     names = {"__name__": "__main__"}
     with contextlib.chdir(tmp_path_factory.mktemp("page")):
-        exec("\n".join(code_blocks("migrating")), names)
+        exec("\n".join(code_blocks("docs/how-to/migrating.md")), names)
     return SimpleNamespace(**names)
 
 

@@ -97,7 +97,7 @@ def test_fits_of_one_model_share_it_again(tmp_path):
 
 @pytest.mark.parametrize("kind", kinds.BY_NAME.values(), ids=kinds.BY_NAME)
 def test_every_field_is_saved_or_is_known_to_be_a_cache(kind):
-    """For a new field, add an entry to the table in io/storage/kinds.py and to docs/format.md."""
+    """For a new field, add an entry to the table in io/storage/kinds.py and to docs/reference/format.md."""
     paths = list(kind.paths.values())
     if kind.cls is ju.Fit:  # It computes these two, and its record has no linearisation.
         paths = [path for path in paths if path not in (["answers"], ["linearisation"])] + [["record", "linearisation"]]
@@ -122,7 +122,7 @@ def test_every_part_that_a_user_can_hold_has_a_kind():
 
 
 def test_the_manual_lists_every_kind_with_its_entries():
-    page = (Path(__file__).parents[2] / "docs" / "format.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "format.md").read_text("utf-8")
     rows = dict(re.findall(r"^\| `([^`]+)` \| (.*)", page, re.MULTILINE))
     common = page.partition("Every result has these entries")[2].partition("| Kind")[0]
     for name, kind in kinds.BY_NAME.items():

@@ -84,7 +84,9 @@ def two_processes(arguments, folder, devices):
 
 
 def test_the_manual_s_job_for_several_hosts(tmp_path):
-    script = re.search(r"```py\n(# job.py.*?)```", (ROOT / "docs" / "scale.md").read_text("utf-8"), re.DOTALL)[1]
+    script = re.search(
+        r"```py\n(# job.py.*?)```", (ROOT / "docs" / "how-to" / "large-jobs.md").read_text("utf-8"), re.DOTALL
+    )[1]
     (tmp_path / "job.py").write_text(script)
     model = ju.Model(ju.Response(MATRIX), ju.LogTikhonov(0.01, 1))
     model.save(tmp_path / "model.npz")

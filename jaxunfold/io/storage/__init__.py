@@ -1,6 +1,6 @@
 """jaxunfold's own files: an `.npz` of plain arrays, with a JSON description of how they nest.
 
-An object becomes a document by the table in `kinds`, which docs/format.md publishes. Nothing is pickled, and nothing
+An object becomes a document by the table in `kinds`, which docs/reference/format.md publishes. Nothing is pickled, and nothing
 that a file names is imported.
 """
 

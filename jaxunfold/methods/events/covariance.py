@@ -1,4 +1,4 @@
-"""The covariance between observables of the same events. docs/events.md gives the formulas."""
+"""The covariance between observables of the same events. docs/explanation/correlations.md has the formulas."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How far the weights may lie from those of the simulation. docs/unbinned.md has the same formulas."""
+"""How far the weights may lie from those of the simulation. docs/explanation/unbinned.md has the same formulas."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The default prior: named kernels whose amplitudes follow the evidence. docs/method.md has the same formulas."""
+"""The default prior: named kernels whose amplitudes follow the evidence. See docs/explanation/method.md."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 If weights w on the reco bins fold back to at least a bin's row of the report, `w @ matrix >= row`, then the weighted
 signal bounds that bin from above for every spectrum, and a limit on the weighted counts is a limit on the bin.
-Optimisation only chooses among such weights, so its errors cost width and not coverage. See docs/strict.md.
+Optimisation only chooses among such weights, so its errors cost width and not coverage. See docs/explanation/strict.md.
 """
 
 from __future__ import annotations

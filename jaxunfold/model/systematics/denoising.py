@@ -1,6 +1,6 @@
 """Takes the noise out of variations, so that the counts constrain a nuisance only by what its samples really show.
 
-No spectrum can mimic noise, so a fit would take it for a measurement. docs/systematics.md gives the method.
+No spectrum can mimic noise, so a fit would take it for a measurement. docs/explanation/systematics.md gives the method.
 """
 
 from __future__ import annotations
