@@ -5,11 +5,11 @@ import tempfile
 from pathlib import Path
 
 import jax
-import matplotlib
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
-matplotlib.use("Agg")
+plt.switch_backend("Agg")
 # The tests' own programs run once, so they are compiled quickly; the package's set their own level.
 FLAGS = [
     "--xla_backend_optimization_level=0",
@@ -43,6 +43,12 @@ def pytest_collection_finish():
     """Tracing makes many objects, and so starts many searches for garbage, which need not cover the imports."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def no_figure_stays_open():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,7 @@ def assert_same(found, expected):
 
 
 # These take seconds to make, so test_storage_versions.py has them from files.
-SLOW_PARTS = ("validation", "truth_study", "l_curve", "scans", "example")
+SLOW_PARTS = ("validation", "truth_study", "l_curve", "scans", "example", "weights")
 RESULTS = ("fit", "fits", "flux", "unfold", "unfold_flux", "posterior", "bayes", "strict", "strict_density")
 RESULTS += ("ratio", "flux_points")
 

@@ -234,6 +234,24 @@ if storage.VERSION > 1:
         "ratio": lambda: fit().transform(lambda f: f[1:] / f[:-1]),
     }
 
+
+@functools.cache
+def reweighted():
+    true, reco = (column[:600] for column in events())
+    return ju.reweight(ju.Simulation({"E": true}, {"E": reco}), {"E": events()[1][-200:]})
+
+
+if storage.VERSION > 2:
+    PARTS |= {
+        "weights": reweighted,
+        "summed_model": lambda: ju.Model(plain(), ju.Tikhonov(1e3) + ju.MaxEnt(2.0)),
+    }
+    RESULTS |= {
+        "weighted": lambda: reweighted().histogram("E", TRUE_EDGES),
+        "joined_results": lambda: ju.join({"fit": fit(), "unfold": unfolded()}),
+        "unfoldings": lambda: ju.unfold_each(plain(), [bare_counts(), ENDING], exposure=[1, 0.5]),
+    }
+
 OWN = {"tilt": tilt, "falling": falling, "Springs": Springs}
 ATTRIBUTES = """
     values covariance errors smearing smearing_offset nuisances nuisance_errors pulls p_value deviance ndof converged
