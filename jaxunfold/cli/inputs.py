@@ -161,7 +161,7 @@ def _response(options: Namespace, layout: Layout) -> ju.Response:
     shared: dict[str, Any] = {
         "true_bins": options.true_bins and _bins("--true-bins", options.true_bins, layout, options.true),
         "reco_bins": options.reco_bins and _bins("--reco-bins", options.reco_bins, layout, options.reco),
-        "generated": options.generated and io.read_counts(options.generated, **layout),
+        "generated": options.generated,
         **layout,
     }
     if options.response:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxunfold._core import ArrayLike, InputError, Shaped
 from jaxunfold.detector import Binning, Counts, Response, ResponseBuilder, above_one
 from jaxunfold.io.files import FilePath, Layout, locate, reading
-from jaxunfold.io.tables import CHUNK_ROWS, iter_table, read_histogram, read_matrix
+from jaxunfold.io.tables import CHUNK_ROWS, iter_table, read_counts, read_histogram, read_matrix
 
 if TYPE_CHECKING:
     from uproot.behaviors.TH1 import Histogram
@@ -26,10 +27,10 @@ def read_response(
     *,
     true_axis: str,
     entries: str | None = None,
-    generated: ArrayLike | Histogram | None = None,
+    generated: FilePath | ArrayLike | Histogram | None = None,
     true_bins: Binning | ArrayLike | None = None,
     reco_bins: Binning | ArrayLike | None = None,
-    measured: ArrayLike | Histogram | None = None,
+    measured: FilePath | ArrayLike | Histogram | None = None,
     **layout: Unpack[Layout],
 ) -> Response:
     """A response from a matrix or a ROOT histogram.
@@ -55,6 +56,7 @@ def read_response(
     if measured is not None and not (is_root and entries in (None, "events")):
         raise InputError("measured needs a histogram of simulated events: for a matrix, give the fakes as a background")
     axis = allowed.index(true_axis)
+    generated, measured = _spectrum(generated, layout), _spectrum(measured, layout)
     matrix = read_matrix(source, **layout)
     matrix = matrix if axis else matrix.T
     with reading(address, "a response"):
@@ -89,7 +91,7 @@ def response_from_events(
     weights: Column | None = None,
     reco_weights: Column | None = None,
     detected: Column | None = None,
-    generated: ArrayLike | Histogram | None = None,
+    generated: FilePath | ArrayLike | Histogram | None = None,
     rows: int = CHUNK_ROWS,
     **layout: Unpack[Layout],
 ) -> Response:
@@ -107,7 +109,7 @@ def response_from_events(
         generated: the simulated events per true bin, where the table holds only selected ones.
         layout: for text: `decimal`, `header` and `index`.
     """
-    builder = ResponseBuilder(true_bins, reco_bins)
+    builder, generated = ResponseBuilder(true_bins, reco_bins), _spectrum(generated, layout)
     roles = {"true": true, "reco": reco, "weights": weights, "reco_weights": reco_weights, "detected": detected}
     for events in _chunks(source, rows, layout, **roles):
         with reading(source, "events"):
@@ -144,3 +146,7 @@ def _chunks(
     for table in iter_table(source, list(itertools.chain(*groups.values())), rows, **layout):
         columns = {role: [table[str(name)] for name in group] for role, group in groups.items()}
         yield {role: arrays[0] if len(arrays) == 1 else np.column_stack(arrays) for role, arrays in columns.items()}
+
+
+def _spectrum(given: FilePath | ArrayLike | Histogram | None, layout: Layout) -> ArrayLike | Histogram | None:
+    return read_counts(given, **layout) if isinstance(given, str | os.PathLike) else given

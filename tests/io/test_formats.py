@@ -235,6 +235,15 @@ def test_a_response_is_oriented_as_stated(folder, tmp_path):
     np.testing.assert_equal((response.matrix, response.true_bins.edges), (MATRIX, [0, 1, 5]))
 
 
+def test_the_totals_of_a_response_may_be_named_like_its_matrix(tmp_path):
+    axis, path = hist.axis.Regular(1, 0, 1), tmp_path / "mc.root"
+    with uproot.recreate(path) as file:
+        file["migrations"] = hist.Hist(axis, axis).fill([0.5] * 4, [0.5] * 4)
+        file["all"], file["seen"] = (hist.Hist(axis).fill([0.5] * events) for events in (10, 6))
+    response = io.read_response(f"{path}:migrations", true_axis="x", generated=f"{path}:all", measured=f"{path}:seen")
+    np.testing.assert_allclose([response.matrix[0], ju.Model(response).fold([10])], [[0.4], [6]])
+
+
 def test_flow_bins_of_a_root_response_are_misses(tmp_path):
     migrations = hist.Hist.new.Reg(1, 0, 1).Reg(2, 0, 2).Double().fill([0.5] * 8, [0.5] * 4 + [1.5] * 3 + [9])
     with uproot.recreate(tmp_path / "mc.root") as file:
