@@ -13,9 +13,10 @@ truth = 2000 * np.exp(-0.15 * x) * np.where(x < 5.5, 1, 0.5)
 counts = np.random.default_rng(0).poisson(response.matrix @ truth)
 
 _, ax = plt.subplots(figsize=(7, 3.8), layout="constrained")
-for assume, colour in {"nothing": "#deebf7", "falling": "#9ecae1", "resolved": "#2171b5"}.items():
-    low, high = ju.unfold(response, counts, bins=edges, assume=assume).interval()
-    ax.stairs(high, edges, baseline=low, fill=True, color=colour, label=f'assume="{assume}"')
-ax.stairs(truth.reshape(-1, 4).sum(axis=1), edges, baseline=None, color="black", label="truth")
-ax.set(xlabel="true value", ylabel="events", ylim=0)
-ax.legend()
+in_bins = truth.reshape(-1, 4).sum(axis=1)
+for colour, (assume, place) in enumerate({"nothing": 0.3, "falling": 0.5, "resolved": 0.7}.items()):
+    ends = np.array(ju.unfold(response, counts, bins=edges, assume=assume).interval()) / in_bins
+    ax.vlines(edges[:-1] + place, *ends, color=f"C{colour}", lw=5, label=f'assume="{assume}"')
+ax.axhline(1, color="black", lw=0.8)
+ax.set(xlabel="true value; the step is at 5.5", ylabel="interval / truth", xticks=edges, ylim=(0, 2.3))
+ax.legend(loc="upper left", ncols=3)
