@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import posixpath
 import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import joblib
@@ -14,6 +16,7 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[2]
+MOST_WORKERS = 8  # each takes about a gigabyte
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
@@ -29,10 +32,9 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
     pages = [file for file in files.documentation_pages() if EXAMPLE.search(file.content_string)]
     pages.sort(key=lambda file: not file.src_uri.startswith(("notebooks", "tutorials")))  # the slowest start first
-    run = joblib.delayed(joblib.Memory(os.environ.get("JAXUNFOLD_SITE_CACHE"), verbose=0).cache(with_outputs))
-    outputs = joblib.Parallel(n_jobs=min(joblib.cpu_count(), 8), batch_size=1)(
-        run(file.name, file.content_string) for file in pages
-    )
+    run = joblib.Memory(os.environ.get("JAXUNFOLD_SITE_CACHE"), verbose=0).cache(with_outputs)
+    with ProcessPoolExecutor(min(joblib.cpu_count(), MOST_WORKERS), multiprocessing.get_context("spawn")) as pool:
+        outputs = list(pool.map(run, [file.name for file in pages], [file.content_string for file in pages]))
     for file, (markdown, images) in zip(pages, outputs, strict=True):
         file.content_string = markdown
         for name, image in images.items():
