@@ -35,16 +35,22 @@ class Pooled(NamedTuple):
 
 
 class OffRegion(Pytree):
-    """A background that is measured: `alpha` times the mean of Poisson `counts` from a region without signal.
+    """A background that is measured, by counting in a region without signal.
 
-    Where the off counts are plenty, each channel's mean is profiled in closed form: the W statistic of XSPEC. Where
-    they are sparse that would bias the signal low, so they are subtracted, and a channel's variance is taken
-    from the background in its neighbours.
+    The background is `alpha` times the mean of the off counts, which are Poisson. It adds no parameters to a fit. Where
+    the off counts are plenty, each bin's mean is profiled in closed form, which is the W statistic of XSPEC. Where they
+    are sparse that would bias the signal low, so they are subtracted. See "How systematics enter" in the manual.
 
     Args:
-        counts: the off counts per reco bin.
-        alpha: the ratio of on to off exposure, one for all or one for each. Zero marks a bin without background.
-        grouped: False gives the W statistic in every channel, to reproduce published fits.
+        counts: the off counts per reco bin. Weighted ones are refused.
+        alpha: the ratio of on to off exposure, for all bins or for each. Zero marks a bin without background.
+        grouped: False gives the W statistic in every bin, to reproduce published fits.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> off = ju.OffRegion([150, 50], alpha=0.2)
+        >>> print(off.mean, ju.fit(ju.Model(response, background=off), [180, 160]).values.round(1))
+        [30. 10.] [100. 200.]
     """
 
     counts: Float[Array, " reco"]
@@ -64,7 +70,7 @@ class OffRegion(Pytree):
 
     @property
     def mean(self) -> Float[Array, " reco"]:
-        """The background as the off counts alone estimate it."""
+        """The background in each reco bin as the off counts alone estimate it, which is `alpha * counts`."""
         return self.alpha * self.counts
 
     def expected_off(self, signal: Float[Array, " reco"], on: Float[Array, " reco"]) -> Float[Array, " reco"]:

@@ -31,9 +31,28 @@ from jaxunfold.model.systematics.weights import keep_positive, polynomial_weight
 
 
 class Change(NamedTuple):
-    """What an effect adds to each part of the expected counts, or None. The changes of all effects add up:
+    r"""What an `Effect` does to each part of the expected counts. A part that it leaves alone is None.
 
-    exp(log_weights) * (A f + signal) + sum over backgrounds of (1 + factors) * (1 + rates) * (b + shifts)
+    The changes of all effects are added up, field by field, and then give the expected counts
+
+    $$
+    \mu = e^{l} (A f + s) + \sum_k (1 + n_k) (1 + r_k) (b_k + t_k)
+    $$
+
+    for the response A, the spectrum f and the backgrounds b. These have a row each, in the order in which they were
+    given to the model.
+
+    Attributes:
+        log_weights: l, the logarithm of a weight on the signal in each reco bin.
+        signal: s, the counts that are added to the signal in each reco bin.
+        rates: r, the relative change of each background, as [background, reco bin]. 1 + r is kept positive.
+        shifts: t, the counts that are added to each background, in the same shape.
+        factors: n, which is like `rates`, but can take a background all the way to zero.
+
+    Examples:
+        >>> change = ju.model.Change(signal=np.array([3.0, -3.0]))
+        >>> print(change.signal, change.rates)
+        [ 3. -3.] None
     """
 
     log_weights: Float[Array, " reco"] | None = None
@@ -75,9 +94,23 @@ class Context(NamedTuple):
 
 
 class Effect(Pytree):
-    """How some nuisance parameters change the expected counts. A new one needs only its fields and `change`.
+    """The base of all effects, which say how nuisance parameters change the expected counts.
 
-    A model stacks all effects of one class and shape, and maps `change` over them.
+    A subclass lists its numbers as annotated fields, and goes into `Systematic(name, prior, effect)`. It must define
+    `change(xi, values)`, which returns a `Change` in pure JAX. Here `xi` is the vector of its own parameters, and
+    `values` are the true events in each bin. Only the change's `signal` may depend on the values, and only linearly.
+
+    A model stacks all effects of one class and shape, so more of them add nothing to compile.
+
+    Examples:
+        >>> class Tilt(ju.model.Effect):
+        ...     slopes: np.ndarray
+        ...     def change(self, xi, values):
+        ...         return ju.model.Change(log_weights=xi[0] * self.slopes)
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> tilt = ju.Systematic("tilt", ju.Normal(), Tilt(np.log([0.9, 1.1])))
+        >>> print(ju.Model(response, systematics=tilt).fold([100, 200], {"tilt": 1}).round(1))
+        [135. 165.]
     """
 
     @abc.abstractmethod

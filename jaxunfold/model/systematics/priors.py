@@ -39,7 +39,21 @@ class Prior(Pytree):
 
 
 class Normal(Prior):
-    """A normal prior, which adds (xi - mean)^2 / (2 sigma^2) to the objective."""
+    r"""A normal prior for a nuisance parameter xi, as from a calibration. It adds this term to what a fit minimises:
+
+    $$
+    \frac{(\xi - m)^2}{2 \sigma^2}
+    $$
+
+    Args:
+        mean: the centre m, in the parameter's own units.
+        sigma: the standard deviation.
+
+    Examples:
+        >>> light = ju.Systematic.from_slopes("light yield", [1.2, 1.8], nominal=1.0, prior=ju.Normal(1.0, 0.03))
+        >>> print(light.weights(1.03).round(3))
+        [1.036 1.054]
+    """
 
     mean: Float[Array, ""]
     sigma: Float[Array, ""]
@@ -69,7 +83,21 @@ class Normal(Prior):
 
 
 class Uniform(Prior):
-    """A flat prior, which bounds a parameter between `low` and `high`."""
+    """A flat prior, which bounds a nuisance parameter and adds no term to what a fit minimises.
+
+    Its centre is the middle of the range. `unfold` counts it as a normal prior of the same standard deviation, which is
+    the range over sqrt(12).
+
+    Args:
+        low: the least value, in the parameter's own units.
+        high: the greatest value.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> fakes = ju.Systematic.normalisation("fakes", ju.Uniform(0, 4))
+        >>> print(ju.Model(response, background=[10, 5], systematics=fakes).fold([0, 0]))
+        [20. 10.]
+    """
 
     low: Float[Array, ""]
     high: Float[Array, ""]
@@ -106,7 +134,23 @@ class Uniform(Prior):
 
 
 class Free(Prior):
-    """No prior at all: only the counts fix the parameter. A fit starts at `nominal`, and toys keep that value."""
+    """No prior at all, so that only the counts fix the nuisance parameter.
+
+    Such a parameter must be profiled. Unless the counts can tell its effect from a change of the spectrum, as a control
+    region can, it leaves the spectrum nearly unmeasured.
+
+    Args:
+        nominal: the value at which a fit starts, and which toys keep.
+
+    Examples:
+        The third reco bin holds only background, which is 20% higher than expected.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7], [0, 0]])
+        >>> level = ju.Systematic.background("level", 1.0, ju.Free())
+        >>> model = ju.Model(response, background=[25, 25, 100], systematics=level)
+        >>> print(ju.fit(model, [180, 180, 120]).nuisances["level"].round(2))
+        0.2
+    """
 
     nominal: Float[Array, ""]
 

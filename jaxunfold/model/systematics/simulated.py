@@ -34,24 +34,43 @@ MOST_GAIN = 1.15
 class Variation:
     """A systematic uncertainty, from a simulation with other weights, other columns or other events.
 
-    It goes into `systematics=`, beside any `Systematic`. Those of one name are one parameter. What `Simulation.replace`
-    gives has the nominal events, so `unfold_events` knows how little noise its shift has. For gradients, all
-    its samples must be `Simulation.soft`, as the nominal one is.
+    It goes into `systematics=`, beside any `Systematic`. Those of one name are one parameter, so a jet scale can move
+    the signal and the backgrounds together. `Simulation.replace` makes most variations:
+
+    | You have | `Variation(name, ...)` |
+    |---|---|
+    | A scale factor, up and down | `signal.replace(reco_weights=up), signal.replace(reco_weights=down)` |
+    | A generator's weight | `signal.replace(weights=w)`. If it has `reco_weights` or `generated`, replace those too |
+    | A shifted column | `signal.replace(reco={"pt": shifted}, detected=passed)`. The other columns stay |
+    | Another sample, or a shifted tree | `other`, with `generated` if it holds only selected events |
+    | Another sample of a background | `other, of="top"` |
+    | Universes | `signal.replace(weights=matrix)` with a column for each, or a list of simulations |
+
+    Only what passes a variation's noise is fitted; see "How systematics enter" in the manual. If it has the nominal
+    events, `unfold_events` takes that noise from the squared changes of their weights in each reco bin, where an event
+    that moves changes two bins. For other events the noise is judged from the two samples, and in doubt is that of
+    independent ones. `unfold`, `Model` and the other methods know the response but not its events, so they always
+    judge it in this second way.
+
+    For gradients, all its samples must be `Simulation.soft`, as the nominal one is.
 
     Args:
-        up: the simulation at xi = 1. For universes, give a list of simulations, or one with weights [event, universe].
-        down: that at xi = -1; by default `up` is mirrored.
-        of: the name of the background that it varies. By default, the sample whose events it shares, or the signal.
-        prior: of xi; universes have none. It, `group` and `profiled` are as for `Systematic`.
-        about_mean: for universes, as in `Systematic.from_replicas`.
+        name: of the nuisance parameter xi.
+        up: the simulation at xi = 1, or the universes, which are treated as in `Systematic.from_replicas`.
+        down: the simulation at xi = -1. By default `up` is mirrored. Universes take none.
+        of: the name of the background that it varies. By default it varies the signal or, in `unfold_events`, the
+            sample whose events it shares. A single background without a name is called "background".
+        prior: of xi. Universes ignore it.
+        group: its group in a breakdown.
+        profiled: False only propagates it; see `Systematic`.
+        about_mean: for universes, whether only their spread about their own mean counts.
 
-    Example:
-        ```py
-        ju.Variation("b-tag", simulation.replace(reco_weights=up), simulation.replace(reco_weights=down), group="jets")
-        ju.Variation("jet scale", simulation.replace(reco={"pt": 1.01 * pt}))
-        ju.Variation("PDF", simulation.replace(weights=replicas))
-        ju.Variation("generator", other_simulation)
-        ```
+    Examples:
+        >>> signal = ju.Simulation(true=[0.5, 0.5, 1.5, 1.5], reco=[0.5, 1.5, 1.5, 1.5])
+        >>> trigger = ju.Variation("trigger", signal.replace(reco_weights=np.full(4, 0.9)))
+        >>> model = ju.Model(signal.response([0, 1, 2], [0, 1, 2]), systematics=trigger)
+        >>> print(model.fold([100, 200]), model.fold([100, 200], {"trigger": 1}))
+        [ 50. 250.] [ 45. 225.]
     """
 
     name: str

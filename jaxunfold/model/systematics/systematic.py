@@ -59,18 +59,34 @@ FURTHEST_DRAW = 8.0
 
 
 class Systematic(Pytree):
-    """Named nuisance parameters, their priors and their effect. Build one with a constructor below.
+    """A systematic uncertainty: named nuisance parameters xi, their priors, and their effect on the expected counts.
 
-    Systematics of one name are one parameter, and their effects combine: weights multiply, and are not
-    renormalised; changes of the response, and of a background's rate or shape, add.
+    Build one with a constructor below, and call the class itself only for an `Effect` of your own. A prior is `Normal`,
+    `Uniform` or `Free`, and in most constructors `Normal(0, 1)` by default.
+
+    Systematics of one name are one parameter, across the response, the backgrounds and data sets. They must agree in
+    their prior, in `profiled`, and in any `group` that they give. See "How systematics enter" in the manual for how
+    their effects combine, and for what is done about the noise of those that are made from samples.
 
     Args:
-        name: one, or a list for several parameters; `prior` is then one for all, or a list.
+        name: one name, or a list for several parameters.
+        prior: one for all parameters, or a list with one for each.
         effect: an `Effect`, which gets all the parameters; or a list of effects, with one parameter each in turn.
-        group: the name under which `breakdown(by="group")` adds it to others.
-        profiled: False keeps it at its prior's centre and only propagates its uncertainty.
+        group: the name under which it is added to others in `breakdown(by="group")`, in plots and in exports.
+        profiled: False keeps it at its prior's centre. Its uncertainty is propagated, and the counts never constrain
+            it.
         source: the one name that all its parameters have in a breakdown.
-        modes: if its parameters are the principal modes of many replicas, the amplitude of each replica in each.
+        modes: if its parameters are the principal modes of many replicas, the amplitude of each replica in each. A
+            model sets this itself.
+
+    Examples:
+        One parameter scales both the signal and the background.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> both = [ju.Systematic.rate("luminosity", 0.1), ju.Systematic.background("luminosity", 0.1)]
+        >>> model = ju.Model(response, background=[30, 10], systematics=both)
+        >>> print(model.nuisance_names, model.fold([100, 200], [1]))
+        ('luminosity',) [198. 176.]
     """
 
     names: tuple[str, ...] = eqx.field(static=True)
@@ -116,7 +132,18 @@ class Systematic(Pytree):
         return [(self.effect, tuple(range(len(self.names))))]
 
     def weights(self, xi: ArrayLike) -> Float[Array, " reco"]:
-        """The factor on each reco bin's signal at these parameter values."""
+        """The factor on each reco bin's signal at these parameter values.
+
+        It is that of `rate`, `from_sets`, `from_events`, `from_slopes` or `from_function`. The other constructors put
+        no weight on the signal, and give 1; `Model.fold` shows their effect.
+
+        Args:
+            xi: a value for each parameter, in its own units.
+
+        Examples:
+            >>> print(ju.Systematic.rate("trigger", [0.1, 0.02]).weights(-1).round(2))
+            [0.9  0.98]
+        """
         point = as_floats(f"the parameters of {self.name!r}", in_name_order(xi, self.names)).ravel()
         if len(point) != len(self.names):
             raise InputError(f"systematic {self.name!r} takes {len(self.names)} values, not {len(point)}")
@@ -137,14 +164,29 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """Fit a polynomial, 1 at `nominal`, to each reco bin of simulation sets made at `points`.
+        """Weights on the signal, from simulation sets that were made at a few values of a parameter.
 
-        `histograms[point, reco bin]` must be normalised to the same exposure.
+        In each reco bin a polynomial is fitted to the sets, with their errors, and scaled to 1 at `nominal`. A bin that
+        too few sets fill has no effect. Several parameters each have their own powers, and no products.
 
         Args:
-            points: the parameter of each set. With several names it is [point, parameter], and each has its own powers.
-            degree: of the polynomial.
-            variances: of the histograms; by default those that they carry, or else Poisson.
+            name: of the parameter, or a list of names for several.
+            points: the parameter's value in each set; with several names, as [set, parameter].
+            histograms: the reco counts of each set, which must be normalised to the same exposure.
+            nominal: the value at which the response was simulated, or one for each parameter.
+            prior: in the units of `points`, or a list with one for each parameter. The default is centred at zero,
+                whatever `nominal` is.
+            degree: of the polynomial, from 1 to 8.
+            variances: of the histograms, as [set, reco bin]. By default they are those that the histograms carry, or
+                else Poisson.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            >>> sets = [[900, 400], [1000, 500], [1100, 600]]
+            >>> light = ju.Systematic.from_sets("light", [0.9, 1.0, 1.1], sets, nominal=1.0, prior=ju.Normal(1.0, 0.05))
+            >>> print(light.weights(1.05).round(2))
+            [1.05 1.1 ]
         """
         label = f"systematic {name!r}"
         names = _names(name)
@@ -183,17 +225,34 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """From the detected events of one simulation in which the parameter varies event by event.
+        """Weights on the signal, from one simulation in which a parameter varies from event to event.
+
+        Give the detected events. If a reco bin holds more of those with high values than were drawn, its weight rises
+        with the parameter. That weight is a polynomial, as in `from_sets`.
 
         Args:
-            values: each event's parameter.
-            reco: each event's measured values, which are sorted into `reco_bins`. For gradients, a `Simulation.soft`,
-                which brings its selection and its reco weights.
-            sampled: the distribution from which the generated events drew the parameter.
+            name: of the parameter.
+            values: the parameter's value in each event.
+            reco: each event's measured values. For gradients, give a `Simulation.soft`, which brings its selection and
+                its reco weights.
+            reco_bins: those of the response.
+            sampled: the `Normal` or `Uniform` from which the generated events drew the parameter.
             weights: of the events.
-            nominal: where the weight is 1; by default the centre of `sampled`.
+            nominal: the value at which the weight is 1; by default the centre of `sampled`.
             prior: by default `sampled`.
-            degree: of the polynomial in each reco bin.
+            degree: of the polynomial, from 1 to 8.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            A gain that is 2% higher moves 2% of the first bin's events into the second.
+
+            >>> random = np.random.default_rng(0)
+            >>> gain = random.uniform(0.9, 1.1, 200_000)
+            >>> reco = gain * random.uniform(0, 2, 200_000)
+            >>> systematic = ju.Systematic.from_events("gain", gain, reco, [0, 1, 3], sampled=ju.Uniform(0.9, 1.1))
+            >>> print(systematic.weights(1.02).round(2))
+            [0.98 1.02]
         """
         label = f"systematic {name!r}"
         bins = as_binning("reco_bins", reco_bins)
@@ -242,7 +301,26 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """The weights `offset + slopes * (xi - nominal)`; with several names, `slopes[parameter, bin]`."""
+        r"""Weights on the signal that are linear in the parameters.
+
+        $$
+        w_i = o_i + \sum_k s_{ki} \, (\xi_k - \xi_k^0)
+        $$
+
+        Args:
+            name: of the parameter xi, or a list of names for several.
+            slopes: s, for all reco bins or for each; with several names, as [parameter, reco bin].
+            nominal: the value xi0 at which the weight is `offset`, or one for each parameter.
+            prior: of xi, or a list with one for each parameter. The default is centred at zero, whatever `nominal` is.
+            offset: o, for all reco bins or for each.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            >>> ice = ju.Systematic.from_slopes(["absorption", "scattering"], [[0.1, 0.2], [0.0, -0.05]])
+            >>> print(ice.weights([1, 1]).round(2))
+            [1.1  1.15]
+        """
         label = f"systematic {name!r}"
         names = _names(name)
         count = len(names)
@@ -267,9 +345,21 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """The weights `function(xi, *arguments)`, for any JAX function; xi is a vector for a list of names.
+        """Weights on the signal, from any JAX function of the parameters.
 
-        Pass arrays that change, or that gradients should reach, as `arguments`.
+        Args:
+            name: of the parameter xi, or a list of names for several, which makes xi a vector.
+            function: `function(xi, *arguments)` gives a weight for all reco bins or for each. At the prior's centre
+                these must be finite and not negative.
+            prior: of xi, or a list with one for each parameter.
+            arguments: what else the function gets. Pass arrays here if they change, or if gradients should reach them.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            >>> tilt = ju.Systematic.from_function("tilt", lambda xi, x: x**xi, ju.Normal(0, 0.1), [np.array([1.0, 4])])
+            >>> print(tilt.weights(0.5).round(2))
+            [1. 2.]
         """
         return cls(
             name,
@@ -290,10 +380,28 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """Move the response, with its feed-in, to `up` at xi = 1 and to `down` at xi = -1.
+        """Move the response, with the events that it feeds in from outside, to `up` at xi = 1 and to `down` at -1.
 
-        One side alone gives a straight line. Two give a parabola, which continues along its tangents. For joined
-        data sets a side may be a dict with the varied responses of some of them.
+        One side alone gives a straight line. Two give a parabola, which continues along its tangents.
+
+        A matrix is exact, while a `Response` that is made from events knows its noise, and only what passes that noise
+        is fitted. A response of more than ten million cells is too large for this, so its noisy variations need
+        `profiled=False`.
+
+        Args:
+            name: of the parameter xi.
+            up: a `Response` or a matrix, on the nominal bins. For joined data sets it may be a dict of some of them.
+            down: the same for the other side.
+            prior: of xi.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scale = ju.Systematic.from_responses("scale", up=[[0.8, 0.2], [0.2, 0.8]])
+            >>> model = ju.Model(response, systematics=scale)
+            >>> print(model.fold([100, 200], [1]), model.fold([100, 200], [-1]))
+            [120. 180.] [180. 120.]
         """
         if up is None and down is None:
             raise InputError(f"systematic {name!r} needs a varied response, as up or down")
@@ -314,9 +422,24 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """Move backgrounds to `up` at xi = 1 and to `down` at xi = -1, as `from_responses` moves the response.
+        """Move backgrounds to `up` at xi = 1 and to `down` at -1, as `from_responses` moves the response.
 
-        A side is a dict with the varied counts of some backgrounds, or just the counts of one without a name.
+        An array is exact, while `Counts` and histograms bring the noise of their samples.
+
+        Args:
+            name: of the parameter xi.
+            up: the varied counts of some backgrounds, as a dict by name, or just the counts of one that has no name.
+                For joined data sets, a background may be a dict of some of them.
+            down: the counts at xi = -1, in the same form.
+            prior: of xi. Give the same as to any varied response of this name.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scale = ju.Systematic.from_backgrounds("scale", up={"top": [26, 14]})
+            >>> print(ju.Model(response, background={"top": [30, 10]}, systematics=scale).fold([0, 0], [0.5]))
+            [28. 12.]
         """
         sides = [_by_background(f"{side} of {name!r}", given) for side, given in (("up", up), ("down", down))]
         if not any(sides):
@@ -334,15 +457,37 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """From n equally likely universes or PDF replicas, whose covariance about the nominal model is the uncertainty.
+        r"""The uncertainty that equally likely universes, PDF replicas or bootstraps give by their covariance.
 
-        Each replica becomes a standard normal parameter, "name 1" and so on, that scales its distance from the nominal
-        model over sqrt(n - 1). Of more than 100, a model takes the principal modes, "name mode 1" and so on, which have
-        the same covariance and are only as many as its rank.
+        $$
+        A(\xi) = A + \sum_{k=1}^{n} \xi_k \, \frac{A_k - A}{\sqrt{n - 1}}
+        $$
+
+        Here A is the nominal response and Ak that of replica k, and backgrounds move likewise. Each xi is a standard
+        normal parameter, called "flux 1" and so on for the name "flux". In a breakdown they are one source.
+
+        - Of more than 100 replicas, a model takes the principal modes, "flux mode 1" and so on. They are only as many
+          as the rank of the covariance, which must stay within the limit of 2,000 parameters. Replicas times matrix
+          cells must stay within 50 million.
+        - Under `jit` or `grad` of the responses, each replica stays a parameter.
+        - Give the same universes, in the same order, wherever their name appears, also in results that are joined.
 
         Args:
-            backgrounds: by name, the same replicas of some backgrounds; or just those of one without a name.
-            about_mean: take the distances from the replicas' own mean, so that only their spread counts.
+            name: of the source.
+            responses: a `Response` or a matrix for each of two or more replicas.
+            backgrounds: the same replicas of some backgrounds, as a dict of lists by name, or just the list of one that
+                has no name.
+            about_mean: whether the distances are taken from the replicas' own mean, so that only their spread counts.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            These 200 universes vary only one thing.
+
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> flux = ju.Systematic.from_replicas("flux", [k * response.matrix for k in np.linspace(0.9, 1.1, 200)])
+            >>> ju.Model(response, systematics=flux).nuisance_names
+            ('flux mode 1',)
         """
         varied = (
             []
@@ -383,7 +528,22 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """The signal times `1 + uncertainty * xi`. An array limits it to some reco bins, or one data set."""
+        """An uncertainty of the signal's rate, which is multiplied by `1 + uncertainty * xi`.
+
+        It leaves the backgrounds alone. To scale a simulated one too, add a `background` of the same name.
+
+        Args:
+            name: of the parameter xi.
+            uncertainty: the relative one, such as 0.02. An array with an entry for each reco bin can limit it to some
+                bins, or to one data set.
+            prior: of xi.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            >>> print(ju.Systematic.rate("luminosity", 0.02).weights(1).round(2))
+            [1.02]
+        """
         return cls.from_slopes(name, uncertainty, prior=prior, group=group, profiled=profiled)
 
     @classmethod
@@ -397,7 +557,23 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """The backgrounds named in `of`, or all, times `1 + uncertainty * xi`: one number, or one per reco bin."""
+        """An uncertainty of the rate of backgrounds, which are multiplied by `1 + uncertainty * xi`.
+
+        Args:
+            name: of the parameter xi.
+            uncertainty: the relative one, for all reco bins or for each.
+            prior: of xi.
+            of: the name of a background, or a list of names; by default all.
+            group: its group in a breakdown.
+            profiled: False only propagates it; see `Systematic`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> rate = ju.Systematic.background("fake rate", 0.4, of="fakes")
+            >>> model = ju.Model(response, background={"top": [20, 5], "fakes": [10, 5]}, systematics=rate)
+            >>> print(model.fold([0, 0], {"fake rate": 1}))
+            [34. 12.]
+        """
         sizes = as_floats(f"uncertainty of {name!r}", uncertainty).ravel()
         return cls(
             name,
@@ -417,9 +593,22 @@ class Systematic(Pytree):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """The backgrounds named in `of`, or all, times xi, with their other uncertainties.
+        """A factor xi on backgrounds of unknown size, which also scales their other uncertainties.
 
-        Without a `prior` xi is free above zero, for control regions to fix.
+        By default only the counts fix it. That needs a control region, without which the spectrum is nearly unmeasured.
+
+        Args:
+            name: of the parameter xi.
+            prior: of the factor itself, such as `Normal(1, 0.3)`. By default it is free above zero, and starts at 1.
+            of: the name of a background, or a list of names; by default all.
+            group: its group in a breakdown.
+            profiled: False only propagates it, which needs a `prior`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> model = ju.Model(response, background=[30, 10], systematics=ju.Systematic.normalisation("top rate"))
+            >>> print(model.fold([0, 0], {"top rate": 2}))
+            [60. 20.]
         """
         effect = BackgroundFactor(np.ones(1), np.ones(()), None if of is None else _names(of))
         return cls(name, prior or FreeFactor(), effect, group=group, profiled=profiled)

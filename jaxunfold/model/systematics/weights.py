@@ -15,7 +15,17 @@ SAFELY_POSITIVE = 0.05
 
 @jit_for_users
 def keep_positive(weights: Float[Array, "*bin"]) -> Float[Array, "*bin"]:
-    """The weights themselves from 0.05 up; below that, a smooth continuation that never reaches zero."""
+    """Weights as they are from 0.05 up, and below that a smooth continuation that never reaches zero.
+
+    Use it in an `Effect` of your own, so that no step of a fit can make the expected counts negative.
+
+    Args:
+        weights: a NumPy or JAX array of any shape.
+
+    Examples:
+        >>> print(ju.model.keep_positive(np.array([1.0, 0.05, 0.0, -0.1])).round(3))
+        [1.    0.05  0.017 0.004]
+    """
     below = jnp.minimum(weights / SAFELY_POSITIVE - 1, 0.0)
     return jnp.where(below < 0, SAFELY_POSITIVE / (1 - below + below**2), weights)
 
@@ -24,7 +34,21 @@ def keep_positive(weights: Float[Array, "*bin"]) -> Float[Array, "*bin"]:
 def polynomial_weights(
     xi: ArrayLike, coefficients: Float[Array, "parameter power bin"], offset: Scalar = 1.0
 ) -> Float[Array, " bin"]:
-    """offset + the sum of `coefficients[k, p - 1, bin] * xi[k]**p`, kept positive."""
+    r"""A weight for each reco bin that is a polynomial in each parameter, passed through `keep_positive`.
+
+    $$
+    w_i = o_i + \sum_k \sum_{p \geq 1} c_{kpi} \, \xi_k^p
+    $$
+
+    Args:
+        xi: the parameters, as their distances from the nominal values.
+        coefficients: c, as a NumPy or JAX array [parameter, power, bin] whose powers start at 1.
+        offset: the weight o where all xi are zero, for all bins or for each.
+
+    Examples:
+        >>> print(ju.model.polynomial_weights(2.0, np.array([[[0.1, -0.1], [0.01, 0.0]]])).round(2))
+        [1.24 0.8 ]
+    """
     point = jnp.atleast_1d(jnp.asarray(xi, float))
     terms = (point[k] ** (p + 1) * coefficients[k, p] for k, p in np.ndindex(coefficients.shape[:2]))
     return keep_positive(jnp.asarray(offset + sum(terms)))
