@@ -60,18 +60,48 @@ UNREGULARIZED = Unregularized()
 
 
 class Model(Displayed, Pytree):
-    """Expected counts mu = w(xi) * (A(xi) @ f) + b(xi), and what is minimised to find f.
+    r"""The counts that a true spectrum is expected to give, and what is minimised to find that spectrum.
 
-    The parameters x of a model are those of its spectrum, then its profiled nuisances in standard coordinates.
+    $$
+    \mu_i = w_i(\xi) \sum_j A_{ij}(\xi) \, f_j + b_i(\xi)
+    $$
+
+    Here mu are the expected counts in the reco bins, A is the response, f are the true events in each bin, and b is the
+    sum of the backgrounds. The nuisance parameters xi can move A and b, and put weights w on the signal.
+
+    One model serves `fit`, `scan`, `sample`, `toys` and `validate`, while `unfold` builds its own. A model cannot be
+    changed. It is a JAX pytree whose numbers are its leaves, so other values of the same shape compile nothing new.
+
+    A background takes one of these forms, here and in every other method:
+
+    | `background=` | Means |
+    |---|---|
+    | An array | Expected counts per reco bin, which are exact |
+    | `Counts` or a histogram | The same, with variances that enter the errors. A bin that has one may be negative |
+    | An `OffRegion` | A background that is measured in a region without signal |
+    | A dict by data set | One background of joined data sets. Those that are left out have none |
+    | A dict by other names | Several backgrounds, each in any form above. At most one is an `OffRegion` |
 
     Args:
-        response: A, at nominal nuisances.
-        regularizer: `Tikhonov`, `LogTikhonov`, `MaxEnt`, your own, or None.
-        spectrum: `Bins()`, `Splines`, `ShapedSplines`, or a dict of splines with one for each species.
-        likelihood: `Poisson()`, `Gaussian(covariance)`, or your own.
-        background: expected counts per reco bin, an `OffRegion`, or a dict of these by name.
-        systematics: any number of `Systematic` and `Variation`.
-        hessian_free: solve by conjugate gradients; chosen from the size by default.
+        response: the `Response` A, at the nominal values of the nuisances.
+        regularizer: `Tikhonov`, `LogTikhonov`, `MaxEnt`, a sum of these, your own, or None for no penalty.
+        spectrum: `Bins()`, `Splines`, `ShapedSplines` or your own. For a response from `Response.join_species`, it
+            may be a dict with `Splines` or `ShapedSplines` for each species.
+        likelihood: `Poisson()`, `Gaussian(covariance)` or your own.
+        background: in any form of the table.
+        systematics: any number of `Systematic` and `Variation`, with up to 2,000 parameters in all.
+        hessian_free: whether `Bins` are fitted by conjugate gradients, without a Hessian. That is the default, and
+            the only way, beyond 2,000 true bins or 20 million matrix cells.
+
+    Attributes:
+        response: as given.
+        regularizer: with its present values, such as `model.regularizer.tau`.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> model = ju.Model(response, background={"top": [20, 5], "fakes": [10, 5]})
+        >>> print(ju.fit(model, [180, 160]).values.round(1))
+        [100. 200.]
     """
 
     response: Response
@@ -147,7 +177,18 @@ class Model(Displayed, Pytree):
         self.sources = Nuisances.of([*self.systematics, *built_in], response, self.backgrounds, cells)
 
     def with_regularizer(self, **fields: object) -> Model:
-        """This model with other values for arguments of its regularizer, such as `tau` or `reference`."""
+        """A copy of this model with other values for some arguments of its regularizer.
+
+        Args:
+            **fields: the new values by name, such as `tau` or `reference`. For the names in a sum of penalties, see
+                `Regularizer.on`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> model = ju.Model(response, ju.Tikhonov(100.0, order=1))
+            >>> print(model.with_regularizer(tau=5.0).regularizer.tau, model.regularizer.tau)
+            5.0 100.0
+        """
         if not fields:
             return self
         if self.regularizer is None:
@@ -230,7 +271,18 @@ class Model(Displayed, Pytree):
         return None if fed.all() else ~fed
 
     def checked_counts(self, counts: CountsLike) -> Counts:
-        """Counts in any accepted form, refused unless this model can have produced them."""
+        """Counts in any accepted form as `Counts`, for a method of your own.
+
+        They are refused if this model cannot have produced them, such as events in a reco bin that nothing fills.
+
+        Args:
+            counts: the measured counts per reco bin.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> print(ju.Model(response).checked_counts([150, 150]).counts)
+            [150. 150.]
+        """
         measured = as_measured("counts", counts, self.response.reco_bins, nonnegative=not self.likelihood.signed)
         if measured.variance is not None and self.off is not None:
             as_floats("counts beside an OffRegion", measured.counts, nonnegative=not self.likelihood.signed)
@@ -257,12 +309,16 @@ class Model(Displayed, Pytree):
 
     @property
     def bins(self) -> Binning:
-        """The bins of a result."""
+        """The response's true bins, which are those of a result."""
         return self.response.true_bins
 
     @property
     def nuisance_names(self) -> tuple[str, ...]:
-        """Those of the systematics, then the sides from which events migrate into the true range."""
+        """The names of the nuisance parameters: first those of the systematics, then those of the response.
+
+        A response that is made from events brings "underflow" and "overflow", for the events that migrate in from
+        outside the true range. An open true bin brings one for its tail, such as "overflow slope".
+        """
         return tuple(label.name for label in self.sources.labels)
 
     @property
@@ -276,11 +332,12 @@ class Model(Displayed, Pytree):
 
     @property
     def size(self) -> int:
-        """The number of parameters."""
+        """The number of parameters: those of the spectrum, and the profiled nuisances."""
         return self.spectrum.size + sum(self.sources.profiled)
 
     @memoized
     def efficiency(self) -> Float[Array, " true"]:
+        """For each true bin, the chance that one of its events is measured in any reco bin."""
         return self.response.efficiency
 
     @property
@@ -296,7 +353,22 @@ class Model(Displayed, Pytree):
         return rows * (self.size + self.sources.size) + 2 * self.size**2 + moved + 3 * correlated + 8 * reco
 
     def values(self, x: Float[Array, " parameter"]) -> Float[Array, " true"]:
-        """True events in each of the response's bins."""
+        """The true events in each of the response's bins, at the parameters x.
+
+        The vector x starts with the spectrum's own parameters. For `Bins` these are the values f themselves, but
+        under `LogTikhonov` they are ln(1 + f / d), and under `MaxEnt` they are logarithms too. The profiled nuisances
+        follow, each as its distance from its prior's centre: in units of sigma for `Normal`, and of half the range
+        for `Uniform`.
+
+        Args:
+            x: the model's parameters, as in `Fit.params`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> model = ju.Model(response, ju.LogTikhonov(0.1, d=1.0, order=1))
+            >>> print(model.values(np.log([101, 201])).round(1))
+            [100. 200.]
+        """
         return self.spectrum.values(x[: self.spectrum.size], self.penalizer)
 
     def nuisances(self, x: Float[Array, "... parameter"]) -> Float[Array, "... nuisance"]:
@@ -313,11 +385,18 @@ class Model(Displayed, Pytree):
     def fold(
         self, values: CountsLike, nuisances: ArrayLike | Mapping[str, float] | None = None
     ) -> Float[Array, " reco"]:
-        """The expected counts of a true spectrum, backgrounds included.
+        """The expected counts of a true spectrum in each reco bin, backgrounds included.
 
         Args:
-            values: true events in each of the response's bins.
-            nuisances: a vector in the order of `nuisance_names`, or a dict; the rest are at their centres.
+            values: the true events in each of the response's bins.
+            nuisances: their values in their own units, as a vector in the order of `nuisance_names`, or as a dict.
+                Those that are not given stay at the centres of their priors.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> model = ju.Model(response, background=[30, 10], systematics=ju.Systematic.rate("luminosity", 0.1))
+            >>> print(model.fold([100, 200]), model.fold([100, 200], {"luminosity": 1}))
+            [180. 160.] [195. 175.]
         """
         spectrum = as_values("values", values, self.response.true_bins or Numbered(self.response.shape[1]))
         xi: object = self.sources.centres if nuisances is None else nuisances
@@ -330,12 +409,24 @@ class Model(Displayed, Pytree):
         return fold_at(self.as_given.bare, spectrum, as_floats("nuisances", xi, (self.sources.size,)))
 
     def log_likelihood(self, x: ArrayLike, counts: CountsLike, off_means: ArrayLike | None = None) -> Float[Array, ""]:
-        """ln p(counts | x), normalised. Unlike a fit, it takes the response and any simulated background to be exact.
+        """The logarithm of the probability of the counts at the parameters x, for a sampler of your own.
+
+        It is normalised, so it can be part of a larger model. Unlike a fit, it takes the response and any simulated
+        background to be exact. Nuisances that are not profiled stay at their centres. A `hessian_free` model is
+        refused, here and in `log_prior`.
 
         Args:
-            x: the model's parameters, as in `Fit.params`.
-            counts: per reco bin. Weighted ones have no Poisson distribution, and are refused.
-            off_means: with an `OffRegion`, the expected off counts. The probability is then that of on and off counts.
+            x: the model's parameters; see `values`.
+            counts: per reco bin. Weighted ones have no Poisson distribution, so they need a `Gaussian` likelihood.
+            off_means: with an `OffRegion`, the expected off counts, which you sample too. The probability is then
+                that of the on and the off counts, and the latter are Poisson.
+
+        Examples:
+            Each bin's chance of just its expected 150 counts is about 1 / sqrt(2 pi 150).
+
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> print(ju.Model(response).log_likelihood([100, 200], [150, 150]).round(2))
+            -6.85
         """
         measured = self.checked_counts(counts)
         if not (self.likelihood.signed or is_traced(measured) or (measured.variances() == measured.counts).all()):
@@ -347,16 +438,39 @@ class Model(Displayed, Pytree):
         return _log_likelihood(self.bare, self._checked_parameters(x), measured.counts, off_means)
 
     def log_prior(self, x: ArrayLike) -> Float[Array, ""]:
-        """The log density in x of exp(-penalty) and the nuisances' priors; minus infinity outside the bounds of x.
+        r"""The logarithm of the prior density at the parameters x, for a sampler of your own.
 
-        It is normalised along the r directions that the penalty sees, and is 1 along the others, which are improper:
-        -penalty + least penalty + (ln pdet(H) - r ln(2 pi)) / 2, with the penalty's Hessian H. Any other prior than a
-        normal one in x is refused, as is a proper one that bounds cut off. Under a trace these give NaN.
+        The spectrum's prior is exp(-penalty). It is normalised, so it has the right dependence on the strength:
 
-        Example:
-            ```py
-            log_posterior = model.with_regularizer(tau=tau).log_prior(x) + model.log_likelihood(x, counts)
-            ```
+        $$
+        \ln p = P_0 - P(x) + \frac{1}{2} \ln \mathrm{pdet}(H) - \frac{r}{2} \ln (2 \pi)
+        $$
+
+        Here P is the penalty, P0 its least value and H its Hessian, which has r eigenvalues above zero with the
+        product pdet(H). The nuisances' priors are added, and outside the bounds of x the result is minus infinity.
+
+        | Part of x | Its density |
+        |---|---|
+        | Bins under `Tikhonov` | Normal in f |
+        | Bins under `LogTikhonov` | Normal in ln(1 + f / d). `sample` takes its density in f instead |
+        | Plain `Splines` under `Tikhonov` | Normal in their coefficients |
+        | Directions that the penalty does not see, such as a straight line | 1, which is improper |
+        | A profiled nuisance | Standard normal, or flat from -1 to 1 for `Uniform`, or 1 for `Free` |
+
+        The improper directions do not depend on tau, but evidences of different `order` or `ends` cannot be compared
+        because of them. `MaxEnt` and other penalties that are not quadratic in x are refused, as is a proper prior
+        that a bound cuts off. Under a JAX trace these give NaN.
+
+        Args:
+            x: the model's parameters; see `values`.
+
+        Examples:
+            A step of one standard deviation between the two bins costs a half.
+
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> model = ju.Model(response, ju.Tikhonov(100.0, order=1))
+            >>> print((model.log_prior([100, 110]) - model.log_prior([100, 100])).round(2))
+            -0.5
         """
         found = _log_prior(self.bare, self._checked_parameters(x))
         if not is_traced(found) and np.isnan(found):
@@ -481,7 +595,17 @@ class Model(Displayed, Pytree):
         return facts
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a file that `jaxunfold.load` reads back."""
+        """Write a file that `jaxunfold.load` reads back.
+
+        Args:
+            path: the file, which is replaced if it exists.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> ju.Model(response, background=[30, 10]).save("model.npz")
+            >>> print(ju.load("model.npz").fold([100, 200]))
+            [180. 160.]
+        """
         from jaxunfold.io.storage import save
 
         save(self, path)

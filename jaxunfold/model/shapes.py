@@ -1,4 +1,8 @@
-"""Parametric densities for `ShapedSplines`. Any JAX function `shape(x, params)` will also do."""
+"""Formulas for the density of `ShapedSplines`, found as `ju.shapes`.
+
+Each is called as `shape(x, params)`, and any JAX function of that form will also do. The arguments of a class are
+fixed, while its parameters are fitted.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,19 @@ class Shape(Pytree):
 
 
 class Exponential(Shape):
-    """norm exp(-slope (x - pivot))."""
+    r"""An exponential, with the parameters `norm` and `slope`.
+
+    $$
+    \mathrm{norm} \cdot e^{-\mathrm{slope} \cdot (x - x_0)}
+    $$
+
+    Args:
+        pivot: the point x0 at which the density is `norm`.
+
+    Examples:
+        >>> print(ju.shapes.Exponential()(np.array([0.0, 1.0]), [100, np.log(2)]).round(1))
+        [100.  50.]
+    """
 
     pivot: Float[Array, ""]
 
@@ -45,7 +61,19 @@ class _AboutPivot(Shape):
 
 
 class PowerLaw(_AboutPivot):
-    """norm (x / pivot)^-index."""
+    r"""A power law, with the parameters `norm` and `index`.
+
+    $$
+    \mathrm{norm} \cdot \left( \frac{x}{x_0} \right)^{-\mathrm{index}}
+    $$
+
+    Args:
+        pivot: the point x0 at which the density is `norm`. Amid the data, it makes `norm` depend least on `index`.
+
+    Examples:
+        >>> print(ju.shapes.PowerLaw()(np.array([1.0, 2.0]), [100, 2]).round(1))
+        [100.  25.]
+    """
 
     names: ClassVar[tuple[str, ...]] = ("norm", "index")
 
@@ -55,7 +83,21 @@ class PowerLaw(_AboutPivot):
 
 
 class LogParabola(_AboutPivot):
-    """norm (x / pivot)^(-a - b log10(x / pivot))."""
+    r"""A power law whose index changes steadily, with the parameters `norm`, `a` and `b`.
+
+    $$
+    \mathrm{norm} \cdot \left( \frac{x}{x_0} \right)^{-a - b \log_{10} (x / x_0)}
+    $$
+
+    The logarithm is to base 10. Divide `b` by ln 10 to compare it with that of a natural logarithm.
+
+    Args:
+        pivot: the point x0 at which the density is `norm`, and the index is `a`.
+
+    Examples:
+        >>> print(ju.shapes.LogParabola()(np.array([1.0, 10.0]), [1000, 2, 1]).round(1))
+        [1000.    1.]
+    """
 
     names: ClassVar[tuple[str, ...]] = ("norm", "a", "b")
 
@@ -66,9 +108,21 @@ class LogParabola(_AboutPivot):
 
 
 class CutoffPowerLaw(_AboutPivot):
-    """norm (x / pivot)^-index exp(-inverse_cutoff x).
+    r"""A power law with an exponential cutoff, and the parameters `norm`, `index` and `inverse_cutoff`.
 
-    The inverse is fitted because counts that show no cutoff then give a value near zero, and not one at infinity.
+    $$
+    \mathrm{norm} \cdot \left( \frac{x}{x_0} \right)^{-\mathrm{index}} e^{-\lambda x}
+    $$
+
+    Here lambda is `inverse_cutoff`. The inverse is fitted because counts that show no cutoff then give a value near
+    zero, and not one at infinity.
+
+    Args:
+        pivot: the point x0 at which the power law, without its cutoff, is `norm`.
+
+    Examples:
+        >>> print(ju.shapes.CutoffPowerLaw()(np.array([1.0, 10.0]), [1000, 1, 0.1]).round(1))
+        [904.8  36.8]
     """
 
     names: ClassVar[tuple[str, ...]] = ("norm", "index", "inverse_cutoff")
@@ -79,13 +133,23 @@ class CutoffPowerLaw(_AboutPivot):
 
 
 class BrokenPowerLaw(_AboutPivot):
-    """norm (x / pivot)^-index1 (1 + (x / break)^(1 / width))^(-width (index2 - index1)).
+    r"""A power law with a break, and the parameters `norm`, `index1`, `index2` and `break`.
 
-    That is a power law with `index1` below the break and `index2` above it, as in XSPEC's bknpower.
+    $$
+    \mathrm{norm} \cdot \left( \frac{x}{x_0} \right)^{-\gamma_1}
+    \left( 1 + \left( \frac{x}{x_b} \right)^{1 / w} \right)^{-w (\gamma_2 - \gamma_1)}
+    $$
+
+    The index is gamma1 = `index1` below xb = `break`, and gamma2 = `index2` above it, as in XSPEC's bknpower.
 
     Args:
-        width: of the bend, in ln x. The default is far below any detector's resolution, and spares the likelihood
-            the kinks that a sharp break would give it wherever it crosses a true bin.
+        pivot: the point x0 at which the first power law is `norm`.
+        width: the width w of the bend, in ln x. The default is far below any detector's resolution, and spares the
+            likelihood the kinks that a sharp break would give it wherever it crosses a true bin.
+
+    Examples:
+        >>> print(ju.shapes.BrokenPowerLaw()(np.array([2.0, 100.0]), [1000, 1, 2, 10]).round(1))
+        [500.   1.]
     """
 
     width: Float[Array, ""]

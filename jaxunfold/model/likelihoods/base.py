@@ -106,10 +106,33 @@ class Misfit(Pytree):
 
 
 class Likelihood(Pytree):
-    """The distribution of the counts about their expectation. A new one needs only its fields and `terms`.
+    """The base of all likelihoods, which say how the counts scatter about their expectation.
 
-    Its p-value is then that of a chi2 for the deviance, 2 sum [terms(expected, counts) - terms(counts, counts)].
-    Toys need `draw` too, and `Model.log_likelihood` needs `log_probability`.
+    A subclass lists its numbers as annotated fields, and goes to `Model` or `unfold` as `likelihood=`. It must define
+    `terms`, and the others only where they are used:
+
+    - `terms(expected, counts)` gives minus the log likelihood of each bin, up to a constant, in pure JAX. It must be
+      least where `expected` equals `counts`.
+    - `draw(random, expected, n)` gives pseudo-data as [toy, reco bin] from a NumPy generator, for toys and `validate`.
+    - `log_probability(expected, counts)` gives the normalised logarithm over all bins, for `Model.log_likelihood`.
+    - `signed = True` allows negative counts.
+
+    The p-value of a fit is that of a chi2 for the deviance, 2 sum [terms(expected, counts) - terms(counts, counts)].
+
+    Examples:
+        These counts have the variance mu + mu^2 / size. That is twice Poisson's, whose errors are 15.5 and 18.5.
+
+        >>> import jax.numpy as jnp
+        >>> class NegativeBinomial(ju.model.Likelihood):
+        ...     size: float
+        ...     def terms(self, expected, counts):
+        ...         return (counts + self.size) * jnp.log(expected + self.size) - counts * jnp.log(expected)
+        ...     def draw(self, random, expected, n):
+        ...         chance = self.size / (self.size + expected)
+        ...         return random.negative_binomial(self.size, chance, (n, expected.shape[-1]))
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(ju.fit(ju.Model(response, likelihood=NegativeBinomial(150.0)), [150, 150]).errors.round(1))
+        [22.  26.1]
     """
 
     # Whether counts, and so a spectrum without a logarithmic penalty, may be negative.

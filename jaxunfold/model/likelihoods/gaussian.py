@@ -35,20 +35,48 @@ KEPT_VARIANCE = 1e-3
 
 @jit_for_users
 def gaussian_nll(expected: ArrayLike, counts: ArrayLike, covariance: ArrayLike) -> Float[Array, ""]:
-    """Half the chi2, (mu - g)' V^-1 (mu - g) / 2, where the `covariance` V is a matrix or a vector of variances."""
+    r"""Half the chi2, which is the misfit of `Gaussian`.
+
+    $$
+    \frac{1}{2} (\mu - n)^\top V^{-1} (\mu - n)
+    $$
+
+    Args:
+        expected: the expected counts mu.
+        counts: the measured counts n.
+        covariance: V, as a matrix or a vector of variances.
+
+    Examples:
+        >>> print(ju.model.gaussian_nll([150, 170], [150, 150], [100, 100]))
+        2.0
+    """
     residuals = jnp.asarray(expected, float) - jnp.asarray(counts, float)
     return residuals @ weigh(_inverted(jnp.asarray(covariance, float)), residuals) / 2
 
 
 class Gaussian(Likelihood):
-    """Normal counts: (mu - g)' V^-1 (mu - g) / 2. They may be negative.
+    r"""The likelihood of normal counts with a known covariance. The counts may be negative.
 
-    Where V holds multiplicative errors that were scaled with the counts, such as c g g', a fit could lower the whole
-    spectrum at little cost (Peelle's puzzle; D'Agostini, NIM A 346 (1994) 306). The fit then keeps the normalisation
-    of the counts, and its error is propagated, so that it scales with the result.
+    $$
+    \mathrm{misfit} = \frac{1}{2} (\mu - n)^\top V^{-1} (\mu - n)
+    $$
+
+    Here n are the measured counts and mu the expected ones. The variances from a finite simulation and from an
+    `OffRegion` are added to V.
+
+    Where V holds multiplicative errors that were scaled with the counts, a fit could lower the whole spectrum at little
+    cost (Peelle's puzzle; D'Agostini, NIM A 346 (1994) 306). The fit then keeps the normalisation of the counts, and
+    propagates its error. See "How systematics enter" in the manual.
 
     Args:
-        covariance: V, as a matrix or a vector of variances.
+        covariance: V, as a positive definite matrix or a vector of variances. A variance of zero is refused, so take
+            `Poisson` for counts with empty bins.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> model = ju.Model(response, likelihood=ju.Gaussian([[150, 30], [30, 150]]))
+        >>> print(ju.fit(model, [150, 150]).errors.round(1))
+        [14.4 18.1]
     """
 
     covariance: Float[Array, "reco reco"] | Float[Array, " reco"]

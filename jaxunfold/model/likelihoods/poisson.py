@@ -35,17 +35,41 @@ def _half_deviance(expected: Array, counts: Array) -> Array:
 
 @jit_for_users
 def poisson_nll(expected: ArrayLike, counts: ArrayLike) -> Float[Array, ""]:
-    """Half the Poisson deviance: the sum of mu - g + g ln(g / mu), for `expected` mu and `counts` g."""
+    r"""Half the Poisson deviance, which is the misfit of `Poisson` for plain counts.
+
+    $$
+    \sum_i \left( \mu_i - n_i + n_i \ln \frac{n_i}{\mu_i} \right)
+    $$
+
+    Args:
+        expected: the expected counts mu.
+        counts: the measured counts n. An empty bin adds its mu.
+
+    Examples:
+        >>> print(ju.model.poisson_nll([150, 2], [150, 0]))
+        2.0
+    """
     return _half_deviance(jnp.asarray(expected, float), jnp.asarray(counts, float)).sum()
 
 
 class Poisson(Likelihood):
-    """Independent Poisson counts: sum_i s_i [mu_i - g_i + g_i ln(g_i / mu_i)].
+    r"""The default likelihood, of independent Poisson counts.
 
-    s is 1 for plain counts and an exact response. Otherwise it gives each bin its right variance, as in Bohm and
-    Zech's scaled Poisson distribution, with the mean weight taken from enough neighbouring bins.
+    $$
+    \mathrm{misfit} = \sum_i s_i \left( \mu_i - n_i + n_i \ln \frac{n_i}{\mu_i} \right)
+    $$
 
-    Weighted or subtracted counts may be negative. A data set with such a bin is taken as normal, with its variances.
+    Here n are the measured counts and mu the expected ones. The scale s is 1 for plain counts and an exact response.
+    Otherwise it gives each bin its right variance, as in Bohm and Zech's scaled Poisson distribution. See "The model of
+    `fit`, `scan` and `sample`" in the manual.
+
+    The counts need not be whole. They may be negative only if they come with variances, as `Counts` or a weighted
+    histogram, and never beside an `OffRegion`. A data set with such a bin is taken as normal.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(ju.fit(ju.Model(response, likelihood=ju.Poisson()), [150, 150]).errors.round(1))
+        [15.5 18.5]
     """
 
     def __call__(self, expected: ArrayLike, counts: ArrayLike) -> Float[Array, ""]:

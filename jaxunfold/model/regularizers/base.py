@@ -58,14 +58,28 @@ class PenalisedBins(Pytree):
 
 
 class Regularizer(Pytree):
-    """A penalty on the spectrum. A new one needs only its fields and `penalty`.
+    """The base of all penalties on the spectrum.
 
-    Binned fits move in the coordinates x = f or, if `offset` is set, x = ln(1 + f / offset). The methods
-    that take x have defaults from autodiff, and are there to be made faster.
+    A subclass lists its numbers as annotated fields, and goes to `Model` as `regularizer=`. It must define
+    `penalty(f)`: the number that is added to the misfit for the true events f in each bin, in pure JAX. Naming its
+    `strength` lets scans order their fits, and criteria choose among them.
+
+    Penalties add up with `+`. Calling one, as `regularizer(f)`, gives its value for a spectrum on equal bins.
 
     Attributes:
-        strength: the name of the field that sets the strength, which scans and criteria need.
-        power: the penalty is proportional to that field to this power.
+        strength: the name of the field that sets the strength.
+        power: the penalty is proportional to that field to this power. It is 1 by default, and -1 for a tau.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> class SoftSteps(ju.model.Regularizer):
+        ...     alpha: float
+        ...     strength = "alpha"
+        ...     def penalty(self, f):
+        ...         return self.alpha * jnp.sum(jnp.sqrt(1 + jnp.diff(f) ** 2))
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(ju.fit(ju.Model(response, SoftSteps(0.02)), [150, 150]).values.round(-1))
+        [110. 190.]
     """
 
     # The field that sets the strength, and the power of it that multiplies the penalty.
@@ -97,12 +111,39 @@ class Regularizer(Pytree):
         return Sum(*zip(*self._placed(), *other._placed(), strict=True))
 
     def on(self, species: str | None = None, axis: int | str | None = None) -> Sum:
-        """This penalty for one of joined species, along one axis of a grid (by position or label), or both.
+        """This penalty for one species, along one axis of a grid, or both.
 
-        Example:
-            ```py
-            ju.LogTikhonov(0.01, 1.0).on(axis="pt") + ju.LogTikhonov(0.1, 1.0).on(axis="y")
-            ```
+        Add such terms with `+` to give each species or axis a strength of its own. What no term is on has no penalty.
+        `scan`, `Scan.at` and `Model.with_regularizer` know the fields of a sum by these names:
+
+        | Field | Is |
+        |---|---|
+        | `tau_pt`, `alpha_protons`, `tau` | A term's strength, followed by its place if it has one |
+        | `tau_0`, `tau_1` | The same, numbered by term, if two names would be equal |
+        | `d`, and all others | That field of every term |
+        | `factor` | What multiplies the whole sum; 1 at first |
+
+        The `factor` is the strength that "l_curve", "knee" and `sample(strength=...)` vary. `print(model)` shows the
+        names of all single numbers.
+
+        The marginal likelihood and a sampled strength need a prior that can be normalised. For a sum that means `Bins`,
+        and `Tikhonov` or `LogTikhonov` terms that differ only in `tau`, `order`, `ends` and place. Other sums refuse
+        both, and `Scan.best` then takes "cross_validation", or "knee" for `ShapedSplines`.
+
+        Args:
+            species: a name from `Response.join_species`.
+            axis: of a `Grid`, by position or by label. Only `Tikhonov` and `LogTikhonov` take one.
+
+        Returns:
+            A sum with this one term, which is itself a regularizer.
+
+        Examples:
+            >>> by_axis = ju.LogTikhonov(0.01, d=1.0).on(axis="pt") + ju.LogTikhonov(0.1, d=1.0).on(axis="y")
+            >>> grid = ju.Grid([0, 1, 2, 3], [0, 1, 2, 3], labels=["pt", "y"])
+            >>> print(ju.Model(ju.Response(np.eye(9), true_bins=grid), by_axis))
+            Model
+            ...
+              regularizer  Sum(tau_pt = 0.01, d = 1, tau_y = 0.1, factor = 1)
         """
         terms, places = zip(*self._placed(), strict=True)
         return Sum(terms, [(species or own, along if axis is None else axis) for own, along in places])

@@ -14,13 +14,23 @@ from jaxunfold.model.regularizers.differences import relative_widths
 
 
 class MaxEnt(Regularizer):
-    """alpha sum q ln(q / r), where q and r are the spectrum and `reference`, each normalised.
+    r"""An entropy penalty, which pulls the shape of the spectrum towards a reference and leaves its total free.
 
-    Each species is normalised by itself. The penalty of Gaponenko, arXiv:1906.07918.
+    $$
+    \mathrm{penalty} = \alpha \sum_j q_j \ln \frac{q_j}{r_j}
+    $$
+
+    Here q and r are the spectrum and the `reference`, each normalised to a sum of 1 within each species. It is the
+    penalty of Gaponenko, arXiv:1906.07918.
 
     Args:
-        alpha: the strength; a larger one smooths more.
-        reference: per true bin; by default flat, in ln x on logarithmic edges.
+        alpha: the strength, so a larger alpha smooths more.
+        reference: positive numbers, one per true bin. By default the density is flat, in ln x on logarithmic edges.
+
+    Examples:
+        >>> penalty = ju.MaxEnt(alpha=10.0, reference=[1, 2])
+        >>> print(penalty([100, 200]).round(2), penalty([200, 100]).round(2))
+        0.0 2.31
     """
 
     alpha: Array
@@ -86,5 +96,17 @@ def _divergence_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 @jit_for_users
 def maxent_penalty(f: ArrayLike, alpha: ArrayLike, reference: ArrayLike | None = None) -> Array:
-    """alpha sum q ln(q / r): the penalty of `MaxEnt`, with its arguments, on equal bins."""
+    """The penalty of `MaxEnt` on equal bins, as a function of arrays.
+
+    Args:
+        f: the true events in each bin.
+        alpha: the strength.
+        reference: the shape that costs nothing; flat by default.
+
+    Examples:
+        With all events in one of two bins, the penalty is alpha ln 2.
+
+        >>> print(f"{ju.model.maxent_penalty([100, 0], alpha=1.0):.3f}")
+        0.693
+    """
     return MaxEnt(alpha, reference)(f)

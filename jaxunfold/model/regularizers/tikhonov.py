@@ -80,13 +80,31 @@ class _Smoothing(Regularizer):
 
 
 class Tikhonov(_Smoothing):
-    """norm(C (f - bias))^2 / (2 tau): a smaller tau smooths more. On unequal bins C acts on the density.
+    r"""A penalty on the curvature of the spectrum, or on its size or slope.
+
+    $$
+    \mathrm{penalty} = \frac{1}{2 \tau} \sum_k \left( \sum_j C_{kj} (f_j - b_j) \right)^2
+    $$
+
+    Here f are the true events in each bin, b is the `bias`, and the matrix C takes differences of neighbouring bins:
+
+    - On equal bins, or without edges, C has the rows (1, -2, 1).
+    - On unequal bins it acts on the density, at the true spacing. On logarithmic edges both are taken in ln x.
+    - On a grid it acts along each axis, and it never joins two species. `Regularizer.on` confines it to one of them.
+
+    For a spectrum that falls by decades, take `LogTikhonov`.
 
     Args:
-        tau: the variance that a difference is allowed.
-        ends: "flat" also penalises the slope at both ends, which biases a falling spectrum.
-        order: of the differences in C: 0 penalises size, 1 slope, 2 curvature.
-        bias: the spectrum that costs nothing, per true bin.
+        tau: the variance that a difference is allowed, so a smaller tau smooths more.
+        ends: at order 2, "flat" also penalises the slope at both ends. That lifts the last bin of a falling spectrum,
+            so the default is "free".
+        order: of the differences: 0 penalises size, 1 slope, 2 curvature, and 3 the change of curvature.
+        bias: a spectrum that costs nothing, per true bin; zero by default.
+
+    Examples:
+        >>> penalty = ju.Tikhonov(tau=2.0)
+        >>> print(penalty([10, 20, 30]), penalty([10, 20, 34]))
+        0.0 4.0
     """
 
     bias: Array | None
@@ -118,16 +136,29 @@ class Tikhonov(_Smoothing):
 
 
 class LogTikhonov(_Smoothing):
-    """norm(C log10((f + d) / reference))^2 / (2 tau): a smaller tau smooths more.
+    r"""A penalty on the curvature of the spectrum's logarithm, for spectra that fall by decades.
+
+    $$
+    \mathrm{penalty} = \frac{1}{2 \tau} \sum_k \left( \sum_j C_{kj} \log_{10} \frac{f_j + d}{r_j} \right)^2
+    $$
+
+    Here f are the true events in each bin, r is the `reference`, and C takes differences as for `Tikhonov`. A power
+    law on logarithmic edges, and an exponential on linear ones, cost next to nothing, also on unequal bins.
 
     Args:
-        tau: the variance that a difference of the logarithms is allowed.
-        d: keeps the logarithm finite in an empty bin.
-        reference: an acceptance, or a spectrum such as the simulated one, per true bin.
-        ends: as for `Tikhonov`.
-        order: likewise.
-        per_bin: on unequal bins, whether `reference` holds counts per bin, which cancel the bin widths.
-            By default it does if it is the simulated spectrum, or is smoother once divided by the widths.
+        tau: the variance that a difference of the logarithms is allowed, so a smaller tau smooths more.
+        d: a number of true events that keeps the logarithm finite in an empty bin.
+        reference: an acceptance, or a spectrum such as the simulated one, per true bin. Only the ratio to it is
+            smoothed.
+        ends: "free" or "flat", as for `Tikhonov`.
+        order: of the differences, as for `Tikhonov`.
+        per_bin: on unequal bins, whether `reference` holds counts per bin, which already cancel the bin widths. By
+            default it does if it is proportional to the simulated spectrum, or is smoother once divided by the widths.
+
+    Examples:
+        >>> penalty = ju.LogTikhonov(tau=0.1, d=0.0)
+        >>> print(penalty([1000, 100, 10]).round(2), penalty([1000, 100, 100]).round(2))
+        0.0 5.0
     """
 
     d: Array
@@ -190,7 +221,18 @@ def _holds_counts(log_reference: Array, log_widths: Array, cells: PenalisedBins)
 
 @jit_for_users
 def tikhonov_penalty(f: ArrayLike, tau: ArrayLike, ends: str = "free", order: int = 2) -> Array:
-    """norm(C f)^2 / (2 tau): the penalty of `Tikhonov`, with its arguments, on equal bins."""
+    """The penalty of `Tikhonov` on equal bins, as a function of arrays.
+
+    Args:
+        f: the true events in each bin.
+        tau: the variance that a difference is allowed.
+        ends: "free", or "flat" to penalise the slope at both ends too.
+        order: of the differences, from 0 to 3.
+
+    Examples:
+        >>> print(ju.model.tikhonov_penalty([10, 20, 34], tau=2.0))
+        4.0
+    """
     return Tikhonov(tau, ends, order)(f)
 
 
@@ -203,5 +245,18 @@ def log_tikhonov_penalty(
     ends: str = "free",
     order: int = 2,
 ) -> Array:
-    """norm(C log10((f + d) / reference))^2 / (2 tau): the penalty of `LogTikhonov` on equal bins."""
+    """The penalty of `LogTikhonov` on equal bins, as a function of arrays.
+
+    Args:
+        f: the true events in each bin.
+        tau: the variance that a difference of the logarithms is allowed.
+        d: what is added to f before the logarithm is taken.
+        reference: what f + d is divided by, per bin.
+        ends: "free", or "flat" to penalise the slope at both ends too.
+        order: of the differences, from 0 to 3.
+
+    Examples:
+        >>> print(ju.model.log_tikhonov_penalty([999, 99, 99], tau=0.1, d=1.0).round(2))
+        5.0
+    """
     return LogTikhonov(tau, d, reference, ends, order)(f)

@@ -31,9 +31,29 @@ LONGEST_LOG_STEP = 3.0
 
 
 class Spectrum(Pytree):
-    """True events per bin as a function of parameters x, whose meaning may depend on the regularizer.
+    """The base of all spectra, which give the true events in each bin as a function of parameters x.
 
-    A new one needs its fields, `size`, `values` and `start`. The other members have defaults.
+    A subclass lists any numbers as annotated fields, and goes to `Model` as `spectrum=`. It must define these, in pure
+    JAX:
+
+    - `size` is the number of parameters.
+    - `values(x, regularizer)` gives the true events in each of the response's bins.
+    - `start(estimate, efficiency, regularizer)` gives the x from which a fit starts. It gets a first estimate of the
+      values, and each true bin's efficiency.
+
+    Both methods may ignore the `regularizer`. By default a penalty acts on the values, and x has no bounds.
+
+    Examples:
+        >>> class Template(ju.model.Spectrum):
+        ...     shares: np.ndarray
+        ...     size = 1
+        ...     def values(self, x, regularizer):
+        ...         return x[0] * self.shares
+        ...     def start(self, estimate, efficiency, regularizer):
+        ...         return estimate.sum(keepdims=True)
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(ju.fit(ju.Model(response, spectrum=Template(np.array([0.4, 0.6]))), [150, 150]).values.round(1))
+        [120. 180.]
     """
 
     # Whether each parameter is one bin's.

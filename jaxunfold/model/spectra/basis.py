@@ -11,14 +11,37 @@ MOST_BREAKS = 500
 
 
 def clamped_knots(breaks: ArrayLike, degree: int = 3) -> Array:
-    """`breaks` with both ends repeated, so that the basis spans every spline between them."""
+    """The breaks with both ends repeated, so that the B-splines on these knots span every spline between them.
+
+    Args:
+        breaks: the knots in ascending order, with each end once.
+        degree: of the splines. Each end is added so many times.
+
+    Examples:
+        >>> print(ju.model.clamped_knots([0, 1, 4], degree=2))
+        [0. 0. 0. 1. 4. 4. 4.]
+    """
     return xp.pad(as_floats("breaks", breaks, (None,), per_bin=False), degree, mode="edge")
 
 
 def bspline_basis(x: ArrayLike, knots: ArrayLike, degree: int = 3, derivative: int = 0) -> Array:
-    """The `len(knots) - degree - 1` B-splines, or a derivative of them, at x: [*x.shape, spline].
+    """The values of all B-splines on some knots, or of their derivatives. They are differentiable in x.
 
-    Knots may repeat. The splines are zero outside the knots, and take their left limit at the last.
+    The splines are zero outside the knots, and take their left limit at the last. On `clamped_knots` they add up to 1.
+
+    Args:
+        x: the points, in any shape.
+        knots: in ascending order. They may repeat.
+        degree: of the splines, from 0 to 99.
+        derivative: its order; 0 gives the values.
+
+    Returns:
+        An array with the axes of x, and then one for the `len(knots) - degree - 1` splines.
+
+    Examples:
+        >>> print(ju.model.bspline_basis([0.25, 1.0], knots=[0, 0, 1, 2, 2], degree=1))
+        [[0.75 0.25 0.  ]
+         [0.   1.   0.  ]]
     """
     knots = _checked_knots(knots, degree)
     if derivative not in range(100):
@@ -27,7 +50,20 @@ def bspline_basis(x: ArrayLike, knots: ArrayLike, degree: int = 3, derivative: i
 
 
 def bspline_integrals(x: ArrayLike, knots: ArrayLike, degree: int = 3) -> Array:
-    """The integral of each B-spline from the first knot up to x: [*x.shape, spline]."""
+    """The integral of each B-spline from the first knot up to x. It is differentiable in x.
+
+    Args:
+        x: the upper ends, in any shape.
+        knots: as for `bspline_basis`.
+        degree: of the splines.
+
+    Returns:
+        An array with the axes of x, and then one for the splines.
+
+    Examples:
+        >>> print(ju.model.bspline_integrals(2.0, knots=[0, 0, 1, 2, 2], degree=1))
+        [0.5 1.  0.5]
+    """
     return _jitted_integrals(as_floats("x", x, per_bin=False), _checked_knots(knots, degree), degree)
 
 

@@ -17,11 +17,21 @@ from jaxunfold.model.spectra.base import Spectrum
 
 
 class Bins(Spectrum):
-    """One free value for each true bin.
+    """The default spectrum, with one free value for each true bin.
+
+    The values stay at or above zero. The exception is a `Gaussian` likelihood with `Tikhonov` or no penalty, which
+    gives the linear solution. A penalty of your own sets no bound there either.
 
     Args:
-        nonnegative: values stay at or above zero, except that a `Gaussian` likelihood with no penalty, or with
-            `Tikhonov`, gives the linear solution. True bounds that too.
+        nonnegative: True bounds that case too. False insists on the linear solution, and is refused in other cases.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> for bins in ju.Bins(), ju.Bins(nonnegative=True):
+        ...     model = ju.Model(response, spectrum=bins, likelihood=ju.Gaussian([100, 100]))
+        ...     print(ju.fit(model, [150, 0]).values.round())
+        [175. -25.]
+        [165.   0.]
     """
 
     nonnegative: bool | None = eqx.field(static=True)

@@ -37,22 +37,48 @@ ShapeLike: TypeAlias = Callable[[Array, Array], Array]
 
 
 class ShapedSplines(SmoothSpectrum):
-    """The density `exposure * shape(x, params) * (1 + phi(x))`, where phi is a sum of B-splines between `breaks`.
+    r"""A spectrum that follows a formula with fitted parameters, times a correction by splines.
 
-    The shape's parameters are fitted, and a penalty acts on 1 + phi alone (Gaponenko, arXiv:1906.07918).
-    Where the true bins reach past an end of `breaks`, the shape continues as a tail, joined with two
-    continuous derivatives for cubic splines. With no tail phi is zero at the upper end, which leaves the
-    normalisation to the shape. Without `breaks` this is a forward-folding fit of the shape.
+    $$
+    \rho(x) = E \, s(x, p) \, (1 + \phi(x))
+    $$
+
+    Here rho is the density, E the `exposure`, s the `shape` with its parameters p, and phi a sum of B-splines between
+    `breaks`. Without `breaks` this is a forward-folding fit of the shape alone, which takes no regularizer. What
+    `Splines` says of the bins, and of the walk of a fit, holds here too.
+
+    This is the cure of Gaponenko, arXiv:1906.07918, for sharply falling spectra. A penalty acts on 1 + phi alone, so it
+    pulls towards the shape and not towards a constant. The paper takes `MaxEnt` and chooses its strength by "l_curve";
+    the default of `Scan.best` is "knee".
+
+    Where the true bins reach past an end of `breaks`, the shape continues as a tail, joined with two continuous
+    derivatives for cubic splines. The errors in a tail are only as good as the shape. With no tail, phi is zero at the
+    upper end, which leaves the normalisation to the shape.
+
+    A fit has `shape_values`, `shape_errors` and `shape_intervals`. With several species, a parameter's name starts with
+    its species, as in "protons index". Where a tail holds few events, the splines can mimic the shape, and
+    `Fit.shape_is_degenerate` says so. The spectrum is then sound, but the shape's parameters mean little.
 
     Args:
-        shape: one of `jaxunfold.shapes`, or a JAX function of the points and a vector of parameters.
-        initial: where the fit starts: a vector, or a dict by name. A function gets a dict's values in its order.
+        shape: one of `ju.shapes`, or any JAX function `shape(x, params)` of the points and a vector of parameters. It
+            is a density that carries its own normalisation, and must be positive and finite at `initial`.
+        initial: where the fit starts, as a vector or a dict by name. For your own function a dict's keys are the
+            names, in the order of `params`, and a vector's names are "p0", "p1" and so on.
         breaks: the knots of phi, as for `Splines`.
         degree: of the splines.
-        log_x: make them functions of ln x.
-        bounds: (low, high) by name, with None for an open end.
+        log_x: whether the splines are functions of ln x.
+        bounds: (low, high) by name, with None for an open end. `fit`, `scan`, `sample` and the intervals all keep to
+            them. Other bounds compile the fit anew.
         frozen: the names of the parameters that keep their initial values.
-        exposure: true events for each unit of the shape's integral, so that the shape can be a flux.
+        exposure: the true events for each unit of the shape's integral, so that the shape can be a flux.
+
+    Examples:
+        The second true bin holds twice the events of the first, so the slope is -ln 2.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> spectrum = ju.ShapedSplines(ju.shapes.Exponential(), {"norm": 100, "slope": 0})
+        >>> print(ju.fit(ju.Model(response, spectrum=spectrum), [150, 150]).shape_values["slope"].round(3))
+        -0.693
     """
 
     shape: ShapeLike

@@ -20,12 +20,41 @@ FLOOR_EVENTS = 0.01
 
 
 class Splines(SmoothSpectrum):
-    """A density that is a sum of B-splines between `breaks`, positive there, and zero outside.
+    r"""A smooth spectrum, whose density is a sum of B-splines between `breaks` and zero outside.
+
+    $$
+    \rho(x) = \sum_k c_k B_k(x)
+    $$
+
+    The coefficients c are fitted, and a true bin holds the integral of the density rho. A fitted density is positive
+    everywhere between the breaks, not only at the bins' centres. `Fit.curve` gives it at any point.
+
+    The true bins must be closed and lie along one axis, while the reco bins may have several. For a sharply falling
+    spectrum, take `ShapedSplines`.
+
+    To keep clear of a false minimum, a fit with a penalty walks down from strong regularisation, and starts each step
+    from the last minima, extrapolated. The whole walk is one compiled loop, which `scan_each` and `toys` map over toys.
+
+    With `log_f=True`, an empty tail needs care, since the logarithm would fall there without end:
+
+    - Without a regularizer, the fit adds a hundredth of an event for each spline, in the bins that expect less than
+      their share of that.
+    - A bin within its error of zero has an error of at least one measured event. Its upper limit comes from the profile
+      likelihood, and is at least Poisson's for no count.
 
     Args:
-        breaks: the knots, with both ends, in the units of the true bins. Inner ones may repeat.
-        log_x: make the splines functions of ln x.
-        log_f: let the splines give the logarithm of the density.
+        breaks: 2 to 500 knots, with both ends, in the units of the true bins and within their range. An inner one may
+            appear up to `degree` times, and each repeat makes the density less smooth there.
+        degree: of the splines, from 0 to 10. There are `len(breaks) + degree - 1` of them.
+        log_x: whether the splines are functions of ln x.
+        log_f: whether they give the logarithm of the density.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> line = ju.fit(ju.Model(response, spectrum=ju.Splines([0, 2], degree=1)), [150, 150])
+        >>> density, error = line.curve([0.5, 1.0, 1.5])
+        >>> print(density.round())
+        [100. 150. 200.]
     """
 
     basis: Basis
