@@ -319,7 +319,7 @@ def test_points_keep_their_rows_and_parameters_go_by_name():
         shaped(pd.Series({"index": 2, "norm": 5}))
 
     slopes = backwards([[0.1, 0.2], [0.3, 0.5]], ["a", "b"])
-    plane = Systematic.from_slopes(["a", "b"], slopes, nominal=backwards([0, 1], ["a", "b"]))
+    plane = Systematic.from_slopes(["a", "b"], slopes, nominal=backwards([0, 1], ["a", "b"]), prior=ju.Normal())
     point = pd.Series({"b": 1, "a": 2})
     np.testing.assert_allclose(plane.weights(point), [1.2, 1.4])
     np.testing.assert_allclose(folded(plane, point), [30 + 180, 10 + 210])

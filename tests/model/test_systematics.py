@@ -176,3 +176,10 @@ def test_replicas_give_their_sample_covariance_as_one_source():
 def test_bad_systematics_are_named(build, cause):
     with pytest.raises(ju.InputError, match=cause):
         ju.Model(ju.Response(BASE), systematics=build())
+
+
+def test_a_nominal_value_away_from_the_default_prior_is_refused():
+    with pytest.raises(ju.InputError, match=r"needs a prior, such as Normal\(1, sigma\)"):
+        ju.Systematic.from_sets("light", [0.9, 1, 1.1], [[900], [1000], [1100]], nominal=1)
+    with pytest.raises(ju.InputError, match="needs a prior"):
+        ju.Systematic.from_slopes("light", [0.1], nominal=1)

@@ -60,7 +60,7 @@ class Variation:
         down: the simulation at xi = -1. By default `up` is mirrored. Universes take none.
         of: the name of the background that it varies. By default it varies the signal or, in `unfold_events`, the
             sample whose events it shares. A single background without a name is called "background".
-        prior: of xi. Universes ignore it.
+        prior: of xi. Universes take none.
         group: its group in a breakdown.
         profiled: False only propagates it; see `Systematic`.
         about_mean: for universes, whether only their spread about their own mean counts.
@@ -122,8 +122,8 @@ class Variation:
                 warn(f"variation {self.name!r} has {own / usual:.2f} times the efficiency. Does it lack generated?")
         options: dict = {"group": self.group, "profiled": self.profiled}
         if len(varied) > len(self.samples) or isinstance(self.up, Sequence):
-            if self.down:
-                raise InputError(f"variation {self.name!r} has universes, so it takes no down")
+            if self.down or self.prior is not STANDARD:
+                raise InputError(f"variation {self.name!r} has universes, so it takes no down and no prior")
             given: list = [varied] if is_signal else [None, {self.of: varied}]
             found = Systematic.from_replicas(self.name, *given, about_mean=self.about_mean, **options)
         elif is_signal:

@@ -174,8 +174,8 @@ class Systematic(Pytree):
             points: the parameter's value in each set; with several names, as [set, parameter].
             histograms: the reco counts of each set, which must be normalised to the same exposure.
             nominal: the value at which the response was simulated, or one for each parameter.
-            prior: in the units of `points`, or a list with one for each parameter. The default is centred at zero,
-                whatever `nominal` is.
+            prior: in the units of `points`, or a list with one for each parameter. It is needed unless
+                `nominal` is zero.
             degree: of the polynomial, from 1 to 8.
             variances: of the histograms, as [set, reco bin]. By default they are those that the histograms carry, or
                 else Poisson.
@@ -195,7 +195,7 @@ class Systematic(Pytree):
             points, histograms, variances = aligned(points=points, histograms=histograms, variances=variances)
         places = as_floats(f"points of {label}", in_name_order(points, names, -1), per_bin=False)
         places = as_floats(f"points of {label}", places[:, None] if places.ndim == 1 else places, (None, count))
-        origin = _per_parameter(f"nominal of {label}", nominal, names)
+        origin = _origin(label, nominal, names, prior)
         contents, carried = _read_sets(f"histograms of {label}", histograms, len(places))
         if variances is not None:
             carried = as_floats(f"variances of {label}", _listed(variances), contents.shape, nonnegative=True)
@@ -275,7 +275,7 @@ class Systematic(Pytree):
             reach = np.abs(drawn - sampled.centre).max(initial=0) / sampled.width
             if reach > min(sampled.bounds[1] + 1e-6, FURTHEST_DRAW):
                 raise InputError(f"values of {label} lie outside the distribution given as sampled")
-        origin = _per_parameter(f"nominal of {label}", sampled.centre if nominal is None else nominal, _names(name))
+        origin = _origin(label, sampled.centre if nominal is None else nominal, _names(name), prior or sampled)
         terms = monomials(((drawn - origin) / sampled.width)[:, None], 2 * degree).T
         sums = xp.stack([shares @ row for row in factors * terms[: degree + 1]])
         noise = xp.stack([squares @ row for row in factors**2 * terms])
@@ -311,7 +311,7 @@ class Systematic(Pytree):
             name: of the parameter xi, or a list of names for several.
             slopes: s, for all reco bins or for each; with several names, as [parameter, reco bin].
             nominal: the value xi0 at which the weight is `offset`, or one for each parameter.
-            prior: of xi, or a list with one for each parameter. The default is centred at zero, whatever `nominal` is.
+            prior: of xi, or a list with one for each parameter. It is needed unless `nominal` is zero.
             offset: o, for all reco bins or for each.
             group: its group in a breakdown.
             profiled: False only propagates it; see `Systematic`.
@@ -331,7 +331,7 @@ class Systematic(Pytree):
         offsets = as_floats(f"offset of {label}", offset).ravel()
         if 1 not in (offsets.size, coefficients.shape[-1]) and offsets.size != coefficients.shape[-1]:
             raise InputError(f"{label} has {offsets.size} offsets for {coefficients.shape[-1]} bins")
-        origin = _per_parameter(f"nominal of {label}", nominal, names)
+        origin = _origin(label, nominal, names, prior)
         return cls(name, prior, Polynomial(coefficients, origin, offsets), group=group, profiled=profiled)
 
     @classmethod
@@ -621,11 +621,14 @@ def _names(name: Names) -> tuple[str, ...]:
     return names
 
 
-def _per_parameter(name: str, given: ArrayLike, names: tuple[str, ...]) -> Float[Array, " own"]:
+def _origin(label: str, nominal: ArrayLike, names: tuple[str, ...], prior: Priors) -> Float[Array, " own"]:
+    """The nominal value of each parameter."""
     count = len(names)
-    values = as_floats(name, in_name_order(given, names)).ravel()
+    values = as_floats(f"nominal of {label}", in_name_order(nominal, names)).ravel()
     if len(values) not in (1, count):
-        raise InputError(f"{name} must have {count} values, not {len(values)}")
+        raise InputError(f"nominal of {label} must have {count} values, not {len(values)}")
+    if prior is STANDARD and not is_traced(values) and values.any():
+        raise InputError(f"{label} needs a prior, such as Normal({values[0]:g}, sigma): the default is centred at zero")
     return values * np.ones(count)
 
 
