@@ -17,7 +17,19 @@ from jaxunfold.detector.sample import EventSample
 
 
 class EffectiveArea(Pytree):
-    """The area per true bin, with its uncertainty from the simulation's finite size, in `unit` if it has one."""
+    """The effective area in each true bin, as `effective_area` returns it. It converts to an array of its values.
+
+    Attributes:
+        values: the area in each bin.
+        errors: its standard deviation, from the simulation's finite size.
+        bins: the true bins.
+        unit: the unit of the area if that was given as a quantity, or else None.
+
+    Examples:
+        >>> area = ju.effective_area([0.5, 1.5, 1.6], [0, 1, 2], 100.0, generated=[10, 4])
+        >>> print(np.asarray(area), area.unit)
+        [10. 50.] None
+    """
 
     values: Float[Array, " bin"]
     errors: Float[Array, " bin"]
@@ -43,15 +55,34 @@ def effective_area(
     *,
     generated: GeneratedLike | None = None,
 ) -> EffectiveArea:
-    """The `area` over which events were generated, times the share e of them that is selected.
+    r"""Computes the effective area: that over which events were generated, times the share that is selected.
 
-    The variance of e is binomial: (sum of w^2 (1 - e)^2 over the selected events + sum of w^2 e^2 over the others) /
-    (sum of all w)^2. Where `generated` has no variances, it is that of the selected events alone.
+    Give all generated events with `detected`, or the selected ones with `generated`. The share ε of a bin has the
+    binomial variance
+
+    $$
+    \frac{(1 - \varepsilon)^2 \sum_\mathrm{selected} w^2 + \varepsilon^2 \sum_\mathrm{lost} w^2}
+    {\left(\sum_\mathrm{all} w\right)^2},
+    $$
+
+    where w are the events' weights. If `generated` has no variances, as for a power law or for plain sums of weights,
+    the variance is that of the selected events alone.
+
+    A response that was built with `detected` or `generated` holds the same losses already, so a flux must not correct
+    for them again.
 
     Args:
-        true: all generated events with the mask `detected`, or the selected ones with `generated`.
-        area: a number or a quantity, or one for each bin. The result keeps its unit.
+        true: the true values of the events.
+        bins: the true bins: edges, a list with the edges of each axis, or a `Binning`.
+        area: the area over which events were generated, or one for each bin. A quantity keeps its unit, in `.unit`.
+        weights: the events' weights.
+        detected: a mask of the selected events.
         generated: the totals per bin, as an array, a histogram or a `GeneratedPowerLaw`.
+
+    Examples:
+        >>> area = ju.effective_area([0.2, 0.4, 0.6, 0.8], [0, 1], 100.0, detected=[True, False, True, False])
+        >>> print(area.values, area.errors)
+        [50.] [25.]
     """
     if detected is None and generated is None:
         raise InputError("effective_area needs `detected` or `generated`, to know how many events were lost")

@@ -42,17 +42,38 @@ _ADJUSTING |= {"nan_to_num", "rint", "round"}
 
 
 class Counts(NDArrayOperatorsMixin, Pytree):
-    """Counts per bin with their variances: what `count` returns. It serves as an array of the counts.
+    """Counts per bin with their variances, as `Response.count` returns them.
 
-    Slices, copies, sums and differences of `Counts`, and their products with numbers, are `Counts` again:
-    var(a x + b y) = a^2 var(x) + b^2 var(y), for independent x and y. Plain numbers that are added stand for
-    unweighted events, and those that are subtracted for an exact background. What is no longer a count, such
-    as a root, a ratio of counts or a single number, is a plain array.
+    They are a pytree, and serve as an array of the counts in NumPy, JAX and matplotlib. Linear operations on
+    independent counts a and b carry the variances along:
+
+    | Operation | Variance of the result |
+    |---|---|
+    | Copying, pickling, slicing, reshaping, concatenating | It is kept. |
+    | `a + b`, `a - b`, `a + histogram`, `sum([a, b])`, sums along an axis | The variances are added. |
+    | `k * a`, `a / k`, `matrix @ a` | It is multiplied by the squared factors. For a JAX array k, write `a * k`. |
+    | `a + array` | The array counts as unweighted events. |
+    | `a - array` | The array counts as exact. |
+    | Others, such as `np.sqrt(a)`, `a / b`, `a[0]` or a `jax.numpy` function | None: the result is a plain array. |
+
+    The variances of counts, backgrounds, simulated events, simulation sets and a theory enter the errors. A `Gaussian`
+    covariance replaces those of the counts, and off counts that have any are refused. A truth, a prior, a reference, a
+    varied background and the arguments of a model's pure functions are exact numbers, so only their values are used.
+
+    Wherever counts are asked for, an array or a histogram will do too. A histogram may have finer bins than the
+    response, and its flow bins fill open bins. Plain counts that look like misread thousands, such as 7.250, give a
+    warning; wrap them in `Counts` if they are right.
 
     Args:
-        counts: the number of events, or the sum of their weights. Histograms bring their variances along.
-        variance: the sum of squared weights; None for unweighted events, whose variance is their count.
-        left_out: the number of events outside every bin.
+        counts: the number of events in each bin, or the sum of their weights. A histogram brings its variances along,
+            but not its edges or flow bins.
+        variance: the sums of squared weights; None for unweighted events, whose variance is their count.
+        left_out: the number of events outside every bin, or the sum of their weights.
+
+    Examples:
+        >>> signal = ju.Counts([100, 50]) - 0.5 * ju.Counts([40, 20])
+        >>> print(signal.counts, signal.variance)
+        [80. 40.] [110.  55.]
     """
 
     counts: Float[Array, "*bin"]
@@ -86,7 +107,12 @@ class Counts(NDArrayOperatorsMixin, Pytree):
         return self.counts
 
     def variances(self) -> Float[Array, "*bin"]:
-        """The variance of each count, weighted or not."""
+        """Gives the variance of each count, also for unweighted events, where `variance` is None.
+
+        Examples:
+            >>> print(ju.Counts([4, 9]).variances(), (2 * ju.Counts([4, 9])).variances())
+            [4. 9.] [16. 36.]
+        """
         return xp.abs(self.counts) if self.variance is None else self.variance
 
     def cancelled(self) -> Bool[Array, "*bin"]:

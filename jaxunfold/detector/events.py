@@ -56,33 +56,40 @@ class Chunk:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Simulation:
-    """Simulated events: what was true of each, and what was measured. Nothing is copied.
+    """Simulated events: what was true of each, and what was measured.
+
+    It holds the columns without copying them. Pass it to `unfold_events`, or take its `response` for any other method.
+
+    For events in files, give a `source`. Each of the first six arguments is then the name of a column of its tables, or
+    a function of a table. `true` and `reco` may also be dicts of those. Memory is that of one table, however many there
+    are. In `unfold_events`, one pass fills the responses and variations of all observables, for all samples that have
+    the same `source`. To choose reco bins, it reads the start of the signal before that.
 
     Args:
-        true: named columns (a dict, a DataFrame, or what `ju.io` reads), or one array. An event whose truth is NaN is
-            a fake. Backgrounds and measured events have None.
+        true: named columns (a dict, a DataFrame, or any table that `ju.io` reads), or one array for a single quantity.
+            An observable takes the columns of its name from both `true` and `reco`. An event whose truth is NaN is a
+            fake. For backgrounds and measured events, give None.
         reco: the same events as they were measured. It may be NaN where they were not `detected`.
-        weights: at the true level and, without `reco_weights`, at the reco level too. One number serves all events.
-        detected: which events pass the selection; by default those whose `reco` is not NaN.
-        fiducial: which events belong to the signal; by default all. The others are fakes if they are detected.
+        weights: the events' weights, or one number for all. They hold at the true level and, without `reco_weights`,
+            at the reco level too.
+        detected: which events pass the selection. Without it, an event is lost for each observable whose `reco` is NaN.
+        fiducial: which events are signal; by default all. The others are fakes if they are detected.
         reco_weights: the whole weight of each detected event at the reco level.
-        generated: where these are only the selected events, all generated ones, as `Simulation(true, None, weights)`.
-            Or the totals per true bin, as for `Response.from_events`; for `unfold_events` a dict by observable.
-        source: for events in files, a function that starts a pass over them, and gives one table after another.
-            Any column above may then be the name of a column of those tables, or a function of a table.
+        generated: if these are only the selected events, all generated ones, as `Simulation(true, None, weights)`.
+            Or their totals per true bin, as for `Response.from_events`; for `unfold_events`, in a dict by observable.
+            Without it, you get the spectrum of the events that you gave.
+        source: a function that starts a new pass over the events, and gives one table after another, from any number
+            of files. An example is `lambda: ju.io.iter_table("signal.root:events")`.
         softness: is set by `soft`.
 
-    Example:
-        ```py
-        simulation = ju.Simulation({"pt": true_pt}, {"pt": reco_pt}, weights, passed)
-        from_files = ju.Simulation(
-            {"pt": "true_pt"},
-            {"pt": "reco_pt"},
-            lambda table: table["w_mc"] * table["w_sf"],
-            "passed",
-            source=lambda: ju.io.iter_table("signal.root:events"),
-        )
-        ```
+    Examples:
+        The same events, in memory and from a file:
+
+        >>> in_memory = ju.Simulation({"pt": np.array([0.5, 1.5, 1.6])}, {"pt": np.array([0.4, 1.4, np.nan])})
+        >>> np.savez("signal.npz", gen_pt=[0.5, 1.5, 1.6], pt=[0.4, 1.4, np.nan])
+        >>> in_file = ju.Simulation({"pt": "gen_pt"}, {"pt": "pt"}, source=lambda: ju.io.iter_table("signal.npz"))
+        >>> print(*(each.response({"pt": [0, 1, 2]}, [0, 1, 2]).efficiency for each in (in_memory, in_file)))
+        [1.  0.5] [1.  0.5]
     """
 
     true: Field | None
@@ -127,7 +134,19 @@ class Simulation:
         return given[observable]
 
     def replace(self, **fields: Any) -> Self:
-        """The same events with other weights, flags or columns. Named columns that are not given stay as they are."""
+        """Gives the same events with other weights, flags or columns, as a `Variation` needs them.
+
+        Named columns that are not given stay as they are. If `generated` holds events, a change of `true`, `weights` or
+        `fiducial` changes those too, so it is refused unless you also give `generated`.
+
+        Args:
+            **fields: new values of `true`, `reco`, `weights`, `detected`, `fiducial`, `reco_weights` or `generated`.
+
+        Examples:
+            >>> simulation = ju.Simulation(np.array([0.5, 1.5]), np.array([0.4, 1.4]))
+            >>> print(simulation.replace(reco_weights=0.9).response([0, 1, 2], [0, 1, 2]).efficiency)
+            [0.9 0.9]
+        """
         if unknown := fields.keys() - {*FIELDS, "generated"}:
             raise InputError(f"replace takes {', '.join(FIELDS)} and generated, not {sorted(unknown)}")
         if self.truth and "generated" not in fields and (changed := fields.keys() & {"true", "weights", "fiducial"}):
@@ -141,21 +160,31 @@ class Simulation:
         return dataclasses.replace(self, **fields)
 
     def soft(self, width: ArrayLike, true_width: ArrayLike | None = None, *, fraction: ArrayLike = 1.0) -> Self:
-        """These events for training: gradients pass through their `response`, and through any `Variation` of them.
+        """Gives these events with soft bin edges, so that gradients pass through their `response`.
 
-        `detected` may then hold probabilities, as from `soft_cut`.
+        A hard bin has no gradient with respect to where an event lies. So each reco edge becomes a logistic step, and
+        each event is shared among the bins, as in `soft_histogram`. Gradients then reach the reco values, both weights,
+        the edges, and `detected`, which may now hold probabilities such as those of `soft_cut`.
+
+        What `replace` makes of soft events is soft too, and serves a `Variation`. `Systematic.from_events` takes them
+        as `reco`. A soft response has no fine bins or shells. It is for optimising: make the final one with hard bins
+        and independent events.
 
         Args:
-            width: each reco edge becomes a logistic step of this scale; on several axes, one number for each.
-            true_width: softens the true edges too.
+            width: the scale of the step at each reco edge; on several axes, it may be one number for each.
+            true_width: softens the true edges too, if they lie along one axis.
             fraction: for a minibatch, its share of all events. The response then has the totals and the variance of
-                the whole sample, which is what `generated` must describe.
+                the whole sample, which is also what `generated` must describe. The matrix keeps the batch's noise.
 
-        Example:
-            ```py
-            batch = ju.Simulation(true[rows], network(features[rows])).soft(0.05, fraction=len(rows) / len(true))
-            response = batch.response(true_edges, reco_edges)
-            ```
+        Examples:
+            How the share of the first true bin's events that stay in it changes with a shift of the reco values:
+
+            >>> import jax
+            >>> def staying(shift):
+            ...     events = ju.Simulation(np.array([0.9, 1.5]), np.array([1.0, 1.5]) + shift)
+            ...     return events.soft(0.05).response([0, 1, 2], [0, 1, 2]).matrix[0, 0]
+            >>> print(jax.jit(jax.grad(staying))(0.0).round(1))
+            -5.0
         """
         fraction = as_floats("fraction", fraction, (), positive=True)
         return dataclasses.replace(self, softness=Softness(width, true_width, fraction))
@@ -168,7 +197,19 @@ class Simulation:
         return list(map(xp.hstack, zip(*parts, strict=True)))
 
     def chunks(self, rows: int = CHUNK) -> Iterator[Chunk]:
-        """One pass over the events. A chunk serves every simulation with the same `source`, and so the same events."""
+        """Starts one pass over the events, for a loop of your own.
+
+        Args:
+            rows: the most events in one chunk. A longer table of the `source` is cut up.
+
+        Yields:
+            Chunks to pass to `at`. Each serves every simulation with the same `source`, such as those from `replace`.
+
+        Examples:
+            >>> simulation = ju.Simulation(np.arange(5.0), np.arange(5.0))
+            >>> [len(simulation.at(chunk).true) for chunk in simulation.chunks(rows=2)]
+            [2, 2, 1]
+        """
         start = 0
         for table in self.source():
             length = max(_lengths(table) or _lengths(self.reco) or _lengths(self.true), default=0)
@@ -180,7 +221,21 @@ class Simulation:
             raise InputError("there are no events. Names and functions of columns need a source, which starts anew")
 
     def at(self, chunk: Chunk) -> EventSample:
-        """The columns, weights and flags of one of the `chunks`."""
+        """Reads the columns, weights and flags of one chunk of the events.
+
+        Args:
+            chunk: one of those that `chunks` gives.
+
+        Returns:
+            A named tuple of `true`, `reco`, `weights`, `detected`, `fiducial` and `reco_weights`. What the simulation
+                was not given is None.
+
+        Examples:
+            >>> tables = [{"x": np.array([1.0, 2.0]), "w": np.array([3.0, 4.0])}]
+            >>> simulation = ju.Simulation(None, "x", lambda table: 2 * table["w"], source=lambda: tables)
+            >>> print(simulation.at(next(simulation.chunks())).weights)
+            [6. 8.]
+        """
         return EventSample(*(chunk.read(getattr(self, name)) for name in FIELDS))
 
     def response(
@@ -191,11 +246,21 @@ class Simulation:
         outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
         fakes_uncertainty: ArrayLike = 0.0,
     ) -> Response:
-        """What `Response.from_events` gives for these events, in one pass.
+        """Makes the response of these events in one pass, by the rules of `Response.from_events`.
 
         Args:
-            true_bins: the edges of each axis by the name of its column, such as `{"pt": edges}`; or any bins.
-            reco_bins: likewise. Without names, they take the reco columns that are named like the true ones.
+            true_bins: the edges of each axis by the name of its column, such as `{"pt": edges}`; or any other bins.
+            reco_bins: the same for the reco bins. Without names, they take the reco columns that are named like the
+                true ones.
+            outside_uncertainty: as in `Response.from_events`.
+            fakes_uncertainty: as in `Response.from_events`.
+
+        Examples:
+            >>> true = {"pt": np.array([0.5, 0.9, 1.5]), "y": np.array([0.1, 2.0, 1.2])}
+            >>> simulation = ju.Simulation(true, {"pt": np.array([0.4, 1.1, 1.6])})
+            >>> print(simulation.response({"pt": [0, 1, 2]}, [0, 1, 2]).matrix)
+            [[0.5 0. ]
+             [0.5 1. ]]
         """
         true = named_bins("true_bins", true_bins)
         shared = set(true.axis_labels) <= set(column_names(self.reco) or ())  # type: ignore[arg-type]
@@ -226,7 +291,24 @@ def named_bins(name: str, bins: NamedBins, labels: tuple[str, ...] = ()) -> Binn
 
 
 class ResponseBuilder(EventCollector):
-    """`Response.from_events` in steps: `add` the events chunk after chunk, then ask for the `response`."""
+    """`Response.from_events` in steps, for events that do not fit in memory.
+
+    `add` the events chunk after chunk, then ask for the `response`. Only their sums per bin are kept. A `Simulation`
+    with a `source` runs this loop for you.
+
+    Args:
+        true_bins: edges, a list with the edges of each axis, or a `Binning`.
+        reco_bins: the same for the reco bins.
+        fine: False makes no fine bins or shells, unless the reco bins are a tree.
+
+    Examples:
+        >>> builder = ju.detector.events.ResponseBuilder([0, 1, 2], [0, 1, 2])
+        >>> for true, reco in [([0.5, 1.5], [0.4, 1.6]), ([0.9], [1.1])]:
+        ...     builder.add(true, reco)
+        >>> print(builder.response().matrix)
+        [[0.5 0. ]
+         [0.5 1. ]]
+    """
 
     def add(
         self,
@@ -237,7 +319,21 @@ class ResponseBuilder(EventCollector):
         *,
         reco_weights: ArrayLike | None = None,
     ) -> None:
-        """Adds events; the arguments are those of `Response.from_events`."""
+        """Adds a chunk of events, given as for `Response.from_events`.
+
+        Args:
+            true: the true values.
+            reco: what was measured of the same events.
+            weights: the events' weights.
+            detected: a mask of the events that pass the selection; by default all.
+            reco_weights: the whole weight of each detected event at the reco level.
+
+        Examples:
+            >>> builder = ju.detector.events.ResponseBuilder([0, 1, 2], [0, 1, 2])
+            >>> builder.add([0.5, 1.5], [0.4, 1.6], weights=[2, 3])
+            >>> print(builder.response().simulated)
+            [2. 3.]
+        """
         self.fill(EventSample(true, reco, weights, True if detected is None else detected, reco_weights=reco_weights))
 
     def response(
@@ -247,5 +343,17 @@ class ResponseBuilder(EventCollector):
         *,
         fakes_uncertainty: ArrayLike = 0.0,
     ) -> Response:
-        """The response of the events so far; the arguments are those of `Response.from_events`."""
+        """Makes the response of the events so far. More may be added afterwards.
+
+        Args:
+            generated: if only selected events were added, the totals of all, as in `Response.from_events`.
+            outside_uncertainty: as in `Response.from_events`.
+            fakes_uncertainty: as in `Response.from_events`.
+
+        Examples:
+            >>> builder = ju.detector.events.ResponseBuilder([0, 1, 2], [0, 1, 2])
+            >>> builder.add([0.5, 1.5], [0.4, 1.6])
+            >>> print(builder.response(generated=[4, 2]).efficiency)
+            [0.25 0.5 ]
+        """
         return Response.from_parts(self.parts(generated, outside_uncertainty, fakes_uncertainty))

@@ -35,16 +35,30 @@ _HIGHEST_EFFICIENCY = 1.2
 
 
 class GeneratedPowerLaw(Pytree):
-    """A simulation of `events` events, drawn from dN/dE ~ E^-index, as its header tells. Pass it as `generated`.
+    r"""The events that a simulation drew from a power law, as its header tells them. Pass it as `generated`.
 
-    A bin from a to b holds `events * (b^s - a^s) / (high^s - low^s)` of them, with s = 1 - index.
+    Of N events drawn from E^-index, with energies from `low` to `high`, a bin from a to b holds
+
+    $$
+    N\, \frac{b^s - a^s}{\mathrm{high}^s - \mathrm{low}^s}, \qquad s = 1 - \mathrm{index}.
+    $$
+
+    The true bins must lie along one axis, the energy.
 
     Args:
-        index: 2.7 for E^-2.7. CORSIKA's headers hold its negative.
+        index: 2.7 for E^-2.7. CORSIKA's headers hold its negative, which is refused.
         energy_range: (low, high), as quantities or in the unit of the true bins.
         events: the number generated, of all runs together, and counting each reuse of a shower.
-        weights: the function of the energy that gave the selected events their `weights`, if they have any. It is
-            called with plain numbers in the unit of the true bins.
+        weights: the function of the energy that gave the selected events their `weights`. It is required if they have
+            any, and is called with plain numbers in the unit of the true bins.
+
+    Examples:
+        Of the 90 events that were generated from 1 to 10, three are selected, and one of the 9 above.
+
+        >>> generated = ju.GeneratedPowerLaw(index=2, energy_range=(1, 100), events=99)
+        >>> energies, edges = [2, 4, 8, 30], [1, 10, 100]
+        >>> print(ju.Response.from_events(energies, energies, edges, edges, generated=generated).simulated)
+        [90.  9.]
     """
 
     index: Float[Array, ""]

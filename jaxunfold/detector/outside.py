@@ -59,11 +59,34 @@ class Shells(Pytree):
 
 
 class Outside(Pytree):
-    """Events that land in the reco range but come from no true bin: a row for each side, and one for fakes.
+    r"""Events that land in the reco bins but come from no true bin: what `response.outside` holds.
 
-    Row k adds `exp(uncertainty[k] * xi_k) * columns[k] * (anchors[k] @ f)` to the expected counts, with xi_k standard
-    normal. A side is anchored to its outermost true bins, and fakes to all. `variance` is that of `columns`.
-    Fakes follow the signal of their own reco bin instead, wherever the simulation has any: see `fake_ratios`.
+    It has a row for each side of the true range that events come from, and one named "fakes". For the spectrum f,
+    row k adds these counts to reco bin i:
+
+    $$
+    b_{ki} = e^{u_k \xi_k}\, C_{ki} \sum_j A_{kj} f_j
+    $$
+
+    Here C is `columns`, A is `anchors`, u is `uncertainty`, and ξ is a standard normal nuisance parameter. For fakes
+    this holds only at the simulated spectrum. Otherwise they follow the signal in their own reco bin, wherever the
+    simulation has any. See "What a response holds" in the manual.
+
+    Attributes:
+        names: the name of each row, such as "underflow", "overflow" or "fakes".
+        columns: the counts as [row, reco], for one event in the row's anchors.
+        anchors: 1 at the true bins that each row scales with, as [row, true]. Those are the outermost measured bins
+            for a side, and all measured bins for fakes.
+        variance: the variance of `columns`, from the simulation's finite size.
+        uncertainty: for each row, the `outside_uncertainty` or `fakes_uncertainty` that the response was made with.
+        shells: each side split by its events' distance from the range, so that `unfold` can leave their shape free;
+            or None. On several axes, each bordering bin has its own shells.
+
+    Examples:
+        >>> true, reco = [0.5, 1.5, 2.1, np.nan], [0.5, 1.5, 1.9, 0.2]
+        >>> outside = ju.Response.from_events(true, reco, [0, 1, 2], [0, 1, 2]).outside
+        >>> print(outside.names, outside.uncertainty)
+        ('overflow', 'fakes') [0.5 0. ]
     """
 
     columns: Float[Array, "row reco"]

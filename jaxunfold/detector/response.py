@@ -43,21 +43,45 @@ if TYPE_CHECKING:
 
 
 class Response(Displayed, ResponseParts):
-    """`matrix[i, j]` is the probability that an event of true bin j is measured in reco bin i.
+    r"""How the detector turns true bins into reco bins: a matrix of probabilities, with its bins.
 
-    The `from_...` and `join_...` constructors fill in the arguments after `variance`.
+    `matrix[i, j]` is the probability that an event of true bin j is measured in reco bin i. A column sums to the
+    efficiency of its true bin, so unfolded values are corrected for efficiency. With the matrix R, the spectrum f
+    gives the counts
+
+    $$
+    \mu_i = \sum_j R_{ij} f_j.
+    $$
+
+    Call the class itself for a matrix that you already have. These mistakes are refused:
+
+    - A column that sums to more than 1, by more than rounding explains (0.5 to 2%, by its number of entries). The
+      message says whether the matrix looks transposed or holds counts.
+    - Densities, whose columns sum to 1 only when multiplied by the widths of the reco bins. Where an even efficiency
+      of one over the width would look the same, there is only a warning.
+
+    Each argument becomes an attribute of the same name. Those after `variance` are filled in by the `from_...` and
+    `join_...` constructors; see "What a response holds" in the manual for their rules. The matrix may be traced by JAX.
 
     Args:
-        matrix: [reco, true], dense or `scipy.sparse`. A column sums to its efficiency.
-        true_bins: edges, a list with the edges of each axis, or a binning.
-        reco_bins: likewise.
-        simulated: the generated spectrum, per true bin.
-        variance: of each entry of the matrix, from the simulation's finite size.
+        matrix: the probabilities as [reco, true], dense or `scipy.sparse`.
+        true_bins: edges, a list with the edges of each axis, or a `Binning`. By default the bins have only numbers.
+        reco_bins: the same for the reco bins.
+        simulated: the spectrum that was generated, per true bin.
+        variance: the variance of each entry of the matrix, from the simulation's finite size. It enters the errors
+            of every fit.
         generated_variance: the relative variance of `simulated`, where the matrix is from a subset of the same events.
-        outside: the events that come from no true bin.
-        fine: the same response on subdivided true bins.
-        exposures: of joined data sets, the factor that the rows of each were multiplied with.
+        outside: the measured events that come from no true bin, as an `Outside`; None if there are none.
+        fine: the same response on subdivided true bins, on which `unfold` works. Weighted by `fine.simulated`, it
+            merges back to this one. `from_events` and `from_functions` make it, and `rebin` and the joins keep it.
+            A matrix or a histogram holds nothing finer than its bins, so there it is None.
+        exposures: for joined data sets, the factor that the rows of each were multiplied by.
         probabilities: False lets a column sum to more than 1.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(response.matrix @ np.array([100, 200]))
+        [150. 150.]
     """
 
     fine: Response | None = None
@@ -116,22 +140,65 @@ class Response(Displayed, ResponseParts):
         outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
         fakes_uncertainty: ArrayLike = 0.0,
     ) -> Response:
-        """From simulated events: matrix[i, j] = (reco weights measured in i from j) / (weights generated in j).
+        r"""Makes a response from simulated events.
+
+        $$
+        R_{ij} = \frac{\sum_{\mathrm{true}\, j,\ \mathrm{reco}\, i} w'}{\sum_{\mathrm{true}\, j} w}
+        $$
+
+        The upper sum is over the reco weights w' of the detected events that come from true bin j and land in reco
+        bin i. The lower one is over the true weights w of all events of that true bin. The sums of squared weights go
+        to `response.variance`. Weights may be traced by JAX, but a response from traced events has no fine bins or
+        shells.
+
+        | Case | What happens |
+        |---|---|
+        | An event is not `detected`, or falls outside the reco bins | It lowers the efficiency. |
+        | An event from outside the true bins lands in the reco bins | It goes to `response.outside`. |
+        | An event's truth is NaN | It is a fake, and goes to `response.outside` too. |
+        | Any other value is not finite | It is refused, unless it is the reco value of an undetected event. |
+        | A column holds a placeholder such as -999 | A warning names it, and it counts as missing. |
+        | A true bin has no events | Its column is zero, and results flag it as unmeasured. |
+        | A cell's weights sum below zero | With a warning it is set to zero, and its column keeps its efficiency. |
+        | A true bin's weights sum below zero | It is refused. |
+        | An efficiency passes 1, by chance or through split tracks | It is accepted. |
+        | With `generated`, it passes 1.2 by three standard deviations | It is refused as a mistake. |
+
+        If you have only the selected events, give the totals of all as `generated`. Without them, you unfold the
+        spectrum of the selected events. The form of `generated` decides how the totals of the fine bins are found:
+
+        - From an array, `Counts` or a histogram in the true bins, they are interpolated. The logarithm of the density
+          is a parabola in each bin that keeps the bin's total. That follows power laws, exponentials and Gaussians, but
+          is a rough guess in an outermost bin over which the spectrum falls by decades. Inside an open bin, the
+          efficiency is taken to be even.
+        - From a histogram with finer bins, among whose edges are the true ones, they are read off.
+        - From a `GeneratedPowerLaw`, they are exact.
+
+        No fine bin gets fewer generated events than were selected in it, unless its whole true bin has.
 
         Args:
-            true: a row for each event. One whose truth is NaN is a fake.
-            reco: what was measured of the same events.
-            true_bins: edges, a list with the edges of each axis, or a binning.
-            reco_bins: likewise.
-            weights: of the events, at the true level and, unless `reco_weights` are given, at the reco level too.
-            detected: a mask. The other events, whose `reco` may be NaN, lower the efficiency, as do those that fall
-                outside the reco bins.
-            reco_weights: the whole weight of each detected event at the reco level.
-            generated: where only selected events are at hand, the totals per true bin: an array, a histogram
-                (which may have finer bins) or a `GeneratedPowerLaw`.
-            outside_uncertainty: events from outside the true bins are a background that follows the outermost
-                bins, to within this in its logarithm.
-            fakes_uncertainty: the same for fakes, which follow the signal in each reco bin.
+            true: the true values, as an array with a row per event, a tuple of columns, a dict or a DataFrame.
+            reco: what was measured of the same events, in any of those forms.
+            true_bins: edges, a list with the edges of each axis, or a `Binning`.
+            reco_bins: the same for the reco bins.
+            weights: the events' weights at the true level and, without `reco_weights`, at the reco level too.
+            detected: a mask of the events that pass the selection; by default all.
+            reco_weights: the whole weight of each detected event at the reco level. For the errors, what it leaves of
+                the true weight counts as a lost event.
+            generated: the number, or the summed weights, of all generated events in each true bin.
+            outside_uncertainty: how well the number of events from beyond each side of the true range is known, given
+                the outermost true bins. It is the standard deviation of that number's logarithm.
+            fakes_uncertainty: the same for the number of fakes, given the signal in each reco bin.
+
+        Examples:
+            Of four events in the first true bin, two stay there, one migrates and one is lost.
+
+            >>> true = [0.2, 0.4, 0.6, 0.8, 1.3, 1.7]
+            >>> reco = [0.1, 0.5, np.nan, 1.1, 1.2, 1.9]
+            >>> response = ju.Response.from_events(true, reco, [0, 1, 2], [0, 1, 2], detected=np.isfinite(reco))
+            >>> print(response.matrix)
+            [[0.5  0.  ]
+             [0.25 1.  ]]
         """
         collector = EventCollector(true_bins, reco_bins)
         detected = True if detected is None else detected
@@ -148,17 +215,29 @@ class Response(Displayed, ResponseParts):
         outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
         fakes_uncertainty: ArrayLike = 0.0,
     ) -> Response:
-        """From a UHI histogram of simulated events.
+        """Makes a response from a histogram of simulated events, with true and reco axes.
 
-        The reco axis' flow bins are lost events, and the true axis' are events from outside.
+        The flow bins of a reco axis are lost events, and those of a true axis are events from outside. A weighted
+        histogram whose variances are missing or all zero gives a warning, since the simulation's finite size cannot
+        then enter the errors. ROOT's `TMatrixD` and `TEfficiency` are no histograms, and are refused.
 
         Args:
-            true_axis: required: a number, a name, "x" or "y", or a tuple of them.
-            generated: all events per true bin, the lost ones included.
-            measured: all of the simulation's events per reco bin, as RooUnfold takes them. Those that `migrations`
-                lacks are fakes.
+            migrations: a histogram of hist, boost-histogram, uproot or PyROOT.
+            true_axis: which axis holds the truth: a number, an axis name, "x" or "y", or a tuple of them. It is
+                required, because it is never guessed.
+            generated: all events per true bin, the lost ones included, in any form that `from_events` takes. By
+                default, those in the histogram.
+            measured: the simulation's whole reco spectrum, as RooUnfold takes it, and not the data. What `migrations`
+                lacks of it becomes the fakes.
             outside_uncertainty: as in `from_events`.
-            fakes_uncertainty: likewise.
+            fakes_uncertainty: as in `from_events`.
+
+        Examples:
+            >>> import hist
+            >>> migrations = hist.Hist.new.Reg(2, 0, 2, name="true").Reg(2, 0, 2, name="reco").Weight()
+            >>> migrations = migrations.fill(true=[0.5, 0.5, 1.5, 1.5], reco=[0.4, 1.1, 1.6, 2.3])  # 2.3 is lost
+            >>> print(ju.Response.from_histogram(migrations, true_axis="true").efficiency)
+            [1.  0.5]
         """
         parts = from_histogram(migrations, true_axis, generated, measured, outside_uncertainty, fakes_uncertainty)
         return Response.from_parts(parts)
@@ -172,9 +251,21 @@ class Response(Displayed, ResponseParts):
         *,
         variance: ArrayLike | None = None,
     ) -> Response:
-        """From `counts[reco, true]` of simulated events, out of `generated[true]` (by default, none lost).
+        """Makes a response from a matrix of simulated events, by dividing each column by its generated events.
 
-        For weighted events, `variance` holds the sums of squared weights.
+        Args:
+            counts: the number of events, or the sum of their weights, as [reco, true].
+            generated: all events per true bin, the lost ones included, in any form that `from_events` takes. By
+                default none is lost.
+            true_bins: edges, a list with the edges of each axis, or a `Binning`.
+            reco_bins: the same for the reco bins.
+            variance: for weighted events, the sums of squared weights as [reco, true]. Fractional or negative `counts`
+                without it give a warning, since the errors then leave out the simulation's finite size.
+
+        Examples:
+            >>> print(ju.Response.from_migrations([[80, 20], [10, 120]], generated=[100, 200]).matrix)
+            [[0.8 0.1]
+             [0.1 0.6]]
         """
         return Response.from_parts(from_migrations(counts, generated, true_bins, reco_bins, variance))
 
@@ -187,7 +278,22 @@ class Response(Displayed, ResponseParts):
         *,
         variance: ArrayLike | None = None,
     ) -> Response:
-        """From a matrix of counts per unit of the spectrum, such as areas, as plain numbers that may pass 1."""
+        """Makes a response from a matrix of counts per unit of the spectrum, whose columns may sum to more than 1.
+
+        With effective areas in cm², for instance, the unfolded values are events per cm².
+
+        Args:
+            matrix: plain numbers as [reco, true]. A quantity of astropy or pint is refused.
+            true_bins: as for `Response`.
+            reco_bins: as for `Response`.
+            simulated: the spectrum that was generated, per true bin.
+            variance: the variance of each entry of the matrix.
+
+        Examples:
+            >>> areas = ju.Response.with_units([[90, 30], [10, 70]], true_bins=[0, 1, 2])
+            >>> print(areas.signal(np.array([1.0, 2.0])))
+            [150. 150.]
+        """
         return Response(matrix, true_bins, reco_bins, simulated, variance=variance, probabilities=False)
 
     @staticmethod
@@ -202,19 +308,45 @@ class Response(Displayed, ResponseParts):
         spectrum_ends: bool | tuple[bool, bool] = False,
         outside_uncertainty: ArrayLike = OUTSIDE_UNCERTAINTY,
     ) -> Response:
-        """From functions of the true value x: the mean over each true bin of efficiency(x) P(reco bin | x).
+        r"""Makes a response from an efficiency and a resolution, as functions of one true value x.
 
-        They are called with plain numbers, in the unit of the true bins.
+        $$
+        R_{ij} = \frac{\int_j s(x)\, \varepsilon(x)\, P(i \mid x)\, \mathrm{d}x}{\int_j s(x)\, \mathrm{d}x}
+        $$
+
+        The integrals are over true bin j, which cannot be open. Here s is the spectrum, ε the efficiency, and P the
+        probability of reco bin i that the resolution gives. The functions are called with arrays of plain numbers, in
+        the unit of the true bins. Their parameters may be traced by JAX.
+
+        They are also evaluated beyond both ends of the true range, for the events that come from outside:
+
+        - A side has none if its edge is zero, or if `spectrum_ends` says so.
+        - The events stop where a function raises or gives NaN, where the spectrum or the sigma is not positive, and
+          where the efficiency is not between 0 and 1.
+        - Without a `spectrum`, or with one whose counts would grow without end, their density is taken to fall by a
+          factor of e over a quarter of the range.
 
         Args:
-            efficiency: a number, or a function that gives the chance of being detected.
-            resolution: gives a Gaussian's sigma, or the distribution of the reco value: a CDF, or an object with
-                `cdf` and `sf` such as SciPy's.
-            spectrum: the density that weights the mean; flat by default.
-            points: fixes the number of quadrature points in a bin; 1 is the midpoint rule.
-            spectrum_ends: whether it ends at the first and the last true edge. Otherwise events feed in from beyond,
-                unless the edge is zero or the functions end there.
+            efficiency: the chance of being detected, as a number or a function.
+            resolution: a Gaussian's sigma, as a number or a function. Or a function that returns the distribution of
+                the reco value: a CDF, or an object with `cdf` and `sf` such as SciPy's. With a sigma or an `sf`, both
+                tails keep their relative accuracy.
+            true_bins: edges along one axis.
+            reco_bins: edges along one axis.
+            spectrum: the density that weights the mean over each bin; flat by default.
+            points: the number of quadrature points in a bin, from 1 (the midpoint rule) to 256. By default it follows
+                the resolution. If you give it, the response has no fine bins.
+            spectrum_ends: whether the spectrum ends at the first and the last true edge: True for both, or a pair
+                such as `(False, True)`.
             outside_uncertainty: as in `from_events`.
+
+        Examples:
+            >>> response = ju.Response.from_functions(0.8, 0.25, [0, 1, 2], [-np.inf, 1, np.inf])
+            >>> print(response.matrix.round(2))
+            [[0.72 0.08]
+             [0.08 0.72]]
+            >>> response.fine.shape, response.outside.names
+            ((2, 8), ('overflow',))
         """
         options = spectrum, points, spectrum_ends, outside_uncertainty
         return Response.from_parts(from_functions(efficiency, resolution, true_bins, reco_bins, *options))
@@ -231,9 +363,27 @@ class Response(Displayed, ResponseParts):
         *,
         true_width: ArrayLike | None = None,
     ) -> Response:
-        """`from_events` with reco edges softened over `width`, so that gradients reach them and `reco`.
+        """Makes a response from simulated events with soft reco edges, through which gradients pass.
 
-        Short for `Simulation(true, reco, weights, detected).soft(width, true_width).response(true_bins, reco_bins)`.
+        It is short for `Simulation(true, reco, weights, detected).soft(width, true_width).response(...)`. See
+        `Simulation.soft` for what softening does.
+
+        Args:
+            true: as in `from_events`.
+            reco: as in `from_events`.
+            true_bins: as in `from_events`.
+            reco_bins: edges, a list with the edges of each axis, a `Grid` or `Slices`.
+            width: the scale of the logistic step at each reco edge; on several axes, it may be one number for each.
+            weights: the events' weights.
+            detected: a mask, or each event's probability of passing the selection.
+            true_width: softens the true edges too, if they lie along one axis.
+
+        Examples:
+            The second event is measured right on an edge, so it is shared between two bins.
+
+            >>> print(ju.Response.from_soft_events([0.5, 1.5], [0.5, 1.0], [0, 1, 2], [0, 1, 2], 0.01).matrix.round(2))
+            [[1.  0.5]
+             [0.  0.5]]
         """
         collector = SoftCollector(true_bins, reco_bins, Softness(width, true_width))
         collector.fill(EventSample(true, reco, weights, detected))
@@ -241,25 +391,61 @@ class Response(Displayed, ResponseParts):
 
     @staticmethod
     def join_datasets(responses: Mapping[str, Response], exposures: Mapping[str, ArrayLike] | None = None) -> Response:
-        """Several measurements of one spectrum, each scaled by its exposure. Counts may then be a dict.
+        """Joins several measurements of one spectrum, by putting their reco bins one after another.
 
-        A control region, which no signal reaches, is a response whose matrix is all zeros.
+        Counts may then be a dict with the same names. A control region, which no signal reaches, is a data set whose
+        matrix is all zeros. The result keeps the `exposures`, and its columns may sum to more than 1.
+
+        It takes the fine bins of the data set that expects the most events. One that has no fine bins hands each
+        column to all parts of its bin.
 
         Args:
-            responses: by name, all with the same true bins.
-            exposures: a factor for each, by the same names.
+            responses: a dict of responses by name, all with the same true bins.
+            exposures: a dict with a factor for each, such as its observing time; by default 1. The unfolded values
+                are then per unit of exposure.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> both = ju.Response.join_datasets({"short": response, "long": response}, {"short": 1, "long": 3})
+            >>> print(both.signal(np.array([100, 200])))
+            [150. 150. 450. 450.]
         """
         return Response.from_parts(join_datasets(responses, exposures))
 
     @staticmethod
     def join_species(responses: Mapping[str, Response]) -> Response:
-        """Several true spectra that feed the same reco bins."""
+        """Joins several spectra that feed the same reco bins, by putting their true bins one after another.
+
+        `bins=` of `unfold` then takes edges for all species, or a dict with those of some.
+
+        Args:
+            responses: a dict of responses by name, all with the same reco bins. Their true bins may differ.
+
+        Examples:
+            >>> protons = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> helium = ju.Response([[0.2], [0.4]], true_bins=[0, 2])
+            >>> print(ju.Response.join_species({"protons": protons, "helium": helium}).matrix)
+            [[0.9 0.3 0.2]
+             [0.1 0.7 0.4]]
+        """
         return Response.from_parts(join_species(responses))
 
     def rebin(self, true_bins: BinsLike, spectrum: CountsLike | None = None) -> Response:
-        """On fewer of the true edges, weighting the merged bins by `spectrum` (by default `simulated`).
+        """Gives the response on wider true bins, or on a shorter range.
 
-        Bins that are cut off become events from outside.
+        Each new column is the mean of those that it merges, weighted by a spectrum. Bins that are cut off become
+        events from outside.
+
+        Args:
+            true_bins: the new bins, each of whose edges must be one that the response has.
+            spectrum: the events in each present true bin. By default it is `simulated`, and without that it is
+                required.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> print(response.rebin([0, 2], spectrum=[100, 200]).matrix)
+            [[0.5]
+             [0.5]]
         """
         return Response.from_parts(rebin(self, true_bins, spectrum))
 
@@ -287,7 +473,18 @@ class Response(Displayed, ResponseParts):
         return replace(self, matrix=matrix, outside=outside, fine=self.fine and self.fine.folding)
 
     def signal(self, values: Float[Array, " true"]) -> Float[Array, " reco"]:
-        """The counts that a spectrum gives without background, feed-in and fakes included."""
+        """Folds a spectrum: gives the counts that it is expected to make, without background.
+
+        Unlike `matrix @ values`, this includes the events from outside the true bins and the fakes.
+
+        Args:
+            values: an array with the events in each true bin.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> print(response.signal(np.array([100, 200])))
+            [150. 150.]
+        """
         folding = self.folding
         counts = folded(folding.matrix, values)
         return (
@@ -302,7 +499,23 @@ class Response(Displayed, ResponseParts):
         return (outside.anchors @ values) ** 2 @ outside.variance + (0.0 if variance is None else variance)
 
     def count(self, x: Events, weights: Events | None = None) -> Counts:
-        """Measured events, sorted into the reco bins."""
+        """Sorts measured events into the reco bins.
+
+        An event outside them is left out, as it is in the simulation, and is counted in `left_out`.
+
+        Args:
+            x: the measured values, in any form that `from_events` takes for `reco`.
+            weights: the events' weights. The sums of their squares become the variances of the counts.
+
+        Returns:
+            The `Counts`, which every method takes as data.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2], reco_bins=[0, 1, 2])
+            >>> counts = response.count([0.3, 1.2, 1.8, 2.5])
+            >>> print(counts.counts, counts.left_out)
+            [1. 2.] 1.0
+        """
         return self.reco_bins.count(x, weights)
 
     def summary(self) -> dict[str, str]:
@@ -330,13 +543,29 @@ class Response(Displayed, ResponseParts):
         return rows
 
     def plot(self, **options: Any) -> Axes:
-        """Draws the matrix; see `jaxunfold.plot.response`."""
+        """Draws the matrix, with the truth along x.
+
+        Args:
+            **options: those of `jaxunfold.plot.response`, such as `ax` and `scale`.
+
+        Examples:
+            >>> ax = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2]).plot(scale="linear")
+        """
         from jaxunfold.plot import response
 
         return response(self, **options)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Writes an `.npz` file that `jaxunfold.load` reads."""
+        """Writes the response, with all that it holds, to an `.npz` file that `jaxunfold.load` reads.
+
+        Args:
+            path: the file's name, to which no ending is added. An earlier file of that name is replaced.
+
+        Examples:
+            >>> ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2]).save("response.npz")
+            >>> ju.load("response.npz").shape
+            (2, 2)
+        """
         from jaxunfold.io.storage import save
 
         save(self, path)

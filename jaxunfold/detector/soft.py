@@ -22,10 +22,26 @@ MAX_SOFT_SHARES = 200_000_000
 
 
 def soft_cut(x: ArrayLike, threshold: ArrayLike, width: ArrayLike) -> Float[Array, "*event"]:
-    """A smooth `x > threshold`: 1 / (1 + exp((threshold - x) / width)). For the opposite cut, take 1 minus this.
+    r"""A smooth `x > threshold`, through which gradients pass.
+
+    $$
+    \frac{1}{1 + \exp\left((\mathrm{threshold} - x) / \mathrm{width}\right)}
+    $$
+
+    Give it as `detected` to soft events; see `Simulation.soft`. For the opposite cut take 1 minus this, and for several
+    cuts their product.
 
     Args:
-        width: the scale of the step, in the units of x.
+        x: the value of each event.
+        threshold: where the cut lies, as one number or one for each event.
+        width: the scale of the step, in the units of x. As it shrinks, the cut becomes the hard one.
+
+    Returns:
+        Each event's probability of passing.
+
+    Examples:
+        >>> print(ju.detector.soft.soft_cut([0.0, 0.9, 1.0, 2.0], threshold=1.0, width=0.1).round(2))
+        [0.   0.27 0.5  1.  ]
     """
     unit = split_unit(x, "x")[1]
     if np.ndim(threshold):
@@ -38,9 +54,22 @@ def soft_cut(x: ArrayLike, threshold: ArrayLike, width: ArrayLike) -> Float[Arra
 def soft_histogram(
     x: Events, bins: BinsLike, width: ArrayLike, weights: ArrayLike | None = None
 ) -> Float[Array, " bin"]:
-    """Counts per bin, to which each event adds the difference of two `soft_cut`s along each axis.
+    """Counts events in bins with soft edges, through which gradients pass.
 
-    On several axes, `width` may hold one number for each.
+    Along each axis, an event's share in a bin is the difference of the `soft_cut`s at the bin's two edges.
+
+    Args:
+        x: the events, in any form that a `Binning` takes.
+        bins: edges, a list with the edges of each axis, a `Grid` or `Slices`.
+        width: the scale of the step at each edge; on several axes, it may be one number for each.
+        weights: the events' weights.
+
+    Returns:
+        A plain array with the sum of the weighted shares in each bin.
+
+    Examples:
+        >>> print(ju.detector.soft.soft_histogram([0.5, 1.0], [0, 1, 2], width=0.01).round(2))
+        [1.5 0.5]
     """
     boxes = _with_edges("bins", bins)
     x, weights = aligned(x=x, weights=weights)

@@ -22,10 +22,21 @@ Lines: TypeAlias = tuple[np.ndarray, Array]
 
 
 class Binning(Pytree):
-    """Sorts events into the bins 0 to `size` - 1.
+    """What all binnings share: they sort events into the bins 0 to `size` - 1.
+
+    Wherever bins are asked for, give edges, a list with the edges of each axis, or a `Grid`, `Slices`, `MergedGrid` or
+    `TreeBinning`. Edges become a `Grid`, which you find again as `response.true_bins` or `response.reco_bins`.
+
+    Events are an array with a row per event, a tuple of columns, or a dict or DataFrame. Where the binning has labels,
+    named columns are picked by name, and others are ignored.
 
     A subclass provides `size` and `locate`, and may have the `labels` and `units` of its axes. The other members have
     defaults that suit bins without edges.
+
+    Examples:
+        >>> bins = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 3]).true_bins
+        >>> print(bins.size, bins.ndim, bins.widths)
+        2 1 [1. 2.]
     """
 
     @property
@@ -59,7 +70,7 @@ class Binning(Pytree):
 
     @property
     def species(self) -> tuple[Binning, ...]:
-        """The binnings whose bins, one after another, are these: itself, or the parts of `Stacked`."""
+        """The binning of each joined species or data set, in the order of their bins; otherwise just this one."""
         return (self,)
 
     @property
@@ -69,7 +80,7 @@ class Binning(Pytree):
 
     @property
     def ends(self) -> tuple[Float[Array, "bin axis"], Float[Array, "bin axis"]] | None:
-        """The lower and upper end of each bin, infinite where it is open; None without edges."""
+        """The lower and the upper ends of the bins, each as [bin, axis] and infinite where open; None without edges."""
         return None
 
     @property
@@ -78,25 +89,62 @@ class Binning(Pytree):
         return None
 
     def label(self, index: int) -> str:
-        """A bin's range on each axis, after the name of its species; without edges, its number."""
+        """Gives a bin's range on each axis as text, after the name of its species; without edges, its number.
+
+        Args:
+            index: the number of the bin.
+
+        Examples:
+            >>> print(ju.Grid([0, 1, 2], [10, 20, 50]).label(1))
+            [0, 1) x [20, 50)
+        """
         return str(index)
 
     def lines(self) -> list[Lines]:
-        """The runs of neighbouring bins along each axis. Without edges, one run between the edges 0 to `size`."""
+        """Gives the runs of neighbouring bins along each axis, with their edges.
+
+        `Slices` have one run in each slice. Bins without edges make one run, between the edges 0 to `size`.
+
+        Returns:
+            A list of pairs: the numbers of the bins as [run, place along it], and the edges that these runs share.
+
+        Examples:
+            >>> for numbers, edges in ju.Grid([0, 1, 2], [10, 20, 50]).lines():
+            ...     print(numbers.tolist(), edges)
+            [[0, 2], [1, 3]] [0. 1. 2.]
+            [[0, 1], [2, 3]] [10. 20. 50.]
+        """
         return [(np.arange(self.size)[None], np.arange(self.size + 1.0))]
 
     def subdivided(self, ways: int) -> Binning:
-        """With each bin split into `ways` equal parts along each axis (equal in ln x on a logarithmic one).
+        """Gives a binning in which each bin is split into equal parts, equal in ln x along a logarithmic axis.
 
         Open bins, leaves of trees and merged cells stay whole. `self.overlap(result)` tells the parts of each bin.
+
+        Args:
+            ways: the number of parts along each axis.
+
+        Examples:
+            >>> print(ju.Grid([1, 4, 16]).subdivided(2).edges)
+            [ 1.  2.  4.  8. 16.]
         """
         return self
 
     def overlap(self, other: Binning) -> Float[Sparse, "bin other_bin"]:
-        """The share of the volume of each of `other`'s bins that lies in each of these.
+        """Gives the share of the volume of each of another binning's bins that lies in each of these.
 
         Volumes are in ln x along the logarithmic axes of `other`, and edges within rounding count as equal. These
         bins must lie inside the range of `other`, which is checked unless edges are traced.
+
+        Args:
+            other: a binning with edges along the same axes, or else one with the same bins.
+
+        Returns:
+            A sparse matrix as [these bins, the other's]. `overlap @ values` moves values to these bins.
+
+        Examples:
+            >>> print(ju.Grid([0, 1.5, 3]).overlap(ju.Grid([0, 1, 2, 3])) @ np.array([10, 20, 30]))
+            [20. 40.]
         """
         if not self.matches(other):
             raise self._no_overlap(other)
@@ -130,11 +178,32 @@ class Binning(Pytree):
         return as_columns(name, x, self.axis_units, labels, detected, nan=nan)
 
     def index(self, x: Events) -> Int[Array, " event"]:
-        """The bin of each event, or -1 for one outside every bin."""
+        """Gives the number of each event's bin, or -1 for an event outside every bin.
+
+        Args:
+            x: the events, whose values must be finite.
+
+        Examples:
+            >>> print(ju.Grid([0, 1, 2]).index([0.5, 1.0, 2.0, 2.5]))
+            [ 0  1  1 -1]
+        """
         return self.locate(self.columns("events", x))
 
     def count(self, x: Events, weights: Events | None = None) -> Counts:
-        """The number of events, or their summed weights, in each bin."""
+        """Counts the events in each bin.
+
+        Args:
+            x: the events, whose values must be finite.
+            weights: the events' weights.
+
+        Returns:
+            Flat `Counts`, with the sums of squared weights as `variance` and what lies outside as `left_out`.
+
+        Examples:
+            >>> counts = ju.Grid([0, 1, 2]).count([0.5, 1.2, 1.8], weights=[1, 2, 3])
+            >>> print(counts.counts, counts.variance)
+            [1. 5.] [ 1. 13.]
+        """
         if weights is None:
             return gathered(self.index(x) + 1, None, None, self.size)
         x, weights = aligned(events=x, weights=weights)

@@ -183,14 +183,21 @@ class Boxes(Binning):
 
 
 class Grid(Boxes):
-    """Bins between `edges`, given for each axis, and numbered with the last axis running fastest.
+    """Bins between edges on any number of axes, numbered with the last axis running fastest.
 
-    A bin holds its lower edge; the last one also holds its upper edge, as in `numpy.histogram`.
+    A bin holds its lower edge, and the last bin also its upper edge, as in `numpy.histogram`. A first edge of `-np.inf`
+    or a last one of `np.inf` makes an open bin. It is counted like any other, and in a density it is as wide as its
+    neighbour. A grid has all members of `Binning`.
 
     Args:
-        edges: rising numbers or quantities. A first edge of -inf or a last one of inf makes an open bin.
+        *edges: for each axis, rising numbers or quantities.
         labels: names for the axes, which also pick the columns of a DataFrame or dict.
-        units: of the axes; by default, those of the edges. Events and other edges are converted to them.
+        units: the units of the axes; by default, those of the edges. Events and other edges are converted to them.
+
+    Examples:
+        >>> grid = ju.Grid([0, 10, np.inf], [0, 1, 2, 3], labels=["pt", "y"])
+        >>> print(grid.size, grid.index({"y": [2.5, 0.5], "pt": [5, 700]}))
+        6 [2 3]
     """
 
     axes: tuple[Float[Array, " edge"], ...]

@@ -17,7 +17,21 @@ MAX_MERGED_CELLS = 1_000_000
 
 
 class MergedGrid(Binning):
-    """A `grid` whose cell k belongs to bin `groups[k]`. Build one with `MergedGrid.fit`."""
+    """A grid whose cells are merged into fewer bins.
+
+    `MergedGrid.fit` finds the groups from events; call the class itself to choose them yourself. It is a `Binning`
+    without edges.
+
+    Args:
+        grid: a `Grid`, or the edges of each axis.
+        groups: a number for each cell. Cells of the same number make one bin, and the bins are numbered from 0 in the
+            order of those numbers.
+
+    Examples:
+        >>> merged = ju.MergedGrid([0, 1, 2, 3], groups=[0, 1, 1])
+        >>> print(merged.count([0.5, 1.5, 2.5]).counts)
+        [1. 2.]
+    """
 
     grid: Grid
     groups: Int[Array, " cell"]
@@ -36,11 +50,24 @@ class MergedGrid(Binning):
         weights: ArrayLike | None = None,
         min_events: float = 20,
     ) -> MergedGrid:
-        """Merges touching cells of `bins` until each bin holds `min_events` effective events.
+        r"""Merges the sparse cells of a grid with their neighbours, until each bin holds enough events.
+
+        An empty cell joins the nearest filled one. Events with weights w count by their effective number:
+
+        $$
+        \frac{\left(\sum w\right)^2}{\sum w^2}
+        $$
 
         Args:
-            features: the events, with a column for each axis of `bins`.
-            weights: of the events. The effective number of events is (sum w)^2 / sum w^2.
+            features: the simulated events that were detected, with a column for each axis of `bins`.
+            bins: a `Grid`, or the edges of each axis.
+            weights: the events' weights.
+            min_events: the least effective number of events in a bin.
+
+        Examples:
+            >>> merged = ju.MergedGrid.fit([0.2, 0.5, 0.8, 1.5, 1.6, 2.5], [0, 1, 2, 3], min_events=3)
+            >>> print(merged.size, merged.groups)
+            2 [0 1 1]
         """
         from scipy.ndimage import distance_transform_edt
 

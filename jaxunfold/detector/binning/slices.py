@@ -24,13 +24,18 @@ class Slices(Boxes):
     """Slices along one axis, each with its own edges along a second, as double-differential results are binned.
 
     Bins are numbered slice by slice. An event is its outer and then its inner coordinate. Edges follow the rules
-    of `Grid`.
+    of `Grid`, and slices have all members of `Binning`.
 
     Args:
-        outer_edges: of the slices.
+        outer_edges: the edges of the slices.
         inner_edges: a list with the edges inside each slice. Their ranges may differ.
         labels: names for the two axes, which also pick the columns of a DataFrame or dict.
-        units: of the two axes; by default, those of the edges.
+        units: the units of the two axes; by default, those of the edges.
+
+    Examples:
+        >>> slices = ju.Slices([0, 1, 2], [[10, 20, 50, 100], [10, 30, 60]], labels=["y", "pt"])
+        >>> print(slices.size, slices.index({"y": [0.5, 1.5, 1.5], "pt": [80, 40, 80]}))
+        5 [ 2  4 -1]
     """
 
     outer: Float[Array, " edge"]

@@ -74,9 +74,23 @@ class Nodes(Pytree):
 
 
 class TreeBinning(Displayed, Binning):
-    """Bins in any number of proxies, ordered by their estimate of the target. Build one with `fit`.
+    """Reco bins that are the leaves of a decision tree. Build one with `TreeBinning.fit`.
 
-    `estimates` holds that estimate for each bin, in `target_unit`, and `bounds` the range of each feature in `fit`.
+    A grid on several proxies soon has more cells than events. A tree that estimates the target from the proxies puts
+    its cuts where they tell true values apart. Only its leaves are used, as a `Binning` without edges, and they are
+    numbered in the order of their estimates. `ju.plot.binning` and `ju.plot.tree_estimate` draw it.
+
+    Attributes:
+        estimates: the estimate of the target in each bin.
+        target_unit: the unit of the estimates, if the target had one.
+        bounds: the lowest and the highest value of each feature in `fit`.
+
+    Examples:
+        >>> true = np.linspace(0, 2, 3000)
+        >>> proxies = {"charge": true**2, "length": np.cos(true)}
+        >>> tree = ju.TreeBinning.fit(proxies, true, leaves=4)
+        >>> ju.Response.from_events(true, proxies, [0, 1, 2], tree).shape
+        (4, 2)
     """
 
     nodes: Nodes
@@ -101,19 +115,34 @@ class TreeBinning(Displayed, Binning):
         min_events: float = 20,
         classify: bool = False,
     ) -> TreeBinning:
-        """Grows a tree on a third of the simulated events.
+        """Grows a tree on simulated events. The same events may then make the response.
 
-        `Response.from_events` recognises that third and leaves it out, so the same events may
-        safely serve both.
+        A tree's cuts follow the noise of its own events, which then look better resolved than data are. So it is grown
+        on a third of the events (200,000 at most), and keeps their hashes. `Response.from_events` recognises them, in
+        any order and among any other events, and hands their weight to events of the same true bin that the tree never
+        saw. The efficiency is unchanged, and independent events lose nothing.
+
+        Recognition needs the same feature values, bit for bit. Where features repeat, as integers do, it also needs the
+        target to be the true value or its logarithm. A matrix that you fill yourself from `index` is not protected.
+
+        Steep spectra need no preparation. A positive, strongly skewed target is fitted in its logarithm, and the
+        weights are evened out along the target, so that the rare end gets leaves too.
 
         Args:
-            features: a row per event, or a dict or DataFrame of named columns.
+            features: the proxies, as an array with a row per event, or a dict or DataFrame of named columns.
             target: the true quantity or, with `classify`, the number of its class.
-            weights: of the events. The growth evens them out along the target, so that the
-                leaves resolve the rare end of a steep spectrum too.
-            leaves: the most bins to make.
-            detected: a mask of the events to use; the others' features may be NaN.
-            min_events: the least effective number of events, (sum w)^2 / sum w^2, in a bin.
+            weights: the events' weights.
+            leaves: the most bins to make. There may be fewer, since leaves with too few events are merged.
+            seed: decides which events grow the tree.
+            detected: a mask of the events to use. The others' features may be NaN.
+            min_events: the least effective number of events in a bin, which is (sum w)^2 / sum w^2 for weights w.
+            classify: True grows a classification tree on class numbers, such as that of the true bin.
+
+        Examples:
+            >>> true = np.linspace(0, 2, 3000)
+            >>> tree = ju.TreeBinning.fit({"charge": true**2}, true, leaves=2)
+            >>> print(tree.estimates.round(1))
+            [0.5 1.5]
         """
         if not isinstance(leaves, int | np.integer) or not 2 <= leaves <= MAX_LEAVES:
             raise InputError(f"leaves must be a whole number from 2 to {MAX_LEAVES:,}, but is {leaves}")
@@ -179,7 +208,17 @@ class TreeBinning(Displayed, Binning):
         return np.take(self.bin_of_node, self.nodes.descend(columns))
 
     def predict(self, features: Events) -> Float[np.ndarray, " event"]:
-        """The tree's estimate of the target for each event, in `target_unit`."""
+        """Gives the tree's estimate of the target for each event, which is that of its bin, in `target_unit`.
+
+        Args:
+            features: the same proxies as in `fit`, for any events.
+
+        Examples:
+            >>> true = np.linspace(0, 2, 3000)
+            >>> tree = ju.TreeBinning.fit({"charge": true**2}, true, leaves=2)
+            >>> print(tree.predict({"charge": [0.1, 0.3, 3.0]}).round(1))
+            [0.5 0.5 1.5]
+        """
         return np.take(self.estimates, self.index(features))
 
     def summary(self) -> dict[str, str]:
