@@ -80,7 +80,7 @@ def as_mask(name: str, mask: Events, length: int) -> Bool[Array, " event"]:
         return array
     numbers = as_column(name, mask, length)
     if not is_traced(numbers) and not np.all((numbers == 0) | (numbers == 1)):
-        raise InputError(f"{name} must be a boolean mask, true or false for each event")
+        raise InputError(f"{name} must be a boolean mask, true or false for each event, unless the events are soft")
     return numbers != 0
 
 

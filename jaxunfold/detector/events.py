@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, InputError, aligned, as_floats, replace, xp
+from jaxunfold._core import Array, ArrayLike, InputError, aligned, as_floats, is_traced, replace, xp
 from jaxunfold.detector.binning import Binning, BinsLike, Boxes, as_binning
 from jaxunfold.detector.binning.lookup import CHUNK
 from jaxunfold.detector.collector import EventCollector
@@ -41,7 +41,7 @@ class Chunk:
         """The values of a `Field` for these events."""
         if field is None or field is True:
             return field
-        if isinstance(field, int | float):
+        if isinstance(field, int | float | np.number):
             return np.full(self.rows.stop - self.rows.start, field)
         if isinstance(field, str):
             if field not in (names := column_names(self.table) or ()):
@@ -187,6 +187,8 @@ class Simulation:
             -5.0
         """
         fraction = as_floats("fraction", fraction, (), positive=True)
+        if not is_traced(fraction) and fraction > 1:
+            raise InputError(f"fraction is a minibatch's share of all events, so it is at most 1, not {fraction:g}")
         return dataclasses.replace(self, softness=Softness(width, true_width, fraction))
 
     def soft_sums(self, reco_bins: Binning) -> list[Array]:

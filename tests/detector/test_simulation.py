@@ -78,3 +78,13 @@ def test_a_placeholder_is_no_value():
 def test_bad_simulations_are_refused(call, message):
     with pytest.raises(ju.InputError, match=message):
         call(ju.Simulation({"x": [1, 2]}, {"x": [1, 2]}))
+
+
+@pytest.mark.parametrize("weight", [2, np.float32(2), np.int64(2)])
+def test_any_number_is_one_weight_for_all(weight):
+    assert ju.Simulation([0.5, 0.5], [0.5, 0.5], weight).response([0, 1], [0, 1]).simulated == [4]
+
+
+def test_a_minibatch_is_at_most_all_events():
+    with pytest.raises(ju.InputError, match="at most 1"):
+        ju.Simulation([0.5], [0.5]).soft(0.1, fraction=10)
