@@ -1,6 +1,11 @@
-"""Figures. Each function draws on `ax`, or on a new figure, and returns its axes.
+"""Figures of results, responses, scans and toys, drawn with Matplotlib.
 
-Names and labels are shown as plain text; for mathematics, see `style`.
+Each function draws on `ax`, or on a new figure, and returns its axes, so `ax.figure.savefig("name.pdf")` saves it.
+Axes take their labels and units from the bins. Figures follow Matplotlib's current style, and grow with its font.
+
+A figure of a spectrum or its errors says what the result assumes, and whether it failed to converge. Only `spectrum`
+takes a batch: give the others one row, `result[k]`. Bins that stand in a row, as in a correlation matrix, are named by
+their ranges if there are up to 30, and else by their slice or species.
 """
 
 from jaxunfold.plot.chains import corner, trace

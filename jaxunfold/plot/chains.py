@@ -19,9 +19,23 @@ MOST_PANELS = 20
 def trace(
     posterior: Estimate, which: Sequence[int | str] | None = None, *, ax: ArrayLike | None = None
 ) -> Shaped[np.ndarray, " panel"]:
-    """Each chain's draws in order, a panel for each of `which`: bin numbers and names of nuisances.
+    """Draw each chain's draws in order, with a panel for each chosen bin or nuisance.
 
-    The default is a few bins across the range, and the first nuisances. `ax` holds an axes for each.
+    Chains that have mixed lie on top of each other, and do not drift.
+
+    Args:
+        posterior: what `sample` returned.
+        which: up to 20 numbers of bins and names of nuisances. By default there are four bins across the range, and
+            the first three nuisances.
+        ax: an array with the axes of each panel.
+
+    Returns:
+        An array of the panels' axes.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> ju.plot.trace(ju.sample(ju.Model(response), [150, 150])).shape
+        (2,)
     """
     chosen = _chosen(posterior, which)
     n = len(chosen)
@@ -37,7 +51,21 @@ def trace(
 def corner(
     posterior: Estimate, which: Sequence[int | str] | None = None, *, ax: ArrayLike | None = None
 ) -> Shaped[np.ndarray, "panel panel"]:
-    """Histograms of `which` (as for `trace`), and for each pair the regions of 68% and 95% of the draws."""
+    """Draw histograms of a posterior's bins or nuisances, and for each pair the regions of 68% and 95% of the draws.
+
+    Args:
+        posterior: what `sample` returned.
+        which: as for `trace`.
+        ax: a square array of axes, with a row and a column for each of `which`.
+
+    Returns:
+        That array of axes.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> ju.plot.corner(ju.sample(ju.Model(response), [150, 150])).shape
+        (2, 2)
+    """
     chosen = [(textwrap.fill(name, 20), draws) for name, draws in _chosen(posterior, which)]
     n = len(chosen)
     side = 1.0 + 1.45 * n

@@ -35,16 +35,22 @@ MATH = ContextVar("math", default=False)
 
 @contextlib.contextmanager
 def style(stamp: bool = True, arrows: bool = True, math: bool = False) -> Iterator[None]:
-    """Settings for the figures that are drawn inside a `with` block.
+    """Change the settings of the figures that are drawn inside a `with` block.
+
+    It can be combined with a style of Matplotlib, as in `with plt.style.context(mplhep.style.CMS), ju.plot.style():`.
 
     Args:
-        stamp: False leaves out the line that says what the result assumes. The caption must then say it.
+        stamp: False leaves out the line that says what the result assumes, so your caption must say it. A failed fit
+            is still marked.
         arrows: False draws a bin that shows no signal as its value and interval, not as an upper limit.
-        math: True reads what stands between dollar signs, in names and labels, as mathematics.
+        math: True reads what stands between dollar signs, in names and labels, as mathematics. By default they are
+            plain text.
 
-    Example:
-        with ju.plot.style(stamp=False, math=True):
-            result.plot(xlabel="$p_T$ (GeV)")
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> with ju.plot.style(stamp=False, math=True):
+        ...     ax = result.plot(xlabel="$p_T$ (GeV)")
     """
     with contextlib.ExitStack() as stack:
         for setting, value in ((STAMP, stamp), (ARROWS, arrows), (MATH, math)):

@@ -16,7 +16,19 @@ SQUARE = (6.0, 4.8)
 
 
 def response(response: Response, *, ax: Axes | None = None, scale: str = "log") -> Axes:
-    """The matrix, with the truth along x. Of a very large one each pixel shows its largest entry."""
+    """Draw the matrix of a response, with the truth along x.
+
+    Of a very large matrix, each pixel shows its largest entry.
+
+    Args:
+        response: what to draw.
+        ax: the axes to draw on.
+        scale: of the colours, "log" or "linear". A logarithmic one shows five decades, and leaves the rest blank.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> ax = ju.plot.response(response, scale="linear")
+    """
     cells = entries(response.matrix)
     y = BinAxis.of(response.reco_bins, response.shape[0], "reco")
     x = BinAxis.of(response.true_bins, response.shape[1])
@@ -36,7 +48,19 @@ def response(response: Response, *, ax: Axes | None = None, scale: str = "log") 
 
 
 def effective_area(area: EffectiveArea, *, ax: Axes | None = None, label: str = "") -> Axes:
-    """What `jaxunfold.effective_area` returns, with its errors. Slices of two dimensions are drawn as series."""
+    """Draw an effective area with its errors.
+
+    Slices of two dimensions are drawn as series.
+
+    Args:
+        area: what `jaxunfold.effective_area` returned.
+        ax: the axes to draw on.
+        label: for the legend.
+
+    Examples:
+        >>> area = ju.effective_area([0.2, 0.7, 1.2, 1.7], [0, 1, 2], 100, detected=[False, True, True, True])
+        >>> ax = ju.plot.effective_area(area)
+    """
     runs = series(area.bins) or [Series("", BinAxis.of(area.bins, len(area)), slice(None))]
     points = np.asarray(area.values + area.errors * np.array([[-1], [0], [1]]))
     ax = given_or_new(ax)
@@ -51,7 +75,17 @@ def effective_area(area: EffectiveArea, *, ax: Axes | None = None, label: str = 
 
 
 def binning(bins: Binning, events: Events | None = None, *, ax: Axes | None = None) -> Axes:
-    """The bins of a tree, grid, merged grid or slices over two features, coloured by their count of `events`."""
+    """Draw the bins of a tree, grid, merged grid or slices over two features.
+
+    Args:
+        bins: a binning of exactly two features.
+        events: their features. Each bin is then coloured by how many it holds.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> events = np.random.default_rng(0).uniform(0, 2, (100, 2))
+        >>> ax = ju.plot.binning(ju.Grid([0, 1, 2], [0, 0.5, 2]), events)
+    """
     grid = bins.grid if isinstance(bins, MergedGrid) else bins
     if isinstance(bins, TreeBinning) and len(bins.bounds) == 2:
         x, y = _pixels(bins)
@@ -87,7 +121,22 @@ def tree_estimate(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """The tree's estimate for each event against its true `target`, each true column summing to one."""
+    """Draw a tree's estimate for each event against the true value.
+
+    Each true column sums to one. The closer the events lie to the diagonal, the better the tree resolves the target.
+
+    Args:
+        tree: what `TreeBinning.fit` returned.
+        features: those of the simulated events.
+        target: their true values.
+        weights: of the events.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> features = np.random.default_rng(0).uniform(0, 1, (1000, 2))
+        >>> energy = features.sum(axis=1)
+        >>> ax = ju.plot.tree_estimate(ju.TreeBinning.fit(features, energy, leaves=4), features, energy)
+    """
     features, target, weights = aligned(features=features, target=target, weights=weights)
     estimate = np.asarray(tree.predict(features), float)
     true = as_floats("target", target, estimate.shape, unit=tree.target_unit, per_bin=False)

@@ -39,7 +39,19 @@ LEAST_PULL = 0.01
 
 
 def correlations(result: Estimate, *, ax: Axes | None = None) -> Axes:
-    """The correlation matrix."""
+    """Draw the correlation matrix of a result.
+
+    Strict bounds have no covariance, and are refused.
+
+    Args:
+        result: what to draw.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> ax = ju.plot.correlations(result)
+    """
     require_single(result)
     if result.is_strict:
         raise InputError("strict bounds have no covariance, so no correlations")
@@ -56,7 +68,19 @@ def correlations(result: Estimate, *, ax: Axes | None = None) -> Axes:
 
 
 def residuals(result: Estimate, *, ax: Axes | None = None) -> Axes:
-    """The counts minus the refolded result, in standard deviations of each reco bin."""
+    """Draw the counts minus the refolded result, in standard deviations of each reco bin.
+
+    The bands mark one and two standard deviations. A pattern shows where the result fails to describe the data.
+
+    Args:
+        result: what a method returned.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> ax = ju.plot.residuals(result)
+    """
     require_single(result)
     counts, expected, variance, _ = result.refolding
     deviations = np.asarray(counts - expected) / np.sqrt(np.where(variance > 0, variance, np.inf))
@@ -72,10 +96,21 @@ def residuals(result: Estimate, *, ax: Axes | None = None) -> Axes:
 
 
 def breakdown(result: Estimate, *, by: str = "group", most: int = 8, ax: Axes | None = None) -> Axes:
-    """The relative error of each bin: in total, and `by` "group" or "source".
+    """Draw the relative error of each bin: the total, and its largest parts.
 
-    The `most` parts with the largest share in any bin are drawn, and the others in quadrature. Upper limits have no
-    relative error.
+    A bin that is an upper limit has no relative error, and stays empty.
+
+    Args:
+        result: what to draw.
+        by: "group" or "source", as for `Estimate.breakdown`.
+        most: how many parts to draw, chosen by their largest share in any bin. The others are added in quadrature,
+            unless only one is left.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.unfold(response, [150, 150], systematics=[ju.Systematic.rate("luminosity", 0.03)])
+        >>> ax = ju.plot.breakdown(result, by="source")
     """
     _check(result, most)
     errors = np.asarray(result.errors)
@@ -109,10 +144,21 @@ def breakdown(result: Estimate, *, by: str = "group", most: int = 8, ax: Axes | 
 
 
 def pulls(fit: Estimate, *, most: int = 35, ax: Axes | None = None) -> Axes:
-    """How far each nuisance moved and how well it is constrained, in units of its prior's width.
+    """Draw how far each nuisance moved and how well it is constrained, in units of its prior's width.
 
-    The `most` that the counts moved or constrained furthest are drawn, but none that they left as it was. One without
-    a prior is given as a number.
+    A nuisance is left out if the counts changed neither its value nor its error by 1% of that width. One without a
+    prior is given as a number.
+
+    Args:
+        fit: a result with nuisance parameters.
+        most: how many to draw, of those that were moved or constrained furthest.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.unfold(response, [150, 150], systematics=[ju.Systematic.rate("luminosity", 0.03)])
+        >>> ju.plot.pulls(result).get_title()  # the counts cannot tell the luminosity from the spectrum
+        'no nuisance was pulled or constrained'
     """
     fitted = _fitted(fit, most)
     names = np.array(list(fit.pulls), object)
@@ -141,9 +187,20 @@ def pulls(fit: Estimate, *, most: int = 35, ax: Axes | None = None) -> Axes:
 
 
 def impacts(result: Estimate, bin: int | None = None, *, most: int = 20, ax: Axes | None = None) -> Axes:
-    """The `most` nuisances of greatest impact on one `bin`, or on the bin that each moves most, with their pulls.
+    """Draw the nuisances in the order of their impact on a bin, with their pulls.
 
-    A bar is the shift of the bin, in its total error, if the nuisance is one standard deviation higher.
+    A bar is the signed shift of the bin, in units of its total error, if the nuisance is one standard deviation higher.
+
+    Args:
+        result: a result with nuisance parameters.
+        bin: the number of the bin. By default each nuisance is shown in the bin that it moves most.
+        most: how many nuisances to draw.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.unfold(response, [150, 150], systematics=[ju.Systematic.rate("luminosity", 0.03)])
+        >>> ax = ju.plot.impacts(result, bin=1)
     """
     _fitted(result, most)
     ranked = result.impacts(bin)
@@ -164,9 +221,18 @@ def impacts(result: Estimate, bin: int | None = None, *, most: int = 20, ax: Axe
 
 
 def systematic_weights(systematic: Systematic, parameter: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """Each reco bin's weight as a function of one `parameter`, by default the first. The others are at their centres.
+    """Draw each reco bin's weight as a function of one parameter of a systematic.
 
-    It runs over a flat prior's range, or two widths each way of any other.
+    The parameter runs over a flat prior's range, or two widths each way of any other. The other parameters stay at
+    their centres. A systematic that does not weight the signal is refused: `impacts` shows what it does.
+
+    Args:
+        systematic: what to draw.
+        parameter: its name; by default the first.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> ax = ju.plot.systematic_weights(ju.Systematic.rate("trigger", [0.1, 0.02]))
     """
     name = systematic.names[0] if parameter is None else parameter
     if name not in systematic.names:

@@ -22,9 +22,21 @@ STEEP = 100
 
 
 def scan(scan: Scan, criterion: str | None = None, *, ax: Axes | None = None, **options: object) -> Axes:
-    """A criterion over the grid: a line for one field, a heat map for two, with the best and failed points.
+    """Draw a criterion over the grid of a scan: a line for one field, or a heat map for two.
 
-    `options`, such as `truth`, go to `scan.criterion`.
+    The best point and any failed ones are marked. The legend says if the least score lies on the edge of the grid,
+    which should then be widened.
+
+    Args:
+        scan: a single scan of one or two fields.
+        criterion: its name; by default the one that `scan.best()` uses.
+        ax: the axes to draw on.
+        **options: those of `scan.criterion`, such as `truth`.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+        >>> ax = ju.plot.scan(scan)
     """
     fields = list(scan.grid)
     if len(fields) > 2:
@@ -72,7 +84,19 @@ def scan(scan: Scan, criterion: str | None = None, *, ax: Axes | None = None, **
 
 
 def l_curve(scan: Scan, *, ax: Axes | None = None) -> Axes:
-    """The L-curve of a scan, with its corner and some strengths marked."""
+    """Draw the L-curve of a scan, with its corner and some strengths marked.
+
+    If the scan holds no corner, the title says so.
+
+    Args:
+        scan: a scan of the regularisation strength.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+        >>> ax = ju.plot.l_curve(scan)
+    """
     curve = scan.l_curve()
     x, y, strengths = map(np.asarray, (curve.x, curve.y, curve.strengths))
     ax = given_or_new(ax, (5.6, 4.6))

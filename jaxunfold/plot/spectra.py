@@ -111,27 +111,48 @@ def spectrum(
     ylabel: str | None = None,
     yscale: str | None = None,
 ) -> Axes:
-    """The values with their intervals, arrows for 95% upper limits, and hatching over bins without a value.
+    """Draw the values with their intervals, and their ratio to a truth or to theories.
 
-    Species, and up to six slices of two dimensions, are series. More slices make a colour map or, with a truth, the
-    panels of `slices`; so do species whose axes differ, and any series with a dict of theories. The first panel is
-    then returned. A batch is a colour map of its rows, blank where one failed or a bin is only a limit.
+    `result.plot` is the same. Arrows mark 95% upper limits, and unmeasured bins are hatched. The layout follows from
+    the bins.
+
+    | The result has | What is drawn |
+    |---|---|
+    | Species on the same axis, or up to six slices of two dimensions | A series for each |
+    | Those with a dict of theories, or observables on different axes | A panel for each |
+    | More slices | A colour map; with a theory, a panel for each |
+    | More than 30 panels, three axes, or bins without edges | All bins in a row |
+    | The rows of a batch | A colour map of rows and bins, blank for limits and failed rows |
 
     Args:
+        result: what to draw. A batch takes no `truth`.
         truth: an array or a histogram in the units of the values, or a dict of such theories by name. A new figure
             then gets a ratio panel.
-        bands: the lower and upper ends of any of the theories, by name.
-        ax: one for all series, or an array with one for each.
+        bands: the lower and upper ends of any of the theories, by name, as in `{"NLO": (low, high)}`.
+        ax: the axes for all series, or an array with one for each. Give the same to draw several results together.
         ratio_ax: likewise, for the ratios.
-        ratio_to: "data", or a theory's name; by default the first.
-        statistical: marks the statistical part of each error bar with caps.
-        power: weights the spectrum by `x**power`. Of two axes, x is the energy, told by its name, unit or edges.
-        density: divides by the bin widths. By default it does with a `power`, and where the bins look unequal and
-            none is open. An open bin is divided by the width with which it is drawn.
-        level: of the intervals.
+        ratio_to: "data", or the name of a theory; by default the first.
+        statistical: whether to mark the statistical part of each error bar with caps.
+        power: weights the spectrum by `x**power`. Of two axes, x is the energy, which is told by its name or unit, or
+            else by its edges.
+        density: whether to divide by the bin widths. By default it does with a `power`, and where the bins look
+            unequal on the axis and none is open. An open bin is divided by the width with which it is drawn.
+        level: of the intervals; by default 68%.
+        label: of the result in the legend.
+        truth_label: of a single `truth` in the legend.
+        color: of the result's points.
+        xlabel: replaces the label that the bins give.
+        ylabel: replaces the result's quantity and unit.
+        yscale: "linear" or "log". By default it is logarithmic for positive values that span over two decades.
 
-    Example:
-        result.plot({"LO": lo, "NLO": nlo}, bands={"NLO": (low, high)}, ratio_to="data", statistical=True)
+    Returns:
+        The axes of the spectrum; of several panels, the first.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> theories = {"LO": [80, 170], "NLO": [105, 190]}
+        >>> ax = ju.plot.spectrum(result, theories, bands={"NLO": ([100, 180], [110, 200])}, ratio_to="data")
     """
     if result.values.ndim == 2 and truth is None and not (is_traced(result) or isinstance(ax, np.ndarray)):
         return _rows(result, given_or_new(ax), power, density)
@@ -208,7 +229,24 @@ def spectrum(
 def slices(
     result: Estimate, truth: Theories | None = None, *, ax: ArrayLike | None = None, **options: Any
 ) -> Shaped[np.ndarray, " panel"]:
-    """`spectrum`, with a panel for each slice of two dimensions, or for each species. `ax` holds an axes for each."""
+    """Draw a `spectrum` with a panel for each slice of two dimensions, or for each species.
+
+    The bins must have edges, and make at most 30 panels.
+
+    Args:
+        result: what to draw.
+        truth: as for `spectrum`, with a value for each bin of the whole result.
+        ax: an array with the axes of each panel.
+        **options: those of `spectrum`.
+
+    Returns:
+        An array of the panels' axes.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=ju.Grid([0, 1, 2], [0, 1]))
+        >>> ju.plot.slices(ju.fit(ju.Model(response), [150, 150])).shape
+        (2,)
+    """
     require_single(result)
     count = len(series(result.bins))
     if not 0 < count <= MOST_PANELS:
@@ -230,9 +268,23 @@ def curve(
     level: float = ONE_SIGMA,
     label: str = "unfolded",
 ) -> Axes:
-    """A fit's density with its band, for each species if there are several.
+    """Draw the density of a fit of splines or of a shape, with its band.
 
-    `truth` is a density too: a function of x, or its values at `x` ([species, x] for several).
+    Each species gets its own curve. The true bins must have edges along one axis.
+
+    Args:
+        fit: what to draw.
+        x: where to evaluate it; by default at 300 points across the true bins.
+        truth: a density too: a function of x, or its values at `x`. For several species these are [species, x].
+        ax: the axes to draw on.
+        power: weights the density by `x**power`.
+        level: of the band; by default 68%.
+        label: of the curve in the legend.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> fit = ju.fit(ju.Model(response, spectrum=ju.Splines([0, 2], degree=1)), [150, 150])
+        >>> ax = ju.plot.curve(fit, truth=lambda x: 50 + 100 * x)
     """
     require_single(fit)
     runs = series(fit.bins)

@@ -21,7 +21,20 @@ WIDE = (6.4, 3.6)
 
 
 def coverage(study: Study, level: float = ONE_SIGMA, *, ax: Axes | None = None, label: str | None = None) -> Axes:
-    """How often each bin's interval held the truth. The band is the scatter of exact intervals."""
+    """Draw how often each bin's interval held the truth in a toy study.
+
+    The band shows how far the coverage of exact intervals scatters in so many toys: two standard deviations each way.
+
+    Args:
+        study: what `toys` returned.
+        level: of the intervals; by default 68%. Any other must be among the `levels` that `toys` was given.
+        ax: the axes to draw on. Give the same to compare several studies.
+        label: for the legend, which also says how many toys failed.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> ax = ju.plot.coverage(ju.toys(ju.Model(response), [100, 200], n=100))
+    """
     axis = BinAxis.of(study.bins, len(study.truth))
     ax = given_or_new(ax, WIDE)
     if not ax.has_data():
@@ -37,7 +50,17 @@ def coverage(study: Study, level: float = ONE_SIGMA, *, ax: Axes | None = None, 
 
 
 def bias(study: Study, *, ax: Axes | None = None, label: str | None = None) -> Axes:
-    """Each bin's bias over the toys, in units of its mean error."""
+    """Draw each bin's bias in a toy study, in units of its mean error.
+
+    Args:
+        study: what `toys` returned.
+        ax: the axes to draw on. Give the same to compare several studies.
+        label: for the legend.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> ax = ju.plot.bias(ju.toys(ju.Model(response), [100, 200], n=100))
+    """
     axis = BinAxis.of(study.bins, len(study.truth))
     ax = given_or_new(ax, WIDE)
     if not ax.has_data():
@@ -50,7 +73,21 @@ def bias(study: Study, *, ax: Axes | None = None, label: str | None = None) -> A
 
 
 def purity(quality: Quality, bins: Binning | None, *, ax: Axes | None = None) -> Axes:
-    """The purity and stability in a validation's `quality`, over the true `bins`."""
+    """Draw the purity and the stability of each true bin.
+
+    The stability is the share of a true bin's detected events that land in the reco bins which stand for it. The purity
+    is the share of the events in those reco bins that come from it.
+
+    Args:
+        quality: the `quality` of what `validate` returned.
+        bins: the true bins, or None to number them.
+        ax: the axes to draw on.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> validation = ju.validate(ju.Model(response), [150, 150], n=100)
+        >>> ax = ju.plot.purity(validation.quality, response.true_bins)
+    """
     axis = BinAxis.of(bins, len(quality.purity))
     ax = given_or_new(ax, WIDE)
     for name, shares, line in (("purity", quality.purity, "-"), ("stability", quality.stability, "--")):
