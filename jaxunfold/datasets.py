@@ -32,7 +32,20 @@ _PRIORS: dict[str, Prior] = {
 
 
 class Events(NamedTuple):
-    """The true `energy` at the surface (GeV), and the `proxies` "entry_energy" (GeV) and "zenith" (rad)."""
+    """The simulated or measured events of `Muons`.
+
+    Attributes:
+        energy: the true energy at the surface, in GeV.
+        proxies: what was measured: "entry_energy" in GeV, and "zenith" in radians. Both are NaN for an event that
+            was not detected.
+        weights: of each event.
+        detected: whether each event was detected.
+
+    Examples:
+        >>> energy, proxies, weights, detected = ju.datasets.muons(simulated=1000, measured=1000).simulation
+        >>> len(energy), list(proxies)
+        (1000, ['entry_energy', 'zenith'])
+    """
 
     energy: Float[np.ndarray, " event"]
     proxies: dict[str, Float[np.ndarray, " event"]]
@@ -42,11 +55,22 @@ class Events(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Muons:
-    """Atmospheric muons in a detector under the ice, after the IceCube muon analysis.
+    """Atmospheric muons in a detector under the ice, as `muons` returns them.
 
-    `simulation` holds every generated event, weighted to `live_time` (s) over `area` (m2) and
-    `solid_angle` (sr); the proxies of those not detected are NaN. `measured` holds detected events
-    of a spectrum that differs from the simulated one. `reco_edges` bin the energy at entry.
+    Attributes:
+        simulation: every generated event, detected or not, weighted to the `live_time`.
+        measured: the detected events of a spectrum that differs from the simulated one.
+        true_edges: 12 bins of the energy at the surface, in GeV.
+        reco_edges: 30 bins of the energy at entry, in GeV.
+        area: over which the events were generated, in m2.
+        live_time: of the measurement, in seconds.
+        solid_angle: over which the events were generated, in sr.
+        seed: from which they were made.
+
+    Examples:
+        >>> muons = ju.datasets.muons(simulated=1000, measured=1000)
+        >>> len(muons.true_edges), list(muons.priors)
+        (13, ['light_yield', 'absorption', 'scattering', 'energy_loss', 'hole_ice'])
     """
 
     simulation: Events
@@ -60,26 +84,55 @@ class Muons:
 
     @property
     def priors(self) -> dict[str, Prior]:
-        """The five systematic parameters; the events were made at the priors' centres."""
+        """The priors of the five systematic parameters, by name. The events were made at their centres."""
         return dict(_PRIORS)
 
     def truth(self, edges: ArrayLike | None = None) -> Float[np.ndarray, " bin"]:
-        """The expected number of muons at the surface, per bin of energy, behind `measured`."""
+        """Give the expected number of muons at the surface behind `measured`, which an unfolding should find.
+
+        Args:
+            edges: of the bins of energy, in GeV; by default `true_edges`.
+
+        Examples:
+            >>> low, high = ju.datasets.muons(simulated=1000, measured=1000).truth([1e4, 1e5, np.inf])
+            >>> print(f"{high / low:.1%}")
+            0.3%
+        """
         edges = as_floats("edges", self.true_edges if edges is None else edges, (None,), infinite=True, unit="GeV")
         above = _flux_above(np.clip(edges, _LOWEST, _HIGHEST), _TRUE_FLUX)
         return -np.diff(above) * self.area * self.live_time * self.solid_angle
 
     def simulation_set(self, **parameters: float) -> Events:
-        """A second simulation, with some of `priors` moved. All sets share their random numbers."""
+        """Make a second simulation, with some of the systematic parameters moved.
+
+        All sets share their random numbers, so they differ only by what the parameters do. They do not share them
+        with `simulation`.
+
+        Args:
+            **parameters: new values, by their names in `priors`.
+
+        Examples:
+            >>> muons = ju.datasets.muons(simulated=1000, measured=1000)
+            >>> nominal, bright = muons.simulation_set(), muons.simulation_set(light_yield=1.1)
+            >>> print(np.nanmedian(bright.proxies["entry_energy"] / nominal.proxies["entry_energy"]).round(2))
+            1.1
+        """
         if unknown := set(parameters) - set(_PRIORS):
             raise InputError(f"the parameters are {list(_PRIORS)}, and not {sorted(unknown)}")
         random = np.random.default_rng([self.seed, 2])
         return _simulate(random, len(self.simulation.energy), self.live_time, parameters)
 
     def systematics(self, reco_bins: BinsLike) -> tuple[Systematic, ...]:
-        """The five systematics in these bins, each from three simulation sets.
+        """Make a `Systematic` for each of the five parameters, from three simulation sets each.
 
-        Bins along one axis are of the energy at entry, unless their labels say otherwise.
+        Args:
+            reco_bins: those of your response. Bins along one axis are of the energy at entry, unless their labels
+                name another proxy.
+
+        Examples:
+            >>> muons = ju.datasets.muons(simulated=1000, measured=1000)
+            >>> [each.name for each in muons.systematics([2e3, 2e4, 1e6])]
+            ['light_yield', 'absorption', 'scattering', 'energy_loss', 'hole_ice']
         """
         bins = as_binning("reco_bins", reco_bins)
 
@@ -102,10 +155,19 @@ class Muons:
 
 
 def muons(seed: int = 0, simulated: int = 200_000, measured: int = 50_000) -> Muons:
-    """`simulated` generated muons, and a measurement long enough to detect about `measured`.
+    """Generate a toy after the IceCube muon analysis: a weighted simulation, and measured events.
+
+    The spectrum of the energy at the surface falls steeply. The detector measures the energy at entry and the zenith.
 
     Args:
         seed: of the simulation and the measurement.
+        simulated: the number of generated muons.
+        measured: the number of detected muons to expect, which sets the live time.
+
+    Examples:
+        >>> muons = ju.datasets.muons(simulated=1000, measured=1000)
+        >>> len(muons.simulation.energy), round(len(muons.measured.energy), -3)
+        (1000, 1000)
     """
     for name, count in (("simulated", simulated), ("measured", measured)):
         if not 1 <= count <= MAX_EVENTS:
@@ -184,9 +246,21 @@ _PROTON_MASS = 938.27  # MeV
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MuonCapture:
-    """Protons after muon capture, in momentum (MeV/c): `truth` per true bin, `expected` and `counts`.
+    """The momenta of protons after muon capture, in MeV/c, as `muon_capture` returns them.
 
-    `breaks`, `shape` and `initial` are the arguments of the paper's `ShapedSplines`.
+    Attributes:
+        response: with true bins of 1 MeV/c from 80 to 400.
+        truth: the generated protons in each true bin.
+        expected: the mean counts in each reco bin.
+        counts: a Poisson draw of those.
+        breaks: of the paper's `ShapedSplines`.
+        initial: the start of the parameters of `shape`.
+
+    Examples:
+        >>> capture = ju.datasets.muon_capture(reco_width=25)
+        >>> spectrum = ju.ShapedSplines(capture.shape, capture.initial, capture.breaks)
+        >>> print(capture.breaks)
+        [ 80.  117.5 155.  192.5 230. ]
     """
 
     response: Response
@@ -198,7 +272,15 @@ class MuonCapture:
 
     @staticmethod
     def density(momentum: ArrayLike) -> Float[Array, "*point"]:
-        """The true spectrum, in generated protons per MeV/c."""
+        """Give the true spectrum, in generated protons per MeV/c.
+
+        Args:
+            momentum: in MeV/c.
+
+        Examples:
+            >>> print(ju.datasets.MuonCapture.density([50, 100]).round())
+            [ 0. 67.]
+        """
         from scipy.special import gamma, hyperu
 
         # The paper's parameters; energies are in MeV.
@@ -212,16 +294,39 @@ class MuonCapture:
 
     @staticmethod
     def shape(momentum: Float[Array, "*point"], parameters: Float[Array, " 2"]) -> Float[Array, "*point"]:
-        """A (p / E) exp(-gamma T), an exponential in kinetic energy, for `parameters` (ln A, gamma)."""
+        r"""Give the paper's shape for `ShapedSplines`, an exponential in the kinetic energy.
+
+        $$
+        f(p) = A \, \frac{p}{E} \, e^{-\gamma T}
+        $$
+
+        Here p is the proton's momentum, E is its total energy, and T is its kinetic energy.
+
+        Args:
+            momentum: in MeV/c.
+            parameters: ln A, and gamma per MeV.
+
+        Examples:
+            >>> print(ju.datasets.MuonCapture.shape(np.array([100.0]), np.array([0.0, 0.0])).round(3))  # p / E
+            [0.106]
+        """
         kinetic, jacobian = _kinematics(momentum)
         return jacobian * xp.exp(parameters[0] - parameters[1] * kinetic)
 
 
 def muon_capture(reco_width: float = 1.0, seed: int = 0) -> MuonCapture:
-    """The toy study of Gaponenko, arXiv:1906.07918, in reco bins of `reco_width` MeV/c from 50 to 300.
+    """Generate the toy study of Gaponenko, arXiv:1906.07918.
 
     The spectrum and the resolution are the paper's. The efficiency, 1 - (80 / p)^2, and the binning
     are a reconstruction, chosen to match its number of events and the corner of its L-curve.
+
+    Args:
+        reco_width: of the reco bins, in MeV/c. They run from 50 to 300, so it must divide 250.
+        seed: of the counts.
+
+    Examples:
+        >>> ju.datasets.muon_capture(reco_width=25).response.shape
+        (10, 320)
     """
     bins = 250 / float(as_floats("reco_width", reco_width, (), positive=True))
     if abs(bins - round(bins)) > 1e-9 or not 1 <= round(bins) <= 25_000:

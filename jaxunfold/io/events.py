@@ -26,31 +26,35 @@ CHUNK_NUMBERS = 8_000_000
 
 @dataclasses.dataclass(eq=False)
 class EventFiles:
-    """Events in files of any length, described by formulas of their columns. They are read in chunks, when needed.
+    """Events in files of any length, described by formulas of their columns.
+
+    It gives the `Simulation` and the variations that `unfold_events` needs, for the signal, a background or the data.
+    The files are read in chunks, and only when the events are needed. The formulas and patterns are those of the
+    analysis file of `jaxunfold run`, whose page in the manual lists them.
 
     Args:
         files: one or several, as `file` or `file:tree`. A file's name may have wildcards.
-        reco: the measured quantities by name, such as `{"pt": "jet_pt / 1000"}`.
+        reco: formulas of the measured quantities by name, such as `{"pt": "jet_pt / 1000"}`.
         true: likewise, for the signal. Backgrounds and measured events have none.
-        weight: gives a `Simulation`'s `weights`.
-        reco_weight: gives its `reco_weights`.
-        selection: gives its `detected`.
-        fiducial: gives its `fiducial`.
-        generated: for the signal, the files with all generated events, selected or not: a truth tree, or `files` again.
-            They need the columns of `true`, `weight` and `fiducial`.
+        weight: the formula of each event's weight.
+        reco_weight: the formula of a selected event's whole weight at the reco level, such as `"w * sf"`.
+        selection: the formula that an event must pass to count as detected, such as `"triggered and pt > 20"`.
+        fiducial: the formula that an event must pass to belong to the signal.
+        generated: the files with all generated events, selected or not: a truth tree, or `files` again. The signal
+            must have them, and they need the columns of `true`, `weight` and `fiducial`.
         missing: the numbers that stand for no value, and become NaN. Any other placeholder such as -999 is refused,
             unless this is empty.
-        layout: for text: `decimal`, `header` and `index`.
+        layout: for text, a dict with any of `decimal`, `header` and `index`, as in `Layout`.
 
-    Example:
-        ```py
-        signal = ju.io.EventFiles(
-            "mc/*.root:nominal", {"pt": "pt"}, {"pt": "true_pt"}, "w", "w * sf", "pt > 20", generated="mc/*.root:truth"
-        )
-        lepton = signal.variations("lepton", "sf_*_up", "sf_*_down", column="sf")
-        data = ju.io.EventFiles("data.root", {"pt": "pt"}, selection="pt > 20")
-        result = ju.unfold_events(signal.simulation, data.simulation, {"pt": edges}, systematics=lepton)
-        ```
+    Attributes:
+        simulation: the events as a `Simulation`. That of the data goes to `unfold_events` as the measured events.
+
+    Examples:
+        >>> np.savez("mc.npz", pt=[15, 25, 35, 45], true_pt=[22, 24, 37, 44])
+        >>> mc = ju.io.EventFiles("mc.npz", {"pt": "pt"}, {"pt": "true_pt"}, selection="pt > 20", generated="mc.npz")
+        >>> response = mc.simulation.response({"pt": [20, 30, 50]}, {"pt": [20, 30, 50]})
+        >>> print(response.efficiency)
+        [0.5 1. ]
     """
 
     files: FilePath | Sequence[FilePath]
@@ -96,13 +100,23 @@ class EventFiles:
     def variations(
         self, name: str, up: str, down: str | None = None, *, column: str | None = None, **options: Any
     ) -> list[Variation]:
-        """One for each match of a pattern, in the group `name`, and named after what its `*` stands for.
+        """Make a `Variation` for each column or ROOT tree that matches a pattern.
+
+        A pattern has one `*`, or none. Each variation is named after what the `*` stands for.
 
         Args:
+            name: the start of each variation's name, and the name of their group.
             up: the pattern of the columns that take the place of `column` in every formula. Without `column`, that of
                 the ROOT trees that take the place of this one, and have the same generated events.
-            down: likewise; by default `up` is mirrored.
-            options: those of `Variation`.
+            down: likewise, with a match for each one of `up`. By default `up` is mirrored.
+            column: the nominal column, which may be a weight or a measured value.
+            **options: those of `Variation`, such as `of` for the name of a background.
+
+        Examples:
+            >>> np.savez("top.npz", pt=[25, 35], sf=[1.0, 1.0], sf_id_up=[1.1, 1.2], sf_trigger_up=[1.0, 1.1])
+            >>> top = ju.io.EventFiles("top.npz", {"pt": "pt"}, weight="sf")
+            >>> [each.name for each in top.variations("lepton", "sf_*_up", column="sf", of="top")]
+            ['lepton id', 'lepton trigger']
         """
         ups = self._matches(up, column)
         downs = self._matches(down, column) if down else dict.fromkeys(ups)
@@ -112,7 +126,20 @@ class EventFiles:
         return [Variation(f"{name} {key}".strip(), ups[key], downs[key], **options) for key in ups]
 
     def universes(self, name: str, pattern: str, *, column: str | None = None, **options: Any) -> Variation:
-        """One variation, in which each match is a universe. The arguments are as for `variations`."""
+        """Make one `Variation`, in which each column or ROOT tree that matches a pattern is a universe.
+
+        Args:
+            name: of the variation.
+            pattern: like `up` in `variations`.
+            column: the nominal column, whose place each match takes. Without it, the pattern is matched to trees.
+            **options: those of `Variation`.
+
+        Examples:
+            >>> np.savez("top.npz", pt=[25, 35], w=[1.0, 1.0], w_1=[1.1, 1.2], w_2=[0.9, 1.0], w_3=[1.0, 0.8])
+            >>> top = ju.io.EventFiles("top.npz", {"pt": "pt"}, weight="w")
+            >>> len(top.universes("flux", "w_*", column="w", of="top").up)
+            3
+        """
         return Variation(name, list(self._matches(pattern, column).values()), **options)
 
     def _matches(self, pattern: str, column: str | None) -> dict[str, Simulation]:

@@ -186,9 +186,26 @@ def _columns(result: Estimate) -> dict[str, np.ndarray]:
 
 
 def to_pandas(result: Estimate) -> pandas.DataFrame:
-    """A row for each bin: its edges, value, error, 68% interval and any upper limit, with the unit and `assume`.
+    """Make a `pandas.DataFrame` with a row for each bin.
 
-    The rows of a batch follow each other, with the further columns "row" and "converged".
+    The columns hold the bin's edges, its value, its error, the 68% interval, and the 95% upper limit if the bin is a
+    limit. An unmeasured bin that nothing has filled has no value. Further columns appear where they apply:
+
+    - "bin" names each bin, where edges alone do not tell the bins apart.
+    - "unit" and "assume" are the result's own, and "prior" says that it was fixed on `prior_counts`.
+    - "density" states the width by which an open bin of a density was divided.
+    - "row" and "converged" belong to a batch, whose rows follow each other in one long table.
+
+    Args:
+        result: a result or a batch.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> ju.io.to_pandas(result)[["true low", "true high", "value", "error"]].round(1)
+           true low  true high  value  error
+        0       0.0        1.0  100.0   15.5
+        1       1.0        2.0  200.0   18.5
     """
     with io_extra():
         import pandas
@@ -197,16 +214,43 @@ def to_pandas(result: Estimate) -> pandas.DataFrame:
 
 
 def to_csv(result: Estimate, path: FilePath) -> None:
-    """Write the table of `to_pandas`, with every digit. It needs no extra."""
+    """Write the table of `to_pandas` as CSV, with every digit.
+
+    It needs no pandas. Labels are put on one line. One that a spreadsheet would take for a formula gets the apostrophe
+    that marks it as text.
+
+    Args:
+        result: a result or a batch.
+        path: the file.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> ju.io.to_csv(result, "result.csv")
+        >>> ju.io.read_vector("result.csv:value").round(1)
+        array([100., 200.])
+    """
     columns = _columns(result)
     _write_rows([columns, *zip(*columns.values(), strict=True)], path)
 
 
 def to_error_table(result: Estimate, path: FilePath, by: str = "source") -> None:
-    """Write each bin's error in percent of its value, as CSV: a row for each "source" or "group", and the total.
+    """Write each bin's error in percent of its value, as CSV.
 
-    Example:
-        ju.io.to_error_table(result, "errors.csv", by="group")
+    The table has a column for each bin. It has a row for each source or group of errors, and one for the total.
+
+    Args:
+        result: a single result. Of a batch, give `result[k]`.
+        path: the file.
+        by: "source" or "group", as for `Estimate.breakdown`.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.unfold(response, [150, 150], systematics=[ju.Systematic.rate("luminosity", 0.03)])
+        >>> ju.io.to_error_table(result, "errors.csv")
+        >>> import pandas
+        >>> print(pandas.read_csv("errors.csv", index_col=0).loc["luminosity"].round().tolist())
+        [3.0, 3.0]
     """
     check_single(result)
     values = np.abs(np.where(result.values == 0, np.nan, result.values))
@@ -229,9 +273,19 @@ def _inert(cell: object) -> object:
 
 
 def to_hist(result: Estimate) -> hist.Hist:
-    """A `hist.Hist` of the values and variances; bins that are no grid lie on an axis of bin numbers.
+    """Make a `hist.Hist` of the values and their variances.
 
-    Its `metadata` holds `assume` and the `upper_limits`.
+    A histogram has no place for correlations. Its `metadata` is a dict that holds `assume` and the `upper_limits`.
+    Bins that are no grid lie on an axis of bin numbers.
+
+    Args:
+        result: a single result. Of a batch, give `result[k]`.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> print(ju.io.to_hist(result).values().round(1))
+        [100. 200.]
     """
     check_single(result)
     histogram = _histogram(_grid(result), _values(result), result.errors**2, title(result))
@@ -240,9 +294,42 @@ def to_hist(result: Estimate) -> hist.Hist:
 
 
 def to_root(result: Estimate, path: FilePath) -> None:
-    """Write the spectrum, its shifts and covariances, and all that `compare` uses. The text `readme` lists them.
+    """Write a ROOT file with the spectrum, its shifts and covariances, and all that `compare` uses.
 
-    Each row of a batch gets a folder, such as `row_0`.
+    | Name in the file | Holds |
+    |---|---|
+    | `values` | The values, with their variances |
+    | `interval_low`, `interval_high` | The ends of the 68% intervals |
+    | `upper_limit` | The 95% upper limit, or 0 in a bin that is no limit |
+    | `edges/low0`, `edges/high0`, ... | The ends of each bin along each axis |
+    | `slices/0`, ... | For `Slices`, the values in each slice |
+    | `shifts/NAME` | The signed shifts by each nuisance |
+    | `covariance`, `covariances/GROUP` | The covariance, and its parts by group |
+    | `smearing` | The smearing matrix, if there is one, with the truth on y |
+    | `comparison_covariance`, `smearing_offset`, `poisson` | The other terms of the test of a theory |
+    | `readme` | A text with the assumption, the formula of that test, and the list of histograms |
+
+    "Save and publish a result" in the manual explains the test.
+
+    - ROOT cannot draw an infinite edge, so an open bin is as wide as its neighbour, and the axis' title says so.
+      `edges/` has the true ends. For a density, `readme` states the width by which that bin was divided.
+    - Bins that are no grid, or a grid of more than three axes, lie on one axis of bin numbers.
+    - An unmeasured bin that nothing has filled is NaN.
+    - A group that adds nothing to any measured bin is left out. Of more than 20 parts of a covariance, the nuisances
+      that are in no group share one.
+    - Strict bounds have no shifts and no matrices.
+
+    Args:
+        result: a result or a batch. Each row of a batch gets a folder, such as `row_0`, whose name says if it failed.
+        path: the file.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> ju.io.to_root(result, "result.root")
+        >>> print(ju.io.read_matrix("result.root:covariance").round())
+        [[ 242. -142.]
+         [-142.  342.]]
     """
     with io_extra():
         import uproot

@@ -26,12 +26,19 @@ _FORMATS = {
 
 
 class Layout(TypedDict, total=False):
-    """Settles text that can be read in two ways.
+    """The keywords with which the readers settle text that can be read in two ways.
+
+    Such text is refused until one of them is given. "Input files and tables" in the manual lists the cases.
 
     Attributes:
         decimal: the decimal mark, "." or ",".
-        header: whether the first row holds names.
-        index: whether the first column holds labels.
+        header: whether the first row holds names, and so is no data.
+        index: whether the first column holds labels, and so is no data.
+
+    Examples:
+        >>> np.savetxt("counts.csv", [[0, 1], [150, 170]], fmt="%d", delimiter=",")
+        >>> ju.io.read_vector("counts.csv", header=True)
+        array([150., 170.])
     """
 
     decimal: str | None

@@ -24,10 +24,29 @@ FORMATS = {".fits": "fits", ".ecsv": "ascii.ecsv"}
 
 
 class FluxPoints(Derived):
-    """dN/dE, as its mean over each bin of true energy. `Observation.flux` makes them.
+    r"""dN/dE, as its mean over each bin of true energy. `Observation.flux` makes these points.
 
-    No spectral shape is assumed. The mean is the value at `energies` for E^-2, and for E^-index it is higher by
-    about index (index - 2) ln(high / low)^2 / 24.
+    They are a result like any other, with a covariance, `significance`, `upper_limits`, `compare` and the exports.
+
+    No spectral shape is assumed. For a spectrum E^-2 the mean is the value at `energies`. For E^-gamma and a bin from
+    E1 to E2, it is higher by a share of about
+
+    $$
+    \frac{\gamma \, (\gamma - 2)}{24} \left( \ln \frac{E_2}{E_1} \right)^2
+    $$
+
+    which is 2% for an index of 2.5 and four bins a decade.
+
+    Attributes:
+        values: dN/dE in each bin.
+        unit: of the values: per cm2, second and `energy_unit`.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+        >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+        >>> points = data.flux(ju.fit(ju.Model(data.response), data.counts))
+        >>> print(points.values.round(3), points.unit)
+        [0.1 0.2] cm-2 s-1 keV-1
     """
 
     @classmethod
@@ -52,11 +71,12 @@ class FluxPoints(Derived):
 
     @property
     def energy_unit(self) -> str:
+        """The unit of the bins' edges, such as "keV"."""
         return str(self._grid.units[0])
 
     @property
     def exposure(self) -> Float[Array, ""]:
-        """In cm2 s."""
+        """That of the `Observation`, in cm2 s."""
         return 1 / self.step.reach(np.ones(self._grid.size))[0]
 
     @property
@@ -66,7 +86,20 @@ class FluxPoints(Derived):
         return xp.where(edges[:-1] > 0, (edges[:-1] * edges[1:]) ** 0.5, edges[1:] / 2)
 
     def weighted(self, power: float = 2, unit: str | None = None) -> Derived:
-        """E^power dN/dE at `energies`, with all errors and limits; in a `unit` such as "erg cm-2 s-1" if given."""
+        """Multiply each point by a power of its energy in `energies`, with its errors and limits.
+
+        Args:
+            power: of the energy; 2 gives E^2 dN/dE.
+            unit: to convert to, such as "erg cm-2 s-1".
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> points = data.flux(ju.fit(ju.Model(data.response), data.counts))
+            >>> weighted = points.weighted(2)  # E^2 is 1 x 2 and 2 x 3
+            >>> print(weighted.values.round(3), weighted.unit)
+            [0.2 1.2] keV cm-2 s-1
+        """
         own = self._weighted_unit(power)
         factors = convert(f"E^{power:g} dN/dE", self.energies**power, own, unit or own)
         derivation = operations.scale(self, factors, f"E^{power:g} dN/dE")
@@ -79,11 +112,34 @@ class FluxPoints(Derived):
         return f"{self.energy_unit}{exponent} cm-2 s-1"
 
     def rebin(self, *edges: BinsLike | Mapping[str, BinsLike]) -> Self:
-        """Merge points. The new edges are chosen from the present ones."""
+        """Merge points, each new one being the mean of dN/dE over its wider bin.
+
+        Args:
+            *edges: the new edges, which are chosen from the present ones.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> points = data.flux(ju.fit(ju.Model(data.response), data.counts))
+            >>> print(points.rebin([1, 3]).values.round(3))
+            [0.15]
+        """
         return self.on_exposure(self.parent.rebin(*edges), self.exposure, self.energy_unit)
 
     def curve(self, energies: ArrayLike) -> tuple[Float[Array, " point"], Float[Array, " point"]]:
-        """dN/dE and its error at any energies, if these points come from a fit of a shape or of splines."""
+        """Give dN/dE and its error at any energies, if these points come from a fit of a shape or of splines.
+
+        Args:
+            energies: in `energy_unit`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> fit = data.fit(ju.shapes.PowerLaw(), {"norm": 0.1, "index": 0}, frozen="index")
+            >>> flux, error = data.flux(fit).curve([1.5, 2.5])
+            >>> print(flux.round(2))
+            [0.15 0.15]
+        """
         fit = self.origin
         if not isinstance(fit, Fit):
             raise InputError("only the flux of a fit with a shape or splines has a curve")
@@ -109,13 +165,25 @@ class FluxPoints(Derived):
         unit: str | None = None,
         **options: Any,
     ) -> Axes:
-        """Draw E^power dN/dE on logarithmic axes, with arrows for limits. The rest is as for `plot.spectrum`.
+        """Draw E^power dN/dE on logarithmic axes, with arrows for the upper limits.
+
+        A model is drawn as a curve. A panel below then shows the residuals from the model's mean in each bin. To draw
+        several instruments together, give each the same `ax` and its own `label`.
 
         Args:
-            model: drawn as a curve, with residuals below: a `Fit` of the same data, with its band; the `flux` of
-                a fit to any data; or a function that gives dN/dE in these points' units.
+            truth: dN/dE in each bin, to compare with. It cannot be given together with `model`.
+            model: a `Fit` of the same data, or `other.flux(fit)` for a fit of other data; both get their 68% band.
+                It may also be a function of the energy that gives dN/dE in these points' units.
+            power: of the energy.
             unit: of the vertical axis, such as "erg cm-2 s-1" for a `power` of 2.
-            options: also `model_label`, and `ratio_ax` for the residuals beside your own `ax`.
+            **options: those of `plot.spectrum`, and `model_label`. Beside your own `ax`, the residuals need a
+                `ratio_ax`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> points = data.flux(ju.fit(ju.Model(data.response), data.counts))
+            >>> ax = points.plot(power=2, model=lambda energy: 0.08 * energy, unit="erg cm-2 s-1")
         """
         from jaxunfold.plot.sed import sed
 
@@ -141,10 +209,32 @@ class FluxPoints(Derived):
         return model.curve
 
     def to_table(self) -> Table:
-        """An astropy table of SED_TYPE "dnde", with the `e2dnde` and the integral `flux` columns too.
+        """Make an astropy table in the flux-points convention of gamma-astro-data-formats.
 
-        Errors are at 68%, and every row has its 95% upper limit. A bin that is unmeasured holds NaN.
-        The rows of a batch follow each other, numbered in the column `row`.
+        Its SED_TYPE is "dnde", and its UL_CONF is 0.95.
+
+        | Columns | Hold |
+        |---|---|
+        | `e_ref`, `e_min`, `e_max` | `energies`, and the edges |
+        | `dnde`, `e2dnde`, `flux` | dN/dE, E^2 dN/dE, and the integral over the bin; NaN if it is unmeasured |
+        | Each with `_err`, `_errp`, `_errn` | The error, and the upper and lower side of the 68% interval |
+        | Each with `_ul` | The upper end of the 95% interval, in every row |
+        | `significance`, `is_ul` | The result's `significance` and `is_limit` |
+        | `success` | Whether the point is measured and the fit converged |
+        | `row` | For a batch, whose rows follow each other, the number of each |
+
+        There is no `ts` or `sqrt_ts`. Gammapy's tests for any source in a range of measured energy, and so counts the
+        events that spill into it. `significance` tests for photons of that true energy, with the neighbours free to
+        explain the counts, and so is smaller.
+
+        The convention has no place for correlations. To test a model, use `compare`, or export with `to_hepdata`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> points = data.flux(ju.fit(ju.Model(data.response), data.counts))
+            >>> points.to_table()["e2dnde"].value.round(3).tolist()
+            [0.2, 1.2]
         """
         with io_extra():
             from astropy.table import Column, Table, vstack
@@ -180,7 +270,20 @@ class FluxPoints(Derived):
         return table
 
     def write(self, path: FilePath) -> None:
-        """Write `to_table` as .fits or .ecsv, which Gammapy's `FluxPoints.read` takes."""
+        """Write the table of `to_table` to a file that Gammapy's `FluxPoints.read` takes.
+
+        Args:
+            path: the file, whose name ends in .fits or .ecsv.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> points = data.flux(ju.fit(ju.Model(data.response), data.counts))
+            >>> points.write("points.fits")
+            >>> from astropy.table import Table
+            >>> Table.read("points.fits").meta["SED_TYPE"]
+            'dnde'
+        """
         if (ending := Path(path).suffix.lower()) not in FORMATS:
             raise InputError(f"cannot write {path}: the name of a flux-points table must end in .fits or .ecsv")
         table = self.to_table()

@@ -51,26 +51,56 @@ def to_hepdata(
     matrices: bool = True,
     joint: Estimate | None = None,
 ) -> Path:
-    """Write a submission into `folder`: the values with signed errors by source, and all that `compare` uses.
+    """Write a HEPData submission: the values with signed errors by source, and all that `compare` uses.
 
-    Every source is stretched alike on each side of a value, so that in quadrature they give its 68% interval.
-    What is not finite, such as a bin with an infinite error, is written as "-".
+    | Table | Holds |
+    |---|---|
+    | Spectrum | The bins, the values with their errors by source, and any 95% upper limits |
+    | Shifts | The signed shifts by each nuisance |
+    | Covariance; Covariance part 1, ... | The covariance, and its parts by group, in the square of the values' unit |
+    | Smearing | The smearing matrix, if there is one |
+    | Comparison covariance; Comparison | The other terms of the test of a theory: a matrix; the offset and `poisson` |
 
-    Each observable or species of a joined result, or each entry of a dict of results, gets its own tables, such as
-    "Spectrum of pt". Any two that stem from one result also get their covariance, "Covariance of pt and y".
+    The tables' descriptions state the assumption, the formula of that test, and the width by which an open bin of a
+    density was divided. "Save and publish a result" in the manual explains the test.
 
-    A submission that the folder holds already is kept, and gains the tables "Spectrum (2)" and so on.
+    - In Spectrum, all sources are stretched alike on each side of a value, so that in quadrature they give its 68%
+      interval. Shifts holds the unstretched numbers.
+    - What is not finite, such as a bin with an infinite error, is written as "-".
+    - A source that adds nothing to any measured bin is left out. Of more than 20 parts of a covariance, the nuisances
+      that are in no group share one.
+    - Strict bounds have only the table Spectrum.
+    - A submission that the folder holds already is kept. A second result adds "Spectrum (2)" and so on, in
+      `spectrum-2.yaml`, and the same result again adds nothing. To start afresh, empty the folder.
+
+    Each entry of a dict, and each observable or species of a joined result, gets its own tables in its own units, such
+    as "Spectrum of pt". So does each row of a batch, whose name says if it failed. A joined result also keeps the
+    tables of all its bins together, with their matrices only up to 250 bins. Any two entries that stem from one result
+    get their covariance, "Covariance of pt and y". Those from separate unfoldings get none.
 
     Args:
+        result: a result, a batch, or a dict of results by name.
+        folder: the submission's folder, which is made if it does not exist.
         name: of the values; by default the result's own.
-        units: likewise; a dict gives them for each observable.
+        units: likewise. A dict gives them for each observable, as in `{"pt": "pb/GeV"}`.
         description: of the spectrum's table.
         location: where that table stands in the paper.
         comment: on the whole submission.
         keywords: one or several for any of "cmenergies", "observables", "phrases" and "reactions".
         qualifiers: of the values, by name: a word, a number, or a pair of that and its unit.
-        matrices: False writes only the spectrum and the shifts.
-        joint: for a dict, the result of `unfold_events` or `join` from which its entries were selected.
+        matrices: False writes only the spectrum and the shifts. It is needed for more than 250 bins.
+        joint: for a dict such as `{"pt": whole.select("pt").density(), "y": whole.select("y").normalise()}`, the
+            result `whole` of `unfold_events` or `join` from which its entries were selected.
+
+    Returns:
+        The folder.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> folder = ju.io.to_hepdata(result, "submission", name="muons", qualifiers={"depth": (1500, "m")})
+        >>> sorted(path.stem for path in folder.iterdir())
+        ['comparison', 'comparison_covariance', 'covariance', 'smearing', 'spectrum', 'submission']
     """
     results = export.parts(result)
     if matrices and max(len(each.values) for each in results.values()) > MAX_MATRIX_BINS:

@@ -32,18 +32,38 @@ def read_response(
     measured: ArrayLike | Histogram | None = None,
     **layout: Unpack[Layout],
 ) -> Response:
-    """A response from a matrix or a ROOT histogram.
+    """Read a `Response` from a matrix or a ROOT histogram.
+
+    `entries` says what the cells hold.
+
+    | `entries` | Each cell holds | Default for |
+    |---|---|---|
+    | `"probabilities"` | P(reco bin given true bin), with the efficiency included | A matrix |
+    | `"events"` | A number of simulated events | A histogram |
+    | `"units"` | An area or the like, which may pass 1 | |
+
+    Probabilities that sum to more than 1 in a true bin are refused. So is a histogram without `entries` or `generated`
+    in which no true bin sums to more than 1, since it could hold either probabilities or weighted events.
 
     Args:
         source: `file`, or `file:name` for an array, dataset or histogram in it.
-        true_axis: where the true bins lie: "rows" or "columns" of a matrix, "x" or "y" of a histogram.
-        entries: "probabilities" (the default for a matrix), "events" (simulated events per cell; the default
-            for a histogram), or "units" (such as areas).
-        generated: the simulated events per true bin, detected or not, as numbers or a histogram.
-        true_bins: for a matrix; a histogram has its own.
+        true_axis: where the true bins lie: "rows" or "columns" of a matrix, "x" or "y" of a histogram. It is never
+            guessed.
+        entries: "probabilities", "events" or "units".
+        generated: the simulated events per true bin, with those that were lost: numbers, a histogram, or the
+            `file:name` of either.
+        true_bins: the edges or a binning, for a matrix. A histogram has its own.
         reco_bins: likewise.
-        measured: for a histogram of events, all of the simulation's events per reco bin. Those that it lacks are fakes.
-        layout: for text: `decimal`, `header` and `index`.
+        measured: for a histogram of events, all of the simulation's events per reco bin, given like `generated`.
+            Those that the histogram lacks are fakes.
+        **layout: for text: `decimal`, `header` and `index`, as in `Layout`.
+
+    Examples:
+        >>> np.savetxt("migrations.txt", [[90, 10], [30, 70]])
+        >>> response = ju.io.read_response("migrations.txt", true_axis="rows", entries="events", generated=[200, 100])
+        >>> print(response.matrix)
+        [[0.45 0.3 ]
+         [0.05 0.7 ]]
     """
     address = locate(source)
     is_root = address.format == "root"
@@ -93,19 +113,30 @@ def response_from_events(
     rows: int = CHUNK_ROWS,
     **layout: Unpack[Layout],
 ) -> Response:
-    """`Response.from_events` for a table of any length, which is read `rows` events at a time.
+    """Build a `Response` from a table of simulated events of any length.
+
+    It does what `Response.from_events` does, but holds only one chunk of the table in memory at a time. Columns are
+    given by name or position.
 
     Args:
         source: `file`, or `file:name` for a tree, group, dataset or array in it.
-        true: the column, or the columns, of the true values.
-        reco: those of the measured values.
+        true: the column of the true values. A list of columns makes several axes.
+        reco: likewise, for the measured values.
         true_bins: edges, a list with the edges of each axis, or a binning.
         reco_bins: likewise.
         weights: the column of the events' weights.
         reco_weights: the column of their whole weights at the reco level, where those differ.
         detected: the column that is true, or 1, for the events that were detected.
-        generated: the simulated events per true bin, where the table holds only selected ones.
-        layout: for text: `decimal`, `header` and `index`.
+        generated: as for `read_response`, where the table holds only selected events.
+        rows: the most events in a chunk.
+        **layout: for text: `decimal`, `header` and `index`, as in `Layout`.
+
+    Examples:
+        >>> np.savez("mc.npz", energy=[0.5, 0.6, 1.5, 1.7], charge=[0.4, 0.7, 0.9, 1.8], seen=[1, 0, 1, 1])
+        >>> bins = {"true_bins": [0, 1, 2], "reco_bins": [0, 1, 2]}
+        >>> print(ju.io.response_from_events("mc.npz", "energy", "charge", detected="seen", **bins).matrix)
+        [[0.5 0.5]
+         [0.  0.5]]
     """
     builder = ResponseBuilder(true_bins, reco_bins)
     roles = {"true": true, "reco": reco, "weights": weights, "reco_weights": reco_weights, "detected": detected}
@@ -128,7 +159,24 @@ def count_events(
     rows: int = CHUNK_ROWS,
     **layout: Unpack[Layout],
 ) -> Counts:
-    """`response.count` for a table of any length. The arguments are as for `response_from_events`."""
+    """Sort a table of measured events of any length into the reco bins of a response.
+
+    It does what `Response.count` does, but holds only one chunk of the table in memory at a time.
+
+    Args:
+        source: `file`, or `file:name` for a tree, group, dataset or array in it.
+        reco: the column of the measured values, or a list with one for each axis.
+        response: the response whose reco bins are filled.
+        weights: the column of the events' weights.
+        rows: the most events in a chunk.
+        **layout: for text: `decimal`, `header` and `index`, as in `Layout`.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2], reco_bins=[0, 1, 2])
+        >>> np.savez("data.npz", charge=[0.4, 0.9, 1.8])
+        >>> print(ju.io.count_events("data.npz", "charge", response).counts)
+        [2. 1.]
+    """
     total = Counts(np.zeros(response.shape[0]))
     for events in _chunks(source, rows, layout, reco=reco, weights=weights):
         with reading(source, "events"):

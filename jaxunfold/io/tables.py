@@ -28,13 +28,23 @@ _Kind: TypeAlias = Literal["matrix", "vector", "counts"]
 
 
 def read_table(source: FilePath, columns: Names = None, **layout: Unpack[Layout]) -> EventColumns:
-    """The columns of an event table, by name.
+    """Read the columns of an event table, all at once.
+
+    For a table that does not fit in memory, use `iter_table`.
 
     Args:
         source: `file`, or `file:name` for a tree, group, dataset or array in it.
         columns: names or positions; by default all that hold one number per event. Columns without names
             are called "0", "1" and so on.
-        layout: for text: `decimal`, `header` and `index`.
+        **layout: for text: `decimal`, `header` and `index`, as in `Layout`.
+
+    Returns:
+        A dict with an array for each column.
+
+    Examples:
+        >>> np.savez("events.npz", energy=[0.5, 1.5, 1.7], charge=[0.4, 0.9, 1.8])
+        >>> ju.io.read_table("events.npz", ["energy"])
+        {'energy': array([0.5, 1.5, 1.7])}
     """
     chunks = list(_chunks(source, columns, CHUNK_ROWS, layout, whole=True))
     return {name: np.concatenate([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])}
@@ -43,40 +53,101 @@ def read_table(source: FilePath, columns: Names = None, **layout: Unpack[Layout]
 def iter_table(
     source: FilePath, columns: Names = None, rows: int = CHUNK_ROWS, **layout: Unpack[Layout]
 ) -> Iterator[EventColumns]:
-    """Like `read_table`, but at most `rows` rows at a time, for files of any length."""
+    """Read an event table of any length in chunks.
+
+    Args:
+        source: as for `read_table`.
+        columns: as for `read_table`.
+        rows: the most events in a chunk.
+        **layout: for text: `decimal`, `header` and `index`, as in `Layout`.
+
+    Returns:
+        An iterator over the chunks, each a dict with an array for each column.
+
+    Examples:
+        >>> np.savez("events.npz", energy=[0.5, 1.5, 1.7])
+        >>> [chunk["energy"] for chunk in ju.io.iter_table("events.npz", rows=2)]
+        [array([0.5, 1.5]), array([1.7])]
+    """
     if rows < 1:
         raise InputError(f"rows must be at least 1, but is {rows}")
     return _chunks(source, columns, rows, layout, whole=False)
 
 
 def read_histogram(source: FilePath) -> Histogram:
-    """A ROOT histogram, as `file.root:name`, with its edges, variances and flow bins."""
+    """Read a ROOT histogram, with its edges, variances and flow bins.
+
+    Args:
+        source: `file.root:name`, or the file alone if it holds only one histogram.
+
+    Returns:
+        The histogram as uproot reads it. It can be given wherever jaxunfold takes one.
+
+    Examples:
+        >>> import uproot
+        >>> with uproot.recreate("run.root") as file:
+        ...     file["data"] = np.histogram([0.5, 1.5, 1.7], [0, 1, 2])
+        >>> print(ju.io.read_histogram("run.root:data").axis().edges())
+        [0. 1. 2.]
+    """
     address = locate(source)
     with reading(address, "root"), contextlib.ExitStack() as stack:
         return open_object(address, stack, "histogram")
 
 
 def read_vector(source: FilePath, **layout: Unpack[Layout]) -> Float[np.ndarray, " bin"]:
-    """One row or column of numbers.
+    """Read one row or one column of numbers as an array.
 
     Args:
         source: `file`, or `file:name` for a column, array, dataset or histogram in it.
-        layout: for text: `decimal`, `header` and `index`.
+        **layout: for text: `decimal`, `header` and `index`, as in `Layout`.
+
+    Examples:
+        >>> np.savez("simulation.npz", generated=[1000, 2000], detected=[800, 1900])
+        >>> ju.io.read_vector("simulation.npz:generated")
+        array([1000., 2000.])
     """
     return _read_array(locate(source), layout, "vector")
 
 
 def read_counts(source: FilePath, **layout: Unpack[Layout]) -> Histogram | Float[np.ndarray, " reco"]:
-    """Counts for `unfold`: a ROOT histogram with its variances and flow bins, or else as `read_vector`.
+    r"""Read the measured counts, for `unfold` or any other method.
 
     Counts are usually whole, so text such as 15.000 and 7.250 is refused until `decimal` says what it means.
+
+    Args:
+        source: `file`, or `file:name` for a column, array, dataset or histogram in it.
+        **layout: for text: `decimal`, `header` and `index`, as in `Layout`.
+
+    Returns:
+        From a ROOT file the histogram, with its variances and flow bins. From any other, an array.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("data.csv").write_text("Run 7\nbin,Counts\n1,150\n2,170\n")
+        >>> ju.io.read_counts("data.csv:counts")
+        array([150., 170.])
     """
     address = locate(source)
     return read_histogram(source) if address.format == "root" else _read_array(address, layout, "counts")
 
 
 def read_matrix(source: FilePath, **layout: Unpack[Layout]) -> Float[np.ndarray, "row column"]:
-    """A matrix as the file has it; a histogram's x axis gives the rows. Arguments as for `read_vector`."""
+    r"""Read a matrix as an array, laid out as in the file.
+
+    The x axis of a histogram gives the rows. To get a `Response`, use `read_response`.
+
+    Args:
+        source: `file`, or `file:name` for an array, dataset or histogram in it.
+        **layout: for text: `decimal`, `header` and `index`, as in `Layout`.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("matrix.csv").write_text("0,9;0,3\n0,1;0,7\n")
+        >>> ju.io.read_matrix("matrix.csv")
+        array([[0.9, 0.3],
+               [0.1, 0.7]])
+    """
     return _read_array(locate(source), layout, "matrix")
 
 

@@ -22,14 +22,28 @@ NEGLIGIBLE = 1e-5
 
 
 def write_weights(weights: Reweighting, path: FilePath, columns: Events | None = None) -> None:
-    """Write a row for each event: its true variables, its "weight", and columns "mode:SOURCE:NUMBER".
+    r"""Write the result of `reweight` as a table of events, which can be used without jaxunfold.
 
-    Each mode is a change of the weights by one standard deviation. The covariance of any histogram is the sum, over the
-    modes, of the outer product of that histogram filled with the mode. A row takes about 2 kB.
+    Each row holds an event's true variables, its "weight", and several hundred columns "mode:SOURCE:NUMBER". It takes
+    about 2 kB. Each mode is a change of the weights by one standard deviation, so any histogram has the covariance
+
+    $$
+    C_{ij} = \sum_m h_{mi} \, h_{mj}
+    $$
+
+    where h_mi is bin i of that histogram, filled with mode m in place of the weight.
 
     Args:
-        path: ends in .parquet, or in .h5 or .hdf5.
+        weights: what `reweight` returned. It is refused unless it converged.
+        path: the file, whose name ends in .parquet, .h5 or .hdf5.
         columns: more named columns to publish, with a value for each event.
+
+    Examples:
+        >>> true, noise, data = np.random.default_rng(0).normal(size=(3, 2000))
+        >>> weights = ju.reweight(ju.Simulation({"x": true}, {"x": true + 0.3 * noise}), {"x": data})
+        >>> ju.io.write_weights(weights, "weights.parquet")
+        >>> list(ju.io.read_table("weights.parquet"))[:3]
+        ['x', 'weight', 'mode:simulation:1']
     """
     suffix = Path(path).suffix.lower()
     if suffix not in (".parquet", ".h5", ".hdf5"):

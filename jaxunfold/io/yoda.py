@@ -15,18 +15,27 @@ from jaxunfold.results import open_bins
 
 
 def to_yoda(results: export.Results, path: FilePath, analysis: str = "ANALYSIS", *, density: bool = True) -> None:
-    """Write the values, with their signed errors by source, as `/REF/analysis/d01-x01-y01` and so on.
+    """Write Rivet's reference data, as `Estimate1D` objects of YODA 2.
 
-    d counts the observables of a joined result, or the entries of a dict, and y the slices of several axes. An open
-    bin becomes the underflow or overflow.
+    They hold the values with the signed errors by source of `to_hepdata`, to seven digits. The format has no place for
+    a covariance or for upper limits. An open bin becomes the underflow or overflow.
+
+    The first object is `/REF/ANALYSIS/d01-x01-y01`. The number after d counts the observables of a joined result, the
+    entries of a dict or the rows of a batch. The number after y counts the slices of a result with several axes.
 
     Args:
-        path: a name that ends in .gz is packed.
-        analysis: Rivet's name for it, such as "CMS_2027_I1234567".
-        density: divides by the bin widths, as Rivet divides its histograms, unless that has been done.
+        results: a result, a batch, or a dict of results by name. The title of a row says if it failed.
+        path: the file. One whose name ends in .gz is packed.
+        analysis: Rivet's name for the analysis, such as "CMS_2027_I1234567".
+        density: whether to divide by the bin widths, as Rivet divides its histograms. A density is not divided again.
 
-    Example:
-        result.to_yoda("CMS_2027_I1234567.yoda.gz", "CMS_2027_I1234567")
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> ju.io.to_yoda(result, "muons.yoda", "MUONS_2027")
+        >>> from pathlib import Path
+        >>> Path("muons.yoda").read_text().splitlines()[0]
+        'BEGIN YODA_ESTIMATE1D_V3 /REF/MUONS_2027/d01-x01-y01'
     """
     with io_extra():
         import babyyoda

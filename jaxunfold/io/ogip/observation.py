@@ -45,17 +45,28 @@ LEAST_INFLATION = 4.0
 
 
 class Observation(NamedTuple):
-    """What `unfold` and `Model` take.
+    """The response, counts and background that `read_ogip` has read, ready for `unfold` or `Model`.
+
+    Unfold them with `ju.unfold(data.response, data.counts, data.background, bins=edges)`. The edges may be any inside
+    `response.true_bins`, as numbers in `unit` or as quantities.
 
     Attributes:
-        response: area x redistribution x time / `exposure`. Several runs are its data sets, in the order of `names`.
+        response: area x redistribution x time / `exposure`. The runs of a list are its data sets, in the order of
+            `names`.
         counts: the on counts of every run's channels, one run after another.
-        background: of the same channels: an `OffRegion`, `Counts` that are modelled, a dict of both, or None.
+        background: of the same channels: one `OffRegion`, modelled `Counts` with their variances, or None. Runs of
+            both kinds give a dict with "off region" and "modelled".
         exposure: the largest column sum of area x redistribution x time, in cm2 s. Unfolded values are
             photons per true bin on this exposure.
         unit: of the energies.
         files: all that were read.
         names: of the runs.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+        >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+        >>> round(data.exposure), data.unit
+        (1000, 'keV')
     """
 
     response: Response
@@ -67,14 +78,39 @@ class Observation(NamedTuple):
     names: tuple[str, ...]
 
     def flux(self, result: Estimate) -> FluxPoints:
-        """A result of these data as dN/dE = values / (bin width x exposure), per cm2, second and `unit`."""
+        r"""Turn a result of these data into flux points: dN/dE per cm2, second and `unit`.
+
+        $$
+        \frac{\mathrm{d}N}{\mathrm{d}E} = \frac{f}{X \, \Delta E}
+        $$
+
+        Here f is the result's value in a bin, Delta E is the bin's width, and X is the `exposure`.
+
+        Args:
+            result: what `unfold`, `fit` or another method made of this `response` and these `counts`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> result = ju.fit(ju.Model(data.response), data.counts)  # 100 and 200 photons on 1000 cm2 s
+            >>> print(data.flux(result).values.round(3))
+            [0.1 0.2]
+        """
         return FluxPoints.on_exposure(result.density(), self.exposure, self.unit)
 
     def energy_bins(self) -> Float[np.ndarray, " edge"]:
-        """Edges for flux points, equal in ln E, across the energies that some run sees well or has an excess at.
+        """Suggest the edges of flux points, for `bins=` of `unfold`.
 
-        There is a bin for every two standard deviations of the whole excess, from 4 up to 30; but no more than the
-        resolution tells apart.
+        They are equally spaced in ln E, or in E if they start at zero. They span the energies at which some run has
+        at least a tenth of its peak area, and go further out for as long as an excess of three standard deviations
+        lies beyond. There is a bin for every two standard deviations of the whole excess, from 4 to 30. There are
+        fewer if the resolution or the files' true bins cannot tell so many apart.
+
+        Examples:
+            >>> response = ju.Response(np.eye(4), true_bins=[1, 2, 4, 8, 16], reco_bins=[1, 2, 4, 8, 16])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [80, 40, 20, 10], area=100, live_time=10))
+            >>> print(data.energy_bins().round(1))
+            [ 1.  2.  4.  8. 16.]
         """
         own = np.asarray(edges_of(self.response.true_bins))
         matrix = entries(self.response.matrix).to_scipy().tocsr()
@@ -114,7 +150,27 @@ class Observation(NamedTuple):
         frozen: str | Iterable[str] = (),
         systematics: Systematic | Sequence[Systematic] = (),
     ) -> Fit:
-        """A forward-folding fit of dN/dE = `shape`, per cm2, second and `unit`. See `ShapedSplines` for the rest."""
+        """Fit a spectral shape to the counts, by folding it through the response.
+
+        The shape gives dN/dE per cm2, second and `unit`, so its parameters are in the units of the flux.
+
+        Args:
+            shape: one of `ju.shapes`, or your own, as for `ShapedSplines`.
+            initial: the start of its parameters, such as `{"norm": 1e-11, "index": 2}`.
+            bounds: the (low, high) of any parameters by name, with None for an open end.
+            frozen: the names of the parameters that keep their initial values.
+            systematics: one `Systematic` or several, such as those of `energy_scale`.
+
+        Returns:
+            A `Fit`, whose `shape_values`, `shape_errors` and `shape_intervals` describe the parameters.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> fit = data.fit(ju.shapes.PowerLaw(), {"norm": 0.1, "index": 0}, frozen="index")
+            >>> print(f"{fit.shape_values['norm']:.2f}")  # 300 photons in 2 keV, on 1000 cm2 s
+            0.15
+        """
         spectrum = ShapedSplines(shape, initial, bounds=bounds, frozen=frozen, exposure=self.exposure)
         model = Model(self.response, spectrum=spectrum, background=self.background, systematics=systematics)
         return fit(model, self.counts)
@@ -128,14 +184,30 @@ class Observation(NamedTuple):
         group: str | None = None,
         profiled: bool = True,
     ) -> Systematic:
-        """One instrument's energy scale: it responds to the energy E as its files say for E (1 + uncertainty)^xi.
+        r"""Make the `Systematic` of one instrument's energy scale.
 
-        So its area moves with its redistribution, as in Nigro et al., A&A 625 (2019) A10. xi is standard normal.
+        The instrument responds to a photon of the energy E as its files say for the energy
+
+        $$
+        E' = E \, (1 + u)^{\xi}
+        $$
+
+        where u is the `uncertainty` and xi is standard normal. So its area moves with its redistribution, as in
+        Nigro et al., A&A 625 (2019) A10.
 
         Args:
             name: of the nuisance parameter.
-            uncertainty: relative, such as 0.15.
+            uncertainty: a fraction of at most 0.5, such as 0.15.
             runs: the instrument's, by their `names` or their numbers; by default all.
+            group: as for `Systematic`.
+            profiled: as for `Systematic`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+            >>> data = ju.io.read_ogip(ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10))
+            >>> scale = data.energy_scale("scale", 0.15, runs=["run"])
+            >>> list(ju.unfold(data.response, data.counts, data.background, [scale]).shifts)
+            ['scale']
         """
         size = float(as_floats("uncertainty", uncertainty, (), positive=True))
         if size > LARGEST_SCALE_ERROR:
@@ -174,23 +246,63 @@ def read_ogip(
     unit: str = "keV",
     grouped: bool = True,
 ) -> Observation:
-    """One spectrum, or several of one source as a joint problem (OGIP/92-007, CAL/GEN/92-002).
+    r"""Read an OGIP spectrum, or several runs and instruments that saw one source (OGIP/92-007, CAL/GEN/92-002).
 
-    The expected signal of a channel is EXPOSURE x AREASCAL x sum over true bins of RMF x ARF x photon flux, and
-    alpha is the on/off ratio of EXPOSURE x AREASCAL x BACKSCAL. Channels are kept if they have QUALITY 0 and lie
-    wholly inside `energy_range`, and true bins if they can reach such a channel. Counts in channels that no true bin
-    reaches are background: without off counts, those channels are left out with a warning.
+    The expected signal in channel i of a run is
+
+    $$
+    \mu_i = t \, a_i \sum_j R_{ij} \, A_j \, \phi_j
+    $$
+
+    with t the EXPOSURE, a the AREASCAL, R the RMF, A the ARF, and phi the photons per cm2 and second in true bin j.
+    The alpha of the off counts is the on/off ratio of EXPOSURE x AREASCAL x BACKSCAL, and 0 for a run without them.
+
+    Channels are kept if they have QUALITY 0 and lie wholly inside `energy_range`. The true bins stay as fine as the
+    files have them, but outer ones that reach no such channel are left out. Runs with different true bins get the
+    edges of the finest, and those of the others that lie more than a quarter of a bin from one of them.
+
+    | The files have | What happens |
+    |---|---|
+    | POISSERR false, or rates | They are read, if the counts are whole |
+    | A background with POISSERR false, fractional counts and STAT_ERR | It is taken as modelled: see below |
+    | Rows out of the order of CHANNEL | They are sorted |
+    | No TLMIN for F_CHAN | Channels count as in EBOUNDS, or else from 0 or 1. If both fit, the file is refused |
+    | An ARF and an RMF that differ in their lowest edge | The higher of the two is used |
+    | A second SPECTRUM extension of class BKG | It is the background |
+    | Type II | One row is read, and several are refused |
+    | GROUPING | It is ignored, since the Poisson likelihood needs none |
+    | Negative entries in the RMF | They are set to zero, and each true bin keeps its sum. Large ones are refused |
+    | True bins of zero width | They are left out |
+    | Counts that no true bin reaches | They are background. Without off counts they are left out, with a warning |
+    | An RMF of probabilities, under any extension name, and no ARF | It is refused, unless you say `arf=False` |
+    | An area in both the RMF and the ARF | It is refused |
+    | SYS_ERR, or a CORRFILE whose CORRSCAL is not 0 | It is refused |
+    | A subtracted background, or several MATRIX extensions | It is refused |
+
+    A modelled background is scaled by alpha, has independent errors, and is set to zero where it is negative.
+
+    Gammapy's `SpectrumDatasetOnOff`, `SpectrumDataset` or `Datasets` may stand in place of PHA files, or in one list
+    with them. Each run then has its dataset's name, and the channels that its `mask` and `energy_range` both keep. Its
+    response is `exposure` times `edisp`, and source models play no part. Off counts become the `OffRegion`, and the
+    background of a `SpectrumDataset` is `npred_background()`, taken as exact. Gammapy itself is not imported.
 
     Args:
-        pha: the on counts: a file, or several. Each keeps its own exposure, channels and background.
-            Gammapy's spectrum datasets may stand in place of files, each with its own mask and response.
+        pha: the file of on counts, or a list of them. Each keeps its own exposure, channels and background.
         arf: one file for all runs, or a list with one for each. None stands for the file that the PHA's header
-            names, and False goes without.
+            names, with or without .gz, and False goes without. Both may also stand in a list.
         rmf: likewise, but it is always needed.
-        background: the off counts, or a modelled background with its STAT_ERR, as for `arf`.
+        background: likewise, for the off counts or a modelled background.
         energy_range: (low, high) for all runs, or a list with a pair for each; in `unit`, or astropy quantities.
         unit: of the range and the bins.
-        grouped: as for `OffRegion`; False gives the W statistic of published fits.
+        grouped: as for `OffRegion`. False gives the W statistic in every channel, as published fits have it.
+            `Observation.fit` then gives Gammapy's parameters.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+        >>> runs = [ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10, name=name) for name in "ab"]
+        >>> data = ju.io.read_ogip(runs, energy_range=[(1, 3), (2, 3)])
+        >>> data.names, data.counts
+        (('a', 'b'), array([150., 150., 150.]))
     """
     check_unit(unit)
     is_single = isinstance(pha, str | os.PathLike) or hasattr(pha, "counts")

@@ -158,12 +158,22 @@ class Redistribution(NamedTuple):
 
 
 def read_rmf(rmf: FilePath, arf: FilePath | None = None, *, unit: str = "keV") -> Response:
-    """The response of an instrument in all its channels: RMF[channel, true] x ARF[true] (CAL/GEN/92-002).
+    """Read an instrument's `Response` in all its channels from OGIP files (CAL/GEN/92-002).
+
+    Its matrix is the RMF, with each true bin multiplied by the area in the ARF. To read a spectrum together with its
+    response, use `read_ogip`, which also lists how unusual files are treated.
 
     Args:
         rmf: the redistribution matrix file.
-        arf: the effective area, in cm2. Without it the entries are those of the RMF.
+        arf: the file with the effective area, which is read in cm2. Without it the entries are those of the RMF.
         unit: of the bins' edges.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+        >>> pha = ju.io.write_ogip("runs", response, [150, 150], area=100, live_time=10)
+        >>> print(ju.io.read_rmf("runs/run.rmf", "runs/run.arf").matrix.round(1))
+        [[90. 30.]
+         [10. 70.]]
     """
     check_unit(unit)
     found = read_redistribution(existing(rmf), None if arf is None else existing(arf), unit, needs_area=False)

@@ -33,15 +33,29 @@ def write_ogip(
     unit: str = "keV",
     name: str = "run",
 ) -> Path:
-    """Write `name.pha`, `name.rmf`, `name.arf` and, with a background, `name_bkg.pha`; return the first.
+    """Write a simulated run as OGIP files, which `read_ogip`, Gammapy and Sherpa read.
+
+    The files are `name.pha`, `name.rmf`, `name.arf` and, with a background, `name_bkg.pha`.
 
     Args:
-        folder: made if it does not exist.
-        response: with edges on both sides, in their own unit or else in `unit`.
-        counts: the on counts.
+        folder: where they go. It is made if it does not exist.
+        response: with true and reco edges, in their own unit or else in `unit`.
+        counts: the on counts, which must not be weighted.
         background: the off counts, and their alpha.
-        area: in cm2, or a quantity; the effective area is this times the response's efficiency.
+        area: in cm2, or a quantity. The effective area is this times the response's efficiency.
         live_time: in seconds, or a quantity or span of time.
+        unit: of the edges that have none. The files hold keV.
+        name: of the run and its files.
+
+    Returns:
+        The path of the PHA file.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[1, 2, 3], reco_bins=[1, 2, 3])
+        >>> off = ju.OffRegion([50, 20], alpha=0.2)
+        >>> pha = ju.io.write_ogip("runs", response, [160, 154], off, area=100, live_time=10, name="crab")
+        >>> sorted(path.name for path in pha.parent.iterdir())
+        ['crab.arf', 'crab.pha', 'crab.rmf', 'crab_bkg.pha']
     """
     check_unit(unit)
     from astropy import units

@@ -1,7 +1,7 @@
 """jaxunfold's own files: an `.npz` of plain arrays, with a JSON description of how they nest.
 
-An object becomes a document by the table in `kinds`, which docs/reference/format.md publishes. Nothing is pickled, and nothing
-that a file names is imported.
+An object becomes a document by the table in `kinds`, which docs/reference/format.md publishes. Nothing is pickled, and
+nothing that a file names is imported.
 """
 
 from __future__ import annotations
@@ -30,10 +30,22 @@ _DESCRIPTION_KEY = "jaxunfold_description"
 
 
 def save(obj: object, path: FilePath) -> None:
-    """Write a response, binning, model, scan or result, or a list or dict of them, to exactly `path`.
+    """Write a response, binning, model, scan, result or toy study to a file, from which `load` gives it back whole.
 
-    The file replaces an earlier one only once it is complete. Your own functions and classes are stored by name,
-    with their numbers.
+    The file is an archive of plain arrays that `numpy.load` opens too. It holds no pickle and no code, so your own
+    functions and classes are stored by name, with their fields. What could not be loaded again, such as a gradient in
+    the form of a `Response`, is refused. An earlier file is replaced only once the new one is complete.
+
+    Args:
+        obj: what to save. It may also be a batch of results, or a list or dict of any of these things.
+        path: the file. No ending is added to it, and `.npz` is the usual one.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.fit(ju.Model(response), [150, 150])
+        >>> ju.save(result, "result.npz")  # or result.save("result.npz")
+        >>> print(np.load("result.npz")["values"].round(1))
+        [100. 200.]
     """
     description, arrays = documents.split(checked_document(obj, _check_bytes))
     members = {_VERSION_KEY: np.array(VERSION), _DESCRIPTION_KEY: np.array(json.dumps(description).encode()), **arrays}
@@ -47,9 +59,24 @@ def save(obj: object, path: FilePath) -> None:
 def load(path: FilePath, own: Mapping[str, object] | None = None) -> Any:
     """Read what `save` wrote, in this or an earlier version.
 
+    Loading imports nothing that the file names, so you must give your own code back through `own`. The fields of your
+    classes are then set without a call of their constructor, and a model calls `bind` on them again.
+
+    Without that code the numbers still come back, and whatever needs it raises an `InputError` that gives its name. A
+    result keeps its summary, breakdown, smearing matrix, shape parameters and intervals. Only a fit with a bin of few
+    counts, whose upper end is not the normal one, is then limited to the levels 68, 68.27, 90, 95, 95.45 and 99%.
+
     Args:
-        own: your own functions and classes that the saved object used, by name. One that is not given is
-            missed only where it is needed.
+        path: the file.
+        own: your functions and classes that the saved object used, by name, as in `{"my_shape": my_shape}`. The
+            second of one name has a number, as in `"<lambda> 2"`.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> ju.save({"2027": response}, "responses.npz")
+        >>> print(ju.load("responses.npz")["2027"].matrix)
+        [[0.9 0.3]
+         [0.1 0.7]]
     """
     path = Path(path).expanduser()
     if not path.is_file():
