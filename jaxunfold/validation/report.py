@@ -41,7 +41,32 @@ class Check(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Validation:
-    """The `checks`, with the toy `studies` by truth, the response's `quality` and the data's `result`."""
+    """The outcome of `validate`. It prints as a list of checks, and a notebook shows it with its figures.
+
+    `quality` says how well the response separates the true bins, and counts in no verdict.
+
+    - Its `purity` is the share of a reco bin's events that come from its own true bin, and its `stability` is the
+      share of a true bin's detected events that stay in its own reco bins. Both have a number for each true bin. A
+      reco bin belongs to the true bin that contains it where the edges nest, and otherwise to the true bin most likely
+      to feed it.
+    - Its `condition` is the condition number of the response, with rows and columns scaled to their statistical
+      precision. Its `modes` counts the combinations of bins that the counts fix to better than their own size.
+
+    Attributes:
+        checks: each has a `name`, a `finding` in words, and a `status`: "pass", "caution", "FAIL", "note" or "not run".
+        studies: the toy `Study` of each truth: "nominal", and each stress by its name.
+        quality: the response's `purity`, `stability`, `condition` and `modes`; None for `reweight`.
+        response: the response that was validated; None for `reweight`.
+        result: the unfolded data, or None if no counts were given.
+
+    Examples:
+        Of the 150 counts in the first reco bin, 90 come from the first true bin, which holds 100 events.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> validation = ju.validate(ju.Model(response), [150, 150], n=100)
+        >>> print(validation.verdict, validation.quality.purity[0].round(2), validation.quality.stability[0].round(2))
+        PASSED 0.6 0.9
+    """
 
     checks: tuple[Check, ...]
     studies: dict[str, Study]
@@ -98,7 +123,17 @@ class Validation:
         )
 
     def save(self, path: str | PathLike) -> None:
-        """Write a self-contained HTML page."""
+        """Write the verdict, the checks, the figures and the tables of the toys as one self-contained HTML page.
+
+        To keep the numbers for `ju.load`, use `ju.save`.
+
+        Args:
+            path: the file to write.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> ju.validate(ju.Model(response), [150, 150], n=100).save("validation.html")
+        """
         from jaxunfold.io.files import replacing
 
         page = (

@@ -16,10 +16,27 @@ if TYPE_CHECKING:
 
 
 class Study(Displayed, Pytree):
-    """The `values[toy, bin]` and `errors` of each toy, and its `intervals[level, end, toy, bin]`.
+    """What pseudo-experiments say about a method, as `toys` returns it.
 
-    The figures per bin are taken over the toys that `converged`; `failures` counts the others.
-    `strengths` holds, for each scanned field, the value that each toy chose.
+    It prints as a table. The figures for each bin are taken over the toys that converged.
+
+    Attributes:
+        truth: the true events in each of `bins`.
+        values: the unfolded spectrum of each toy, `[toy, bin]`.
+        errors: their errors, `[toy, bin]`.
+        intervals: their intervals, `[level, end, toy, bin]`, with the lower end first.
+        levels: those of the intervals: 68.27%, and any that `toys` was given.
+        converged: whether each toy gave a result.
+        strengths: for each scanned field, the value that each toy chose.
+        bins: the binning of the values.
+
+    Examples:
+        A sound method has pulls of width 1, and no bias.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> study = ju.toys(ju.Model(response), [100, 200], n=100)
+        >>> print(study.failures, study.pull_width.round(), abs(study.bias_in_errors).round())
+        0 [1. 1.] [0. 0.]
     """
 
     truth: Float[Array, " bin"]
@@ -35,6 +52,7 @@ class Study(Displayed, Pytree):
 
     @property
     def failures(self) -> int:
+        """The number of toys that failed, and are left out."""
         return int(np.count_nonzero(~self.converged))
 
     @property
@@ -44,7 +62,7 @@ class Study(Displayed, Pytree):
 
     @property
     def bias(self) -> Array:
-        """The mean of values - truth."""
+        """The mean of values - truth in each bin."""
         return self._mean(self.values) - self.truth
 
     @property
@@ -55,7 +73,7 @@ class Study(Displayed, Pytree):
 
     @property
     def spread(self) -> Array:
-        """The standard deviation of the values."""
+        """The standard deviation of the values in each bin."""
         return self._deviation(self.values)
 
     @property
@@ -71,32 +89,74 @@ class Study(Displayed, Pytree):
 
     @property
     def pull_width(self) -> Array:
-        """Their standard deviation: below 1 where the errors allow for more than the scatter."""
+        """The standard deviation of `pulls` in each bin: below 1 where the errors allow for more than the scatter."""
         return self._deviation(self.pulls)
 
     @property
     def coverage(self) -> Array:
-        """The share of toys whose 68.27% interval holds the truth."""
+        """For each bin, the share of toys whose 68.27% interval holds the truth."""
         return self.coverage_at(ONE_SIGMA)
 
     @property
     def score(self) -> Array:
-        """The interval score at 68.27%: lower is better."""
+        """`score_at` for the 68.27% intervals."""
         return self.score_at(ONE_SIGMA)
 
     def coverage_at(self, level: float) -> Array:
-        """`coverage` at one of the `levels` that the toys kept."""
+        """For each bin, the share of toys whose interval holds the truth.
+
+        By chance alone it scatters by sqrt(level (1 - level) / n), which is 0.05 for 100 toys at 68%.
+
+        Args:
+            level: one of `levels`. To keep another, pass it to `toys`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> study = ju.toys(ju.Model(response), [100, 200], n=100)
+            >>> print(study.coverage_at(0.6827) > 0.5)
+            [ True  True]
+        """
         low, high = self._interval(level)
         return self._mean((low <= self.truth) & (self.truth <= high))
 
     def score_at(self, level: float) -> Array:
-        """The mean width, plus 2 / (1 - level) times the distance by which the interval misses."""
+        r"""The interval score of each bin, averaged over the toys. Lower is better.
+
+        Wide intervals always cover, so coverage alone cannot rank methods. This charges for both width and misses.
+
+        $$
+        S = u - l + \frac{2}{1 - \mathrm{level}} \, d
+        $$
+
+        Here l and u are the ends of the interval, and d is the distance by which it misses the truth, or zero.
+
+        Args:
+            level: one of `levels`.
+
+        Examples:
+            Exact normal intervals at 68.27% score about three errors.
+
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> study = ju.toys(ju.Model(response), [100, 200], n=100)
+            >>> print((study.score_at(0.6827) / study.errors.mean(axis=0)).round())
+            [3. 3.]
+        """
         low, high = self._interval(level)
         miss = np.maximum(low - self.truth, 0) + np.maximum(self.truth - high, 0)
         return self._mean(high - low + 2 / (1 - level) * miss)
 
     def plot(self, level: float = ONE_SIGMA, ax: Axes | None = None, **options: str) -> Axes:
-        """Draw the coverage; see `jaxunfold.plot.coverage`."""
+        """Draw the coverage of each bin with `ju.plot.coverage`, and return the axes.
+
+        Args:
+            level: one of `levels`.
+            ax: the axes to draw on; by default new ones.
+            **options: those of `ju.plot.coverage`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> ax = ju.toys(ju.Model(response), [100, 200], n=100).plot()
+        """
         from jaxunfold.plot import coverage
 
         return coverage(self, level, ax=ax, **options)

@@ -18,15 +18,27 @@ LEAST_ESS = 100
 
 
 class Posterior(Estimate):
-    """Draws from a model's posterior. `values` is their mean, and `interval` gives their quantiles.
+    """Draws from a model's posterior, as `sample` returns them.
+
+    It has all that an `Estimate` has, but for a smearing matrix. `values` are the means of the `draws`, and `interval`
+    gives their quantiles. `nuisance_draws` holds the draws of the other parameters.
 
     Attributes:
-        names: the nuisances, then the strength if it was sampled; `other_draws` has a column for each.
-        r_hat: split R-hat for each bin (Vehtari et al., arXiv:1903.08008).
-        ess: the effective sample size for each bin.
-        nuisance_r_hat: the same for each of `names`.
-        nuisance_ess: likewise.
+        r_hat: split R-hat for each bin (Vehtari et al., arXiv:1903.08008). It is near 1 if the chains agree.
+        ess: the effective sample size for each bin: how many independent draws these are worth.
+        names: the nuisances, and then the strength if it was sampled.
+        nuisance_r_hat: split R-hat for each of `names`.
+        nuisance_ess: the effective sample size for each of `names`.
         mode: the fit that the chains started from. Its likelihood ratio is the `significance`.
+        model: the model that was sampled.
+
+    Examples:
+        The draws answer any question, such as the chance that the second bin holds more than the first.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> posterior = ju.sample(ju.Model(response), [150, 150])
+        >>> print(posterior.draws.shape, np.mean(posterior.draws[..., 1] > posterior.draws[..., 0]).round(1))
+        (4, 1000, 2) 1.0
     """
 
     model: Model
@@ -61,12 +73,12 @@ class Posterior(Estimate):
 
     @property
     def converged(self) -> bool:
-        """Whether the chains have mixed, and none has diverged."""
+        """False if an R-hat passes 1.05, an effective sample size is below 100, or a transition has diverged."""
         return not self.problems()
 
     @property
     def median(self) -> Float[Array, " bin"]:
-        """Of the draws in each bin."""
+        """The median of the draws in each bin."""
         return np.median(np.asarray(self.draws), axis=(0, 1))
 
     @property
@@ -82,7 +94,13 @@ class Posterior(Estimate):
         return np.append(self.r_hat, self.nuisance_r_hat).max(), np.append(self.ess, self.nuisance_ess).min()
 
     def problems(self) -> list[str]:
-        """What speaks against these chains, and what to do about it."""
+        """What speaks against these chains, and what to do about it. The list is empty if they have `converged`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> ju.sample(ju.Model(response), [150, 150]).problems()
+            []
+        """
         r_hat, ess = self._worst()
         found = []
         if not r_hat <= MOST_R_HAT:
@@ -107,7 +125,16 @@ class Posterior(Estimate):
         return facts
 
     def to_arviz(self) -> Any:
-        """The draws as ArviZ data, with the variable "spectrum" and one for each of `names`."""
+        """The draws as ArviZ data, with the variable "spectrum" and one for each of `names`.
+
+        It needs the `arviz` extra, and works with ArviZ 0.23 and 1.x.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> data = ju.sample(ju.Model(response), [150, 150]).to_arviz()
+            >>> data.posterior["spectrum"].dims
+            ('chain', 'draw', 'bin')
+        """
         try:
             import arviz
         except ImportError:

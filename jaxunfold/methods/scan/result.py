@@ -67,7 +67,30 @@ class TruthStudy(NamedTuple):
 
 
 class Scan(Displayed, Pytree):
-    """Fits on a grid. `values`, `objective`, `deviance`, `penalty` and `converged` have an axis per field."""
+    """Fits on a grid of the regularizer's fields, as `scan` returns them.
+
+    The arrays have an axis for each scanned field, in the order given. Those of `scan_each` have one more in front,
+    for the rows of counts. `best` and `at` give a whole `Fit` at one point.
+
+    Attributes:
+        values: the spectrum at each point, with the bins along the last axis.
+        errors: those of `values`. They are computed on first use.
+        params: the model's own parameters at each point.
+        deviance: twice the objective without the penalty, at each point.
+        penalty: the regularizer's part of the objective, at each point.
+        status: how each fit ended, as in a `Fit`.
+        model: the model that was scanned.
+
+    Examples:
+        A smaller tau smooths more.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+        >>> print(scan.values.round())
+        [[144. 155.]
+         [104. 196.]
+         [100. 200.]]
+    """
 
     model: Model
     experiment: Experiment
@@ -99,14 +122,17 @@ class Scan(Displayed, Pytree):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of values of each scanned field."""
         return tuple(axis.shape[-1] for axis in self.axes)
 
     @property
     def objective(self) -> Array:
+        """The minimum at each point, which is `deviance / 2 + penalty`."""
         return self.deviance / 2 + self.penalty
 
     @property
     def converged(self) -> Bool[Array, ...]:
+        """Whether the fit at each point converged."""
         return self.status == Status.CONVERGED.value
 
     @memoized
@@ -116,9 +142,10 @@ class Scan(Displayed, Pytree):
 
     @property
     def default_criterion(self) -> str:
-        """What `best()` uses: the marginal likelihood, or "knee" where that oversmooths or costs too much.
+        """The criterion that is used if you name none, which is usually "marginal_likelihood".
 
-        A sum of penalties that has no marginal likelihood gets "cross_validation".
+        It is "knee" for `ShapedSplines`, which the marginal likelihood smooths too much, and for models that are too
+        large for a Hessian. A sum of penalties that has no marginal likelihood gets "cross_validation".
         """
         if self.model.spectrum.shape_names or self.model.hessian_free:
             return "knee"
@@ -155,11 +182,30 @@ class Scan(Displayed, Pytree):
         return {name: xp.take(axis, at) for name, axis, at in zip(self.names, self.axes, place, strict=True)}
 
     def criterion(self, name: str | None = None, **options: Any) -> Array:
-        """A score for each point: lower is better, and a failed fit has NaN.
+        """Score each point of the scan. Lower is better, and a failed fit has NaN.
 
-        "marginal_likelihood", "cross_validation", "global_correlation" (its mean), "l_curve" (minus the
-        curvature), "knee" (of the L-curve with both axes scaled to the scan's range), or "chi2" to a truth,
-        with the options of `against`.
+        | Criterion | Is lowest at |
+        |---|---|
+        | "marginal_likelihood" | The greatest evidence in Laplace's approximation, with the penalty as the prior |
+        | "knee" | The knee of the L-curve, with both axes scaled to the scan's range. Scan well past it on both sides |
+        | "l_curve" | The greatest curvature of the L-curve, from exact derivatives |
+        | "cross_validation" | The best prediction of each reco bin from the others, from one Newton step |
+        | "global_correlation" | The least mean global correlation of the propagated covariance, as in TUnfold |
+        | "chi2" | The least chi2 to a truth, averaged over toys; see `against`. It rewards large errors |
+
+        "l_curve" is the choice of Gaponenko, arXiv:1906.07918. Its corner moves with the number of reco bins, because
+        noise adds a constant to the misfit; "knee" takes that constant off. Both need a scan over the strength, and
+        they are the only criteria for a model that is too large for a Hessian.
+
+        Args:
+            name: one of the table; by default `default_criterion`.
+            **options: for "chi2" only, those of `against`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+            >>> print(scan.criterion("marginal_likelihood").round(1))
+            [ 3.3 -0.4  1.4]
         """
         name = self._named(name)
         if name == "chi2":
@@ -200,10 +246,30 @@ class Scan(Displayed, Pytree):
         raise InputError(f"criterion must be one of {', '.join(CRITERIA)}, not {name!r}")
 
     def against(self, truth: CountsLike | None = None, toys: int = 50, seed: int = 0) -> TruthStudy:
-        """The sum over bins of ((values - truth) / errors)^2, with bias and 68% coverage, over toys of `truth`.
+        r"""Repeat the scan on toys of a known truth, to see the bias and the coverage at each point.
 
-        `truth` defaults to the simulated spectrum, scaled to the data. With `toys=0` the scan's own
-        fits are compared. This chi2 rewards large errors: read it together with the others.
+        $$
+        \chi^2 = \sum_j \left(\frac{f_j - t_j}{\sigma_j}\right)^2
+        $$
+
+        Here f is the values, sigma their errors and t the truth. This chi2 rewards large errors, so read it together
+        with the bias and the coverage.
+
+        Args:
+            truth: the events in each true bin. By default the simulated spectrum, scaled to the data.
+            toys: their number. With 0, the scan's own fits are compared with the truth.
+            seed: that of the toys.
+
+        Returns:
+            A named tuple with `chi2`, `bias`, `coverage` and `failures` at each point. The first three are means over
+                the toys that converged, and `failures` counts the others. `bias` is values - truth for each bin, and
+                `coverage` is how often that lies within one error.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+            >>> print(scan.against([100, 200], toys=0).bias[0].round())
+            [ 44. -45.]
         """
         if self.experiment.is_stacked or is_traced(self):
             raise InputError('the criterion "chi2" needs one concrete scan')
@@ -241,7 +307,18 @@ class Scan(Displayed, Pytree):
             yield Scan(model=model, experiment=some, names=self.names, axes=self.axes, **points)
 
     def l_curve(self) -> LCurve:
-        """The L-curve of a scan over the strength alone."""
+        """The L-curve of a scan over the strength alone: the roughness of the spectrum against its misfit.
+
+        Returns:
+            A named tuple with `x`, `y` and `curvature` at each of its `strengths`. `x` is ln(misfit), and `y` is
+                ln(roughness), or -ln(entropy) for `MaxEnt`. `corner` is the strength at the corner, or NaN without one.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+            >>> print(scan.l_curve().x.round())
+            [  2.  -3. -12.]
+        """
         if self.names != (self.model.penalizer.strength,):
             raise InputError("an L-curve needs a scan over the regularizer's strength alone")
         points = self._l_curve_points
@@ -259,10 +336,28 @@ class Scan(Displayed, Pytree):
         return xp.where(corners, scores, np.nan)
 
     def best(self, criterion: str | None = None, **options: Any) -> Fit:
-        """The fit at the lowest point of a `criterion`; the corner of an L-curve is refined between points.
+        """The fit at the point where a criterion is lowest.
 
-        Failed fits are never chosen. A best point on the grid's edge gives a warning. So does an L-curve without a
-        corner, whose knee is taken instead.
+        Failed fits are never chosen. The errors leave out the uncertainty of the strength; `sample` with `strength=`
+        includes it.
+
+        - A best point on the grid's edge gives a warning, and so does a knee within a factor of 5 of it.
+        - In a scan of the strength alone, the corner of "l_curve" is refined between the points.
+        - Where the penalty has moved the fit by less than a tenth of a standard deviation, a sharp turn of the L-curve
+          is its unregularised tip, and no corner. If there is no other, "l_curve" warns and takes the knee.
+
+        Args:
+            criterion: a name from the table of `criterion`; by default `default_criterion`.
+            **options: for "chi2" only, those of `against`.
+
+        Returns:
+            A `Fit`, whose `model` holds the chosen fields. After `scan_each` it is a batch, and nothing warns.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+            >>> print(scan.best().model.regularizer.tau)
+            10000.0
         """
         name = self._named(criterion)
         scores = self.choices(name, **options)
@@ -283,9 +378,18 @@ class Scan(Displayed, Pytree):
         return self._fit(fields, index, xp.isfinite(flat.min(axis=-1)))
 
     def at(self, **fields: float) -> Fit:
-        """The fit with these values of the scanned fields, such as `scan.at(tau=0.01)`.
+        """The fit at values of the scanned fields that you choose.
 
         They need not lie on the grid: the model is fitted there, starting from the nearest point.
+
+        Args:
+            **fields: one value for each scanned field.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+            >>> print(scan.at(tau=1e3).values.round())
+            [121. 176.]
         """
         if set(fields) != set(self.names):
             raise InputError(f"at needs one value for each of {', '.join(self.names)}, but got {list(fields)}")
@@ -328,13 +432,32 @@ class Scan(Displayed, Pytree):
         return {"regularizer": type(self.model.regularizer).__name__, **ranges, "fits": fits}
 
     def plot(self, criterion: str | None = None, **options: Any) -> Axes:
-        """Draw a criterion as a line or a heat map; see `jaxunfold.plot.scan`."""
+        """Draw a criterion as a line or a heat map with `ju.plot.scan`, and return the axes.
+
+        Args:
+            criterion: a name from the table of `criterion`; by default `default_criterion`.
+            **options: those of `ju.plot.scan`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+            >>> ax = scan.plot()
+        """
         from jaxunfold.plot import scan
 
         return scan(self, criterion, **options)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a file that `jaxunfold.load` reads back."""
+        """Write the whole scan with `ju.save`, so that `ju.load` gives it back.
+
+        Args:
+            path: the file to write.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+            >>> scan.save("scan.npz")
+        """
         from jaxunfold.io.storage import save
 
         save(self, path)
