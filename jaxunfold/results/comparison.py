@@ -37,7 +37,23 @@ RANK_TOLERANCE = 1e-9
 
 
 class Comparison(Displayed, Pytree):
-    """`expected` is what the values were compared with: the theory, `smeared` if that was possible."""
+    """The outcome of `Estimate.compare`. For a batch, each number has a leading axis.
+
+    Attributes:
+        chi2: the chi2 between the values and `expected`.
+        ndof: its degrees of freedom.
+        p_value: the chance of a larger chi2 if the theory is right.
+        expected: what the values were compared with: the theory, normalised and smeared where the result was.
+        smeared: whether the theory was smeared.
+
+    Examples:
+        >>> result = ju.Estimate(np.array([100.0, 200.0]), np.diag([9.0, 16.0]), ju.Grid([0, 1, 3]), "given")
+        >>> print(result.compare([103, 196]))
+        Comparison
+          chi2 / ndof  2 / 2
+          p-value      0.368
+          theory       as given
+    """
 
     chi2: Array
     ndof: Array

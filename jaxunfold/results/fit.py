@@ -109,10 +109,25 @@ class Fitted(Estimate):
 
 
 class Fit(Fitted):
-    """The minimum of a model's objective.
+    """The minimum of a model's objective, as `fit` and `Scan.best` return it.
+
+    It has all that an `Estimate` has. Its `covariance` is the inverse of the exact Hessian, which allows for the bias
+    of the penalty; `propagated()` is the scatter between experiments alone. `converged` is false where no minimum was
+    found, or the data cannot tell some bins apart, and the printed result then says what to do.
 
     Attributes:
-        params: the model's own parameters, with their `parameter_covariance`.
+        model: the model that gives this result again, with the strength that a scan has chosen.
+        status: how the search ended. 0: it converged; 1: it ran out of iterations; 2: no step lowered the objective;
+            3: the objective is not finite; 4: the data cannot tell some bins or parameters apart.
+        objective: its value at the minimum. Twice that, without the penalty, is the `deviance`.
+        params: the model's own parameters: those of the spectrum, and then the profiled nuisances.
+        parameter_covariance: that of `params`, or None for a fit that is too large to hold one.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> fit = ju.fit(ju.Model(response), [150, 150])
+        >>> print(fit.converged, fit.values.round(), fit.expected.round())
+        True [100. 200.] [150. 150.]
     """
 
     params: Float[Array, "... parameter"]
@@ -216,9 +231,22 @@ class Fit(Fitted):
         )
 
     def interval(self, level: float = ONE_SIGMA) -> Ends:
-        """`values` -+ z `errors`, cut at zero.
+        """Each bin's interval: the value plus or minus z errors, cut at zero, and reaching higher at few counts.
 
-        With few counts the upper end is at least the classical limit. Near zero it comes from the profile likelihood.
+        A bin within one error of zero gets its upper end from the profile likelihood, at a rise of at least
+        -ln(1 - level). With no counts, that is the classical Poisson limit. See "Intervals, significance and limits"
+        in the manual for the cases in between.
+
+        Args:
+            level: the chance that the interval holds the truth. The default, 68.27%, has z = 1.
+
+        Returns:
+            The lower ends and the upper ends.
+
+        Examples:
+            >>> low, high = ju.fit(ju.Model(ju.Response(np.eye(2))), [0, 100]).interval(0.95)
+            >>> print(low.round(1), high.round(1))
+            [ 0.  80.4] [  3.  119.6]
         """
         return bounded_interval(self.model, self.minima, level)
 
@@ -237,9 +265,29 @@ class Fit(Fitted):
 
     @by_row
     def profile_interval(self, level: float = ONE_SIGMA, nuisance: str | None = None) -> Ends:
-        """Where the objective, minimised over all else, rises by z^2 / 2: for each bin, or for one `nuisance`.
+        r"""The interval of the profile likelihood, for each bin or for one nuisance.
 
-        Sources that are not profiled are added in quadrature.
+        It follows a likelihood that is not a parabola, at the cost of more fits. Its ends x are where
+
+        $$
+        \min_\theta F(x, \theta) - F_\mathrm{min} = \frac{z^2}{2}
+        $$
+
+        Here F is the objective, theta stands for all other parameters, and z is 1 at 68.27% and 1.96 at 95%. Sources
+        that are not profiled are added in quadrature. An end whose fit fails is NaN, with a warning.
+
+        Args:
+            level: the chance that the interval holds the truth.
+            nuisance: the name of a profiled nuisance, to get its interval in place of those of the bins.
+
+        Returns:
+            The lower ends and the upper ends.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> low, high = ju.fit(ju.Model(response), [150, 150]).profile_interval()
+            >>> print(low.round(), high.round())
+            [ 85. 182.] [116. 219.]
         """
         size = len(self.values)
         z = sigmas(level)
@@ -302,7 +350,7 @@ class Fit(Fitted):
 
     @property
     def shape_covariance(self) -> Float[Array, "... shape shape"]:
-        """That of `shape_params`, with all systematics; zero for those that are frozen."""
+        """The covariance of `shape_params`, with all systematics; zero for those that are frozen."""
         return self._shape[1] @ self._whole_parameter_covariance @ self._shape[1].mT
 
     def _by_shape_name(self, numbers: Float[Array, "... shape"]) -> dict[str, Array]:
@@ -310,20 +358,37 @@ class Fit(Fitted):
 
     @property
     def shape_values(self) -> dict[str, Array]:
-        """`shape_params` by name. With several species, a name starts with that of its species."""
+        """`shape_params` by name. With several species a name starts with its species, as in "protons index"."""
         return self._by_shape_name(self.shape_params)
 
     @property
     def shape_errors(self) -> dict[str, Array]:
-        """The error of each of `shape_values`, from the curvature at the minimum."""
+        """The error of each of `shape_values`, from the curvature at the minimum and with all systematics.
+
+        Near a bound, quote `shape_intervals` instead.
+        """
         return self._by_shape_name(square_root(diagonal(self.shape_covariance)))
 
     @by_row
     def shape_intervals(self, level: float = ONE_SIGMA) -> dict[str, Ends]:
-        """For each of `shape_values`, where the objective, minimised over all else, has risen by z^2 / 2.
+        """The interval of the profile likelihood for each of `shape_values`, as in `profile_interval`.
 
         An interval stops at a bound, and is endless on a side where the counts set no limit. Sources that are not
         profiled are added in quadrature.
+
+        Args:
+            level: the chance that the interval holds the truth.
+
+        Returns:
+            The lower and the upper end, by name.
+
+        Examples:
+            The spectrum doubles from one bin to the next, so the slope is -ln 2 = -0.69.
+
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> model = ju.Model(response, spectrum=ju.ShapedSplines(ju.shapes.Exponential(), [100, 0]))
+            >>> print(np.round(ju.fit(model, [150, 150]).shape_intervals()["slope"], 2))
+            [-0.92 -0.48]
         """
         values, slopes = self._shape
         z = sigmas(level)
@@ -338,7 +403,7 @@ class Fit(Fitted):
     def shape_is_degenerate(self) -> bool:
         """Whether the splines can mimic the shape, as when its tail holds few events.
 
-        The spectrum is then still sound, but the shape's parameters mean little.
+        The spectrum is then still sound, but the shape's parameters mean little, and the printed result says so.
         """
         own = self.model.spectrum.shape_indices
         if not len(own) or len(own) == self.model.spectrum.size or not self.converged:
@@ -351,7 +416,23 @@ class Fit(Fitted):
 
     @by_row
     def curve(self, x: ArrayLike) -> tuple[Float[Array, "... point"], Float[Array, "... point"]]:
-        """The density of a spline or shaped spectrum at x, and its error; [species, x] for several."""
+        """The fitted density of a `Splines` or `ShapedSplines` spectrum at any points, with its error.
+
+        The errors in a tail are only as good as the shape that continues it.
+
+        Args:
+            x: the points on the true axis.
+
+        Returns:
+            The density, in events per unit of x, and its error. With several species, each is `[species, x]`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> model = ju.Model(response, spectrum=ju.ShapedSplines(ju.shapes.Exponential(), [100, 0]))
+            >>> density, error = ju.fit(model, [150, 150]).curve([0.5, 1.5])
+            >>> print(density.round(), error.round())
+            [ 98. 196.] [16. 16.]
+        """
         points = as_floats("x", x, unit=self.model.response.true_bins.axis_units[0], per_bin=False)
         found = _curve(self.model.spectrum, self.params, self._whole_parameter_covariance, points.ravel())
         density, error = (each.reshape((*each.shape[:-1], *points.shape)) for each in found)

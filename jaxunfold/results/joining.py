@@ -83,22 +83,33 @@ class Joined(Estimate):
 
 
 def join(results: Mapping[str, Estimate]) -> Joined:
-    """One estimate from results of independent events, in which nuisances of one name are one nuisance.
+    """Make one estimate of several results of independent events, with the covariance between them.
 
-    Each result keeps its values, errors and intervals. The covariance between two is S_a' V_a V_b S_b, where S is
-    d values / d nuisances, and V is the covariance that a result has left to the nuisances, in units of their priors.
-    Results on equal bins also share the bias of their regularisation. Estimates from one `reweight` have the same
-    events, and get their exact covariance.
+    Nuisances of one name, and sources of `with_source`, are taken to be one nuisance, in standard deviations of each
+    result's prior. Each result keeps its own values, errors and intervals, and `select` gives it back. Take ratios
+    with `transform`, and the mean with `combine`. See "Correlations between results" in the manual for the formula.
+
+    - The results may come from any method and any operation. Strict bounds, fits that are too large to hold a
+      covariance, and batches are refused. Either all results are densities, or none.
+    - Nothing is fitted again, so `pulls` and `nuisances` are those of the result that constrains each nuisance most.
+    - The part of a constrained nuisance's error that comes from a result's own counts is independent of the other
+      results. `breakdown` calls it "nuisance fits".
+    - Estimates from one `reweight` have the same events, and get their exact covariance.
 
     Args:
-        results: by name, from any method and after any operation.
+        results: the results by name.
 
-    Example:
-        ```py
-        years = ju.join({"2017": first, "2018": second})
-        growth = years.transform(lambda values: values[8:] / values[:8])
-        mean = years.combine()
-        ```
+    Returns:
+        An `Estimate` with the bins of all results, one after another.
+
+    Examples:
+        A common error of 10% correlates the first bins of two years by 10 * 10.
+
+        >>> result = ju.Estimate(np.array([100.0, 200.0]), np.diag([9.0, 16.0]), ju.Grid([0, 1, 3]), "given")
+        >>> year = result.with_source("luminosity", 0.1 * result.values)
+        >>> joined = ju.join({"2017": year, "2018": year})
+        >>> print(joined.covariance[0].round())
+        [109. 200. 100. 200.]
     """
     return stack(results)
 
