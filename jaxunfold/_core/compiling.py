@@ -65,12 +65,18 @@ def jit_for_users(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 def compiler_options() -> dict[str, int | bool | str]:
     """The options with which jaxunfold compiles its own programs, several times faster than with XLA's defaults.
 
-    Only the outermost `jit` may have options, so give them to yours. They hold for that one function.
+    With them, XLA generates and times no matrix kernels on a GPU, and optimises less on a CPU. JAX takes options only
+    from the outermost `jit`, so give them to yours. They hold for that function alone. A large network inside it may
+    run faster without them.
 
-    Example:
-        ```py
-        gradient = jax.jit(jax.grad(loss), compiler_options=ju.compiler_options())
-        ```
+    Returns:
+        The options for the present device and version of JAX.
+
+    Examples:
+        >>> import jax
+        >>> gradient = jax.jit(jax.grad(lambda x: x**2), compiler_options=ju.compiler_options())
+        >>> print(gradient(3.0))
+        6.0
     """
     if jax.default_backend() == "gpu":
         # Otherwise kernels are generated and timed for each of many small matrix products, which can take a minute.

@@ -34,12 +34,20 @@ from jaxunfold.model import (
 
 
 class Forecast(Pytree):
-    """What `forecast` returns. Its parameters are standard normal: the prior's modes, and then the nuisances.
+    """What `forecast` returns: the errors that a detector allows.
+
+    Its parameters are standard normal. They are the prior's modes, and then the nuisances.
 
     Attributes:
-        modes: what one standard deviation of each mode does to the reported bins.
-        shifts: what that of each parameter does to the counts.
-        variance: of the counts.
+        modes: what one standard deviation of each of the prior's modes does to the reported bins.
+        shifts: what one standard deviation of each parameter does to the counts.
+        variance: the variance of the counts.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> loss = np.log(ju.forecast(response, [100, 200]).errors).mean()
+        >>> print(loss.round(1))
+        2.8
     """
 
     modes: Float[Array, "bin mode"]
@@ -49,24 +57,36 @@ class Forecast(Pytree):
     @property
     @compiled
     def covariance(self) -> Float[Array, "bin bin"]:
-        """The posterior's."""
+        """The covariance of the reported bins in the posterior."""
         precision = sandwich(self.shifts, 1 / (self.variance + TINY)) + np.eye(len(self.shifts))
         size = self.modes.shape[1]
         return sandwich(self.modes, inverse_and_logdet(precision)[0][:size, :size])
 
     @property
     def errors(self) -> Float[Array, " bin"]:
-        """The roots of the variances."""
+        """The standard deviation of each reported bin in the posterior."""
         return xp.sqrt(self.covariance.diagonal())
 
     def pooled(self, mean: Forecast, memory: float = 0.9) -> tuple[Forecast, Forecast]:
-        """For a minibatch: the running `mean` with this batch's gradient, for the loss; and the next step's mean.
+        """Pool the forecast of this minibatch with those of the earlier ones, to train on small batches.
 
-        The loss then has little noise, and none that the gradient shares and would learn to raise.
+        A batch's noise passes for resolution, and a gradient would learn to raise it. So take the loss at a running
+        mean of the earlier batches, with the gradient of the present one. That mean never has less noise than the whole
+        sample.
 
         Args:
-            mean: from the last step; at first the forecast of the whole sample.
-            memory: its weight in the next, which has the noise of (1 + memory) / (1 - memory) batches.
+            mean: the running mean from the last step. At first it is the forecast of the whole sample.
+            memory: the weight of the old mean in the next, which has the noise of (1 + memory) / (1 - memory) batches.
+
+        Returns:
+            The forecast to take the loss from, and the `mean` for the next step.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> whole, batch = ju.forecast(response, [100, 200]), ju.forecast(response, [110, 190])
+            >>> pooled, mean = batch.pooled(whole)
+            >>> np.allclose(pooled.errors, whole.errors)  # only its gradient is that of the batch
+            True
         """
         return (
             jax.tree.map(lambda own, old: own + constant(old - own), self, mean),
@@ -83,25 +103,45 @@ def forecast(
     *,
     spread: ArrayLike = 0.5,
 ) -> Forecast:
-    """The posterior errors to expect of Poisson counts, under a normal prior K that does not depend on the detector.
+    r"""The errors to expect of a detector under a fixed prior, as a loss for optimising an analysis.
 
-    The covariance is (K^-1 + J' V^-1 J)^-1, where J holds the counts' slopes in the bins and the nuisances, and V their
-    variances. No further smearing, merging, loss or background lowers it. It ranks designs, and is no error to publish.
-    The simulation counts as exact; fakes and events from outside the true bins count as background.
+    Do not train on the errors of `unfold`, since a worse detector can lower them. Here the prior K does not depend on
+    the detector, and the covariance is
+
+    $$
+    C = \left(K^{-1} + J^\top V^{-1} J\right)^{-1}
+    $$
+
+    where J holds the slopes of the expected counts in the true bins and the nuisances, and V their Poisson variances.
+    No further smearing, merging of reco bins, loss of events or added background lowers it. It ranks designs, and is no
+    error to publish. See "A loss for training" in the manual.
+
+    The simulation counts as exact. Fakes and events from outside the true bins count as background. It works under
+    `jit`, `vmap` and `grad`.
 
     Args:
+        response: the detector. The shape inside its true bins counts as known, and would seem to measure nuisances,
+            so make them finer than the resolution.
         truth: the expected events in each true bin, which is the prior's mean.
         background: as for `unfold`.
-        systematics: likewise. The counts constrain all of them, profiled or not, to first order.
-        bins: wider ones to report on, by default the response's. The shape inside the response's own bins counts as
-            known, and would seem to measure nuisances: make those finer than the resolution.
-        spread: the prior's relative standard deviation: one for all bins, one for each, or as [bin, mode] the relative
-            changes that independent modes make.
+        systematics: as for `unfold`. The counts constrain all of them, profiled or not, to first order.
+        bins: wider bins to report on; by default the response's.
+        spread: the prior's relative standard deviation, for all bins or for each, by which each is free on its own.
+            Or an array [bin, mode] of the relative changes that independent modes make, for a smooth prior.
 
-    Example:
-        ```py
-        loss = jnp.log(ju.forecast(response, truth, background).errors).mean()
-        ```
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(ju.forecast(response, [100, 200]).errors.round())
+        [15. 18.]
+
+        For a smooth prior, take wide bumps as the modes, and scale them so that each bin is still free by 50%.
+
+        >>> edges = np.arange(13)
+        >>> bumps = np.exp(-(((edges[1:, None] - np.linspace(-2, 14, 9)) / 4) ** 2))
+        >>> smooth = 0.5 * bumps / np.linalg.norm(bumps, axis=1, keepdims=True)
+        >>> fine = ju.Response(np.eye(12), true_bins=edges)
+        >>> ju.forecast(fine, np.full(12, 100), bins=edges[::4], spread=smooth).errors.shape
+        (3,)
     """
     model = Model(response, background=background)
     own = response.true_bins

@@ -35,10 +35,25 @@ _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", defa
 
 @contextlib.contextmanager
 def sharded(mesh: Mesh) -> Iterator[None]:
-    """Within this block, scans, toys and chains are split over all devices of `mesh`.
+    """Within this `with` block, split scans, toys, chains and other batches over all devices of a mesh.
 
-    A mesh may span hosts under `jax.distributed`. Every process must then make the same calls with the
-    same inputs, and each gets the whole result. Outside any block, the process's own devices are used.
+    You need it only to choose the devices, or to use several hosts. Outside any block, the process uses all its own
+    devices. The results equal those of one device, to the solver's tolerance.
+
+    A mesh may span hosts, after `jax.distributed.initialize`. Every process must then make the same calls with the
+    same inputs, and each gets the whole result. See "Run large jobs" in the manual.
+
+    Args:
+        mesh: a `jax.sharding.Mesh`. Only its devices matter, and not its shape or the names of its axes.
+
+    Examples:
+        >>> import jax
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> with ju.sharded(jax.make_mesh((jax.device_count(),), ("devices",))):
+        ...     fits = ju.fit_each(ju.Model(response), [[150, 150], [120, 80]])
+        >>> print(fits.values.round())
+        [[100. 200.]
+         [100. 100.]]
     """
     if not isinstance(mesh, Mesh):
         raise InputError("mesh must be a jax.sharding.Mesh, such as Mesh(jax.devices(), 'devices')")

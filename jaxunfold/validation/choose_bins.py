@@ -28,16 +28,33 @@ def choose_bins(
     systematics: Systematic | Sequence[Systematic] = (),
     likelihood: Likelihood = POISSON,
 ) -> Float[np.ndarray, " edge"]:
-    """The most of the response's true edges that leave `unfold` a relative error below `precision` in every bin.
+    """The finest bins in which `unfold` reaches a given relative error.
 
-    The ends of the range are left out where no bin could reach that precision with them.
+    It keeps as many of the response's true edges as leave every bin an error below `precision`. The ends of the range
+    are left out where they are unmeasured, or where no bin could reach that precision with them. Of 256 or more true
+    bins, it tries 65 evenly spread edges. If not even the total reaches the precision, it warns and gives one bin.
 
     Args:
-        expected_counts: the mean counts, background included, such as `Model.fold` of a prediction. Bins that are
-            chosen on the measured counts themselves follow their fluctuations. Variances are taken as those of
-            weighted data: of a weighted simulation, pass `.counts`.
+        response: the detector, with true edges along one axis.
+        expected_counts: the mean counts, background included, such as `Model.fold` of a prediction. Do not give the
+            measured ones, since the bins would follow their fluctuations. Variances are taken as those of weighted
+            data, so of a weighted simulation pass `.counts`.
         precision: the largest error over value that a bin may have.
-        background: as for `unfold`, like `systematics` and `likelihood`.
+        background: as for `unfold`.
+        systematics: as for `unfold`.
+        likelihood: as for `unfold`.
+
+    Returns:
+        The edges, to give to `unfold` as `bins`.
+
+    Examples:
+        The first bin has an error of about 16%, and the total one of 6%.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(ju.choose_bins(response, [150, 150], precision=0.3))
+        [0. 1. 2.]
+        >>> print(ju.choose_bins(response, [150, 150], precision=0.08))
+        [0. 2.]
     """
     if not isinstance(response, Response) or not isinstance(own := response.true_bins, Grid) or own.ndim != 1:
         raise InputError("choose_bins needs a Response with true edges along one axis")

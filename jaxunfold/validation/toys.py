@@ -51,25 +51,54 @@ def toys(
     criterion: str | None = None,
     **options: object,
 ) -> Study:
-    """Unfold `n` pseudo-experiments of `truth`, and measure bias, pulls and coverage.
+    """Unfold pseudo-experiments of a known truth, and measure the bias, the pulls and the coverage of each bin.
 
-    Counts are Poisson, or drawn by the model's likelihood. Off counts are drawn anew in each toy.
+    | To study | Call |
+    |---|---|
+    | `unfold` | `toys(response, truth, background=..., systematics=..., bins=..., assume=...)` |
+    | A fit at a fixed strength | `toys(model, truth)` |
+    | The strength chosen in each toy | `toys(model, truth, grid={"tau": taus}, criterion="l_curve")` |
+    | Another method of a response | `toys(response, truth, using=ju.iterative_bayes, iterations=4)` |
+    | Any function of the counts | `toys(function, truth, expected=mean_counts)` |
+    | `reweight` | `toys(weights, lambda true: 1 + 0.2 * np.tanh(true["y"]), observables={"x": edges})` |
+
+    The likelihood draws the counts. They are Poisson and unweighted by default, or normal with the covariance of a
+    `Gaussian`. The counts of an `OffRegion` are drawn anew in each toy. For `unfold` the truth is folded on the fine
+    bins, with the simulated shape tilted in each bin to follow it. Toys of `reweight` are drawn from its simulated
+    events.
+
+    `unfold`, fits and iterative Bayes run as one compiled program, in batches of bounded size. Strict bounds and other
+    functions are called once for each toy. Failed toys give a warning, and are left out of the figures for each bin.
 
     Args:
-        method: a `Model`, which is fitted; a `Response`, for `unfold`; or a function of the counts that
-            returns an `Estimate` or `(values, errors)`, and then needs `expected`. A result of `reweight` is
-            repeated on events drawn from its simulation; its only option is `observables`, a dict with the edges of
-            some true columns, or `(values, edges)` under any other name.
-        truth: events in each of the response's true bins. For `reweight`, nature's weight of each simulated event, or
-            a function of the true columns that multiplies the fitted weights.
-        n: by default 1,000, and 100 for `reweight`.
-        expected: the mean counts, background included, if they are not the folded `truth`.
-        nuisances: draw the nuisance parameters from their priors in each toy.
-        simulation: draw the response, the simulated backgrounds and the samples behind the systematics anew.
-        levels: of more intervals to keep besides the 68.27% one, for `coverage_at` and `score_at`.
-        using: with a `Response`, another `function(response, counts, **options)`, such as `iterative_bayes`.
-        grid: with a `Model`, scan these fields (`{"tau": taus}`) and take the best by `criterion` in each toy.
-        options: go to `unfold` or `using`, such as `bins` or `assume`; a `background` is also added to the toys.
+        method: a `Response`, which stands for `unfold`; a `Model` that is small enough to have a covariance; a result
+            of `reweight`; or a function of the counts. A function returns an `Estimate`, `(values, errors)` or
+            `(values, covariance)`.
+        truth: the events in each of the response's true bins, also if `bins=` puts the study in others. For
+            `reweight` it is nature's weight of each simulated event, or a function of the true columns that
+            multiplies the fitted weights.
+        n: the number of toys. By default it is 1,000, and 100 for `reweight`, where each is a whole fit of the events.
+        seed: the same one gives the same toys.
+        expected: the mean counts, background included, in place of the folded `truth`. A function needs them.
+        nuisances: whether each toy draws the nuisance parameters from their priors.
+        simulation: whether each toy is folded with a response that varies within the simulation's errors. Simulated
+            backgrounds and the samples behind the systematics are then drawn anew at least 64 times, or for each toy.
+        levels: those of more intervals to keep besides the 68.27% one, for `coverage_at` and `score_at`.
+        using: with a `Response`, another method `function(response, counts, **options)`.
+        grid: with a `Model`, the values of the fields to `scan` in each toy, by name.
+        criterion: what chooses the best fit on that `grid`, as for `Scan.best`.
+        **options: they go to `unfold`, `using` or the function. With a `Response`, a `background` is also added to the
+            toys. A result of `reweight` takes only `observables`, which is a dict with the edges of some true columns,
+            or with `(values, edges)` under any other name. By default each variable is cut into up to seven bins.
+
+    Returns:
+        A `Study`.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> study = ju.toys(ju.Model(response), [100, 200], n=100)
+        >>> print(study.values.shape, abs(study.coverage - 0.68) < 0.15)
+        (100, 2) [ True  True]
     """
     if isinstance(method, Reweighting):
         n = 100 if n is None else n

@@ -49,18 +49,81 @@ def validate(
     criterion: str | None = None,
     **options: object,
 ) -> Validation:
-    """Check an analysis: coverage under broad and narrow stresses, closure, the bottom-line test and the response.
+    """Run the usual checks of an unfolding, and give one verdict.
+
+    The result has `passed` unless a check fails. A pass says nothing about features that are sharper than those tested.
+
+    | Check | What is tested | Caution | Failure |
+    |---|---|---|---|
+    | Convergence | Whether fits fail | Any toy | Over 1% of the toys, or the data |
+    | Goodness of fit | The refolded result against the counts | p < 0.01 | p < 0.0001 |
+    | Coverage | The 68% intervals in nominal toys | Mean < 0.62, or a bin < 0.45 | Mean < 0.50, or a bin < 0.30 |
+    | Stresses | The same for each other truth | As above | As above |
+    | Closure | The largest pull of `independent`, for so many bins | p < 0.01 | p < 0.0001 |
+    | Bottom line | Chi2 to the nominal truth | It grows, unless that is smeared | It grows either way |
+    | Purity, stability, conditioning | They are only reported | An unmeasured bin | |
+
+    A bin covers 0.45 and 0.30 of the time if it is biased by 1.1 and 1.5 of its errors. Nuisances and the simulation's
+    statistics fluctuate in the toys wherever the model has them. The bottom-line test asks that unfolding raise chi2 by
+    no more than 20%, plus 1. Without counts, it takes the broad bump as its data.
+
+    Purity is the share of a reco bin's events that come from its own true bin. Stability is the share of a true bin's
+    detected events that stay in its own reco bins. A reco bin belongs to the true bin that contains it where the edges
+    nest, and otherwise to the one most likely to feed it.
+
+    **The broad stresses** multiply the truth by these factors. u runs from 0 to 1 along the first true axis, in ln x on
+    logarithmic edges.
+
+    | Stress | Factor |
+    |---|---|
+    | Harder and softer index | x to the power ±0.1 on logarithmic edges; elsewhere the same tilt as over two decades |
+    | Bump | 1 + 0.5 exp(-(u - 0.4)² / 0.02) |
+    | Cutoff | exp(-2 u⁴) |
+    | Harder and softer tail | exp(±0.35 d) in open bins with fine bins; d is the distance from the edge over its mean |
+
+    **The narrow stresses** are a bump, a dip and a step that are as wide as the resolution. Each is tried at up to 16
+    places, at the sizes that the counts would show at 5 and at 10 sigma, but within half and ten times the spectrum.
+    Of each kind, the one that leaves a bin furthest from its interval on noise-free counts gets the toys. These fail a
+    strong penalty, or `assume="smooth"`, wherever it would hide such a feature.
+
+    Stresses are folded on the response's fine bins, so they show the bias of bins that are too wide. A plain matrix has
+    no fine bins, and cannot show that. The events from outside follow the outermost bins, and the fakes follow the
+    signal of their own reco bin. So a method fails if it ends the spectrum at the first edge, or scales the fakes with
+    the total, and the counts can show it.
+
+    For a result of `reweight`, the stresses are a tilt and a bump in every variable. The last two checks give way to
+    three of its own, for data in gaps of the simulation (a failure), and for uneven weights and observables that are
+    finer than the basis (cautions).
 
     Args:
-        method: a `Model`, or a `Response` for `unfold`, which then takes `background`, `systematics` and
-            `likelihood`. `using`, `grid`, `criterion` and `options` are as for `toys`. A result of `reweight`
-            takes only `independent`, `stresses` (each as the `truth` of `toys`), `n`, `seed` and `observables`.
+        method: a `Response`, which stands for `unfold`; a `Model`, which is fitted; or a result of `reweight`. That
+            takes only `independent`, `stresses`, `n`, `seed` and `observables`.
         counts: the data. They set the size and the weights of the toys, and are tested for their goodness of fit.
-        truth: the spectrum of the nominal toys. By default the simulated one, scaled to the counts;
-            failing that, the unfolded one.
-        independent: other simulated events, or their response with the same bins, for the closure test.
-        stresses: more truths by name, each as the `stress` of `non_closure`.
-        n: toys for each truth; at least 50. By default 300, and 50 for `reweight`.
+        background: with a `Response`, as for `unfold`.
+        systematics: with a `Response`, as for `unfold`.
+        likelihood: with a `Response`, as for `unfold`.
+        truth: the spectrum of the nominal toys. By default it is the simulated one, scaled to the counts, or else the
+            unfolded one.
+        independent: other simulated events, or their response with the same bins. Their reco spectrum is unfolded for
+            the closure test, which is not run without them.
+        stresses: more truths by name, such as the shapes that your analysis must be able to see. Each is like the
+            `stress` of `non_closure`, or for `reweight` like the `truth` of `toys`.
+        n: the number of toys for each truth. It must be at least 50, since with fewer a sound bin would fail by
+            chance. By default it is 300, and 50 for `reweight`.
+        seed: the same one gives the same toys.
+        using: another method than `unfold`, as for `toys`.
+        grid: the fields to scan in each toy, as for `toys`.
+        criterion: what chooses the best fit on that `grid`, as for `toys`.
+        **options: as for `toys`, such as `bins`, `assume` or `observables`.
+
+    Returns:
+        A `Validation`. Print it for the findings, or `save` it with its figures as one HTML file.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> validation = ju.validate(ju.Model(response), [150, 150], n=100)
+        >>> validation.passed, list(validation.studies)[:4]
+        (True, ['nominal', 'harder index', 'softer index', 'bump'])
     """
     if n is None:
         n = LEAST_TOYS if isinstance(method, Reweighting) else 300
@@ -126,19 +189,45 @@ def non_closure(
     using: Method | None = None,
     **options: object,
 ) -> Float[Array, " bin"]:
-    """The bias if nature is another simulation: its counts, unfolded without noise, less its truth.
+    """The bias of a result if nature is another simulation: that one's counts, unfolded without noise, less its truth.
+
+    Give the bias to `with_source` to add it to the errors. The same stresses go into `validate`, which says whether the
+    errors hold them already.
+
+    | `stress` | The other truth |
+    |---|---|
+    | A `Simulation`, or its `Response` | Its own spectrum, scaled to as many counts as the data |
+    | "data" | The simulated spectrum, reweighted on its fine bins by four Bayesian updates to fold to the counts |
+    | A factor for each true bin | The simulated spectrum times that |
+    | A function | The same, with factors from the true value. It takes one argument for each axis |
+
+    A `Simulation` is folded as its own events are. So it may be reweighted in a column that is not unfolded but changes
+    the response, which no stress of the spectrum can show. If it has `reco_weights`, reweight those too. To follow the
+    data in a measured column, weight each event by the ratio of that column's histograms in the data and the
+    simulation. If the response has no simulated spectrum, the unfolded one takes its place.
+
+    The errors of `unfold` already allow for other shapes of the spectrum, so "data" counts a small part twice there.
+    Those of iterative Bayes and Wiener-SVD need it.
 
     Args:
-        method: a result of `unfold`, `unfold_events` or `fit`; or a method with its `counts`, as for `validate`.
-        stress: a `Simulation` with other weights or events, or its `Response`, which is folded as its own events are;
-            "data", which reweights the true spectrum so that it folds to the counts; a factor for each true bin; or a
-            function of the true value, with one argument for each axis.
+        method: a result of `unfold`, `unfold_events` or `fit`, before any operation; or a `Response` or a `Model`, as
+            for `validate`.
+        stress: the other truth.
+        counts: the data, where `method` is a `Response` or a `Model`. A result holds its own.
+        using: with a `Response`, another method than `unfold`, as for `toys`.
+        **options: with a `Response`, they go to `unfold` or `using`.
 
-    Example:
-        ```py
-        bias = ju.non_closure(result, simulation.replace(weights=weights * (1 + 0.2 * cosine)))
-        result = result.with_source("non-closure", bias)
-        ```
+    Returns:
+        The bias of each bin, in events. It is zero for a bin that has no value.
+
+    Examples:
+        If the second bin were twice as full, iterative Bayes would lean towards its flat prior. A plain fit would not.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(ju.non_closure(response, [1, 2], [150, 150], using=ju.iterative_bayes).round())
+        [ 27. -27.]
+        >>> print(abs(ju.non_closure(ju.fit(ju.Model(response), [150, 150]), [1, 2])).round())
+        [0. 0.]
     """
     if isinstance(method, Joined):
         return np.concatenate([non_closure(part, stress) for part in method.parts])

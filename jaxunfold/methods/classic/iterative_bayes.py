@@ -59,17 +59,40 @@ def iterative_bayes(
     prior: CountsLike | None = None,
     systematics: SystematicsLike = (),
 ) -> Estimate:
-    """Unfold by Bayesian updates, f <- f * A'(g / (A f + b)) / efficiency, for cross-checks.
+    r"""Unfold by Bayesian updates, as a cross-check.
 
-    The method is D'Agostini's, NIM A 362 (1995) 487. The covariance holds the counts, the background, the
-    simulation's size and the events from outside the true range, but not the pull towards the prior, so its
-    intervals cover less often than they say.
+    The method is D'Agostini's, NIM A 362 (1995) 487. Each update is
+
+    $$
+    f_j \leftarrow \frac{f_j}{\epsilon_j} \sum_i \frac{A_{ij} \, n_i}{(A f)_i + b_i}
+    $$
+
+    where f is the spectrum, A the response, ε the efficiency, n the counts and b the background. The errors of the
+    counts, the background, the simulation and the events from outside the true range pass through every iteration.
+
+    The covariance leaves out the pull towards the prior, so the intervals cover less often than they say. Add a
+    `non_closure`, test theories with `compare`, and publish `smearing` with the values.
+
+    Systematics are propagated and never fitted, so each needs a prior. A shift is how the result would move if nature
+    had that variation, which is d values / d counts times the change of the counts. Unfolding again with the varied
+    response gives the same where the counts follow the prior, and otherwise also changes the method's bias. The
+    goodness of fit allows for the systematics.
 
     Args:
-        iterations: the number of updates.
-        background: is added to the expected counts, not subtracted, so that no bin goes negative.
-        prior: a spectrum of any normalisation: by default the simulated one, or else the same in each bin.
-        systematics: are propagated, and never fitted. Each shift is the gain times the nuisance's change of the counts.
+        response: the detector. It is used as a dense matrix, of up to 25 million entries.
+        counts: as for `unfold`.
+        iterations: the number of updates, up to 10,000. With more of them the bias falls and the errors grow.
+        background: as for `unfold`. It is added to the expected counts, not subtracted, so that no bin goes negative.
+        prior: the spectrum to start from, in any normalisation. By default it is the simulated one, or else the same
+            in each bin. It must be positive in every bin that the detector sees.
+        systematics: any number of `Systematic` and `Variation`.
+
+    Examples:
+        The truth is 100 and 200. Four updates leave a pull towards the flat prior.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> print(ju.iterative_bayes(response, [150, 150], iterations=4).values.round())
+        [109. 191.]
     """
     model = classic_model(response, background, systematics)
     start = checked_prior(model, iterations, prior)

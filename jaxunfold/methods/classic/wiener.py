@@ -30,21 +30,38 @@ def wiener_svd(
     background: BackgroundLike | None = None,
     systematics: SystematicsLike = (),
 ) -> Estimate:
-    """Unfold with the linear filter that has the least mean squared error if the truth is `signal`.
+    r"""Unfold with the linear filter that has the least mean squared error if the truth is `signal`, as a cross-check.
 
-    The filter is that of Tang et al., arXiv:1705.03568. With C the differences of `order`, each singular value d of the
-    whitened A C^-1 is inverted as d s^2 / (d^2 s^2 + 1), where s is the part of C `signal` along its vector.
+    The filter is that of Tang et al., arXiv:1705.03568. Let Q scale the counts to unit covariance, let C take the
+    differences of `order`, and let the response A have the singular values d in Q A C⁻¹ = U diag(d) Vᵀ. Then
 
-    The values estimate `smearing @ truth`, not the truth: publish `smearing` with them, and test a theory
-    with `compare`.
+    $$
+    f = C^{-1} V \, \mathrm{diag}\left(\frac{d \, s^2}{d^2 s^2 + 1}\right) U^\top Q \, (n - b)
+    $$
+
+    where n are the counts, b is the background, and s = Vᵀ C `signal`.
+
+    The values estimate `smearing @ truth` and not the truth, and their covariance leaves out that bias. So add a
+    `non_closure`, test theories with `compare`, and publish `smearing` with the values.
 
     Args:
-        covariance: of the counts (a matrix, or variances), with the simulation's own errors if they matter.
-        signal: the expected true events per bin, normalised to the data; by default the simulated ones.
-        order: 0, 1 or 2, the differences of neighbouring bins in which the filter acts; or an invertible
-            [true, true] matrix of your own.
-        background: expected counts per reco bin, which are subtracted.
-        systematics: are propagated as in `iterative_bayes`. Unlike those in `covariance`, they do not shape the filter.
+        response: the detector. It is used as a dense matrix, of up to 25 million entries.
+        counts: as for `unfold`.
+        covariance: that of the counts, as a matrix or as variances. Include the simulation's errors, and any others
+            that are to shape the filter.
+        signal: the expected true events in each bin, normalised to the data. By default it is the simulated spectrum,
+            which is not scaled for you.
+        order: 0, 1 or 2, for the differences of neighbouring bins in which the filter acts; or an invertible matrix
+            [true, true] of your own.
+        background: as for `unfold`. It is subtracted.
+        systematics: they are propagated as in `iterative_bayes`, so each needs a prior. Unlike the errors in
+            `covariance`, they do not shape the filter.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.wiener_svd(response, [150, 150], covariance=[150, 150], signal=[100, 200])
+        >>> print(result.values.round(), (result.smearing @ [100, 200]).round())
+        [103. 195.] [103. 195.]
     """
     noise = Gaussian(covariance)
     model = classic_model(response, background, systematics, noise)

@@ -23,31 +23,57 @@ def unfold_events(
     assume: str = "resolved",
     fixed_prior: bool = False,
 ) -> Joined:
-    """The true spectra of several observables, with the covariance between them.
+    r"""The true spectra of several observables of the same events, with the covariance between them.
 
-    Each is what `unfold` gives for it, and `result.select(name)` returns that, with its own goodness of fit. Between
-    two, the data give the covariance gain_a @ (squared weights in each pair of reco bins) @ gain_b.T. The simulated
-    samples and the nuisances add theirs.
+    Each observable is unfolded as by `unfold`. Since they share their events, the data give two of them the covariance
+
+    $$
+    C_{ab} = G_a N_{ab} G_b^\top
+    $$
+
+    where G is the derivative of an observable's values by its counts, and N holds the squared weights of the events in
+    each pair of reco bins. The simulated samples and the nuisances add theirs. See "Correlations between results" in
+    the manual.
+
+    The result is a joined one, as from `join`. Its `covariance` is that of all bins, and `converged` is false if any
+    observable failed. `select(name)` gives one observable, with its own intervals, pulls and goodness of fit.
+
+    One pass over the events fills the responses and variations of all observables, for all samples that have the same
+    `source`. To choose reco bins, the start of the simulation is read before that.
+
+    Reco bins that you do not give are the true bins split in three, or in two along each of several axes. Each edge
+    moves by the median of reco minus true near it, so the detector need not be calibrated. The outermost bins reach as
+    far as 98% of the events from the ends of the true range. They do not depend on the data.
 
     Args:
+        simulation: the simulated signal.
         measured: named columns of the selected events. For weights, flags or files, give a `Simulation` whose truth
             is None. With None, the counts are those that the simulation expects, as for a blind analysis.
-        observables: by the name of a column, its true edges. One of several axes has any name, and the edges of each
-            axis by column, or a binning with labels.
-        background: a `Simulation`, or a dict of backgrounds by name. One that is not simulated is a dict by observable
-            of what `unfold` takes, and its own errors are taken as independent between observables.
-        systematics: any number of `Variation` and `Systematic`, or dicts with a `Systematic` for each observable.
-        reco_bins: for some of the observables. The others get finer bins than their true ones, placed where the
-            simulation measures these.
-        assume: "resolved" or "smooth", as for `unfold`.
-        fixed_prior: gives `unfold` the counts that the simulation expects as its `prior_counts`.
+        observables: the true edges of each, by the name of its column. An observable of several axes may have any
+            name, and is a dict with the edges of each column, or a binning with labels.
+        background: a `Simulation` whose weights are scaled to the data, or a dict of backgrounds by name. One that is
+            not simulated is a dict by observable of what `unfold` takes. Its own errors count as independent between
+            observables.
+        systematics: any number of `Variation` and `Systematic`. Give a `Systematic` that has an entry for each reco
+            bin as a dict by observable. Variations of one name are one parameter, so a jet scale can move the signal
+            and the backgrounds together.
+        reco_bins: a dict with the reco bins of some or all observables. Give your own to add a sideband or a control
+            region.
+        assume: "resolved" or "smooth", as for `unfold`. Strict bounds have no covariance, so they are refused.
+        fixed_prior: whether to give `unfold` the counts that the simulation expects as its `prior_counts`, for a blind
+            analysis.
 
-    Example:
-        ```py
-        bins = {"pt": pt_edges, "y": y_edges, "both": {"pt": [30, 60, 200], "y": [0, 1, 2.5]}}
-        result = ju.unfold_events(simulation, measured, bins, {"top": top}, [ju.Variation("generator", other)])
-        result.select("pt").plot()
-        ```
+    Returns:
+        One `Estimate` with the bins of all observables, one observable after another.
+
+    Examples:
+        The first bins of these two observables hold the same events, so they are fully correlated.
+
+        >>> x = np.linspace(0, 1, 1000)
+        >>> events = {"x": x, "y": x**2}
+        >>> result = ju.unfold_events(ju.Simulation(events, events), events, {"x": [0, 0.5, 1], "y": [0, 0.25, 1]})
+        >>> print(result.select("y").values.round(), result.correlation[0, 2].round(1))
+        [500. 500.] 1.0
     """
     if assume in STRICT:
         raise InputError(f"strict bounds have no covariance to join: use unfold for assume={assume!r}")

@@ -91,15 +91,25 @@ class Totals(NamedTuple):
 
 
 class Reweighting(Displayed, Pytree):
-    """What `reweight` returns. Any function of the true events can be measured with it.
+    """What `reweight` returns: a weight for each simulated event, with its errors.
+
+    `histogram` and `mean` measure any function of the true events with it. Print it to see its goodness of fit and what
+    speaks against it.
 
     Attributes:
-        weights: of each simulated event, so that they add up to the true events of the data; zero for a fake.
-            Where the simulation has `generated` events, it is these that have the weights.
-        true: their variables and features by name. Columns without names are "x0", "x1" and so on.
+        weights: the new weight of each simulated event. They add up to the true events of the data, and a fake has
+            zero. Where the simulation has `generated` events, it is these that have the weights.
+        true: the true variables and features of those events, by name. Columns without names are "x0", "x1" and so on.
         converged: False if the fit failed, and the numbers are not to be used.
-        effective_share: of the simulation's effective events, the share that the new weights leave.
-        stray_share: of the measured events, the share that lies where the simulation has none. NaN under a trace.
+        effective_share: the share of the simulation's effective events that the new weights leave.
+        stray_share: the share of the measured events that lie in a gap of the simulation, along a variable or a
+            decorrelated one. A share under 0.1% is given as zero. It is NaN under `jit` or `grad`.
+
+    Examples:
+        >>> x = np.linspace(0, 1, 1000)
+        >>> weights = ju.reweight(ju.Simulation({"x": x}, {"x": x}), {"x": x[::2]})
+        >>> print(list(weights.true), weights.weights.sum().round())
+        ['x'] 500.0
     """
 
     weights: Float[Array, " event"]
@@ -127,12 +137,12 @@ class Reweighting(Displayed, Pytree):
 
     @property
     def p_value(self) -> Float[Array, ""]:
-        """The goodness of fit: the chance that no weights would describe the data better, if the response is right."""
+        """The goodness of fit. A small value says that no weights make the simulation describe the data."""
         return self.goodness.p_value
 
     @property
     def effective_events(self) -> Float[Array, ""]:
-        """(sum of w)^2 / sum of w^2: the number of equal events that would be worth as much."""
+        """The number of equal events that would be worth as much as the weighted ones: (sum of w)² / sum of w²."""
         return effective_events(self.weights)
 
     @memoized
@@ -141,16 +151,28 @@ class Reweighting(Displayed, Pytree):
         raise InputError("toys need the simulated reco values, which a saved or traced result lacks: call reweight")
 
     def histogram(self, values: Values, edges: NamedBins) -> Estimate:
-        """The true events in each bin, with errors by source. `ju.join` gives the covariance between several.
+        """The true events in each bin of any observable, with errors by source.
+
+        `join` gives the covariance between several estimates from the same weights, also after operations or saving. A
+        histogram has up to 4,096 bins. It refuses a derivative by its own values or edges, so take the `mean` of a soft
+        bin for that.
+
+        - A bin without simulated events has an infinite error, and one without detected events is `unmeasured`.
+        - A bin is "finer than the basis" if the fitted functions explain under about a quarter of its variance. Its
+          content then follows mostly the simulation, and its error may be too small, so this gives a warning. Use wider
+          bins, or add the observable to the `features` of `reweight`.
 
         Args:
             values: one for each simulated event, or a table with a column for each axis; or the names of true columns.
-            edges: of one axis or several, by name or in order; or any binning.
+            edges: those of one axis, or of several by name or in order; or any binning.
 
-        Example:
-            ```py
-            weights.histogram(true_mass / true_pt, [0, 0.1, 0.2, 0.4]).plot()
-            ```
+        Examples:
+            >>> x = np.linspace(0, 1, 1000)
+            >>> weights = ju.reweight(ju.Simulation({"x": x}, {"x": x}), {"x": x[::2]})
+            >>> print(weights.histogram("x", [0, 0.5, 1]).values.round(-1))
+            [250. 250.]
+            >>> print(weights.histogram(x**2, [0, 0.04, 1]).values.round(-1))
+            [100. 400.]
         """
         return self.in_bins(*self.located(values, edges))
 
@@ -173,12 +195,22 @@ class Reweighting(Displayed, Pytree):
         return self._estimate(index, bins, False)
 
     def mean(self, values: Values) -> Estimate:
-        """The mean of `values` over the true events, with errors by source. A table gives one for each column.
+        """The weighted mean of any observable over the true events, with errors by source.
 
-        Example:
-            ```py
-            weights.mean({"mass": true_mass, "mass squared": true_mass**2}).covariance
-            ```
+        It works under `jit` and `grad`, also by `values`. Like `histogram`, it warns of an observable that is finer
+        than the basis.
+
+        Args:
+            values: one for each simulated event, or a table of several observables; or the names of true columns.
+
+        Returns:
+            An `Estimate` with one entry for each observable, and the covariance between them.
+
+        Examples:
+            >>> x = np.linspace(0, 1, 1000)
+            >>> weights = ju.reweight(ju.Simulation({"x": x}, {"x": x}), {"x": x[::2]})
+            >>> print(weights.mean({"x": x, "x squared": x**2}).values.round(2))
+            [0.5  0.33]
         """
         table = self._named(names) if (names := _names(values)) else values
         units = column_units("values", table)
@@ -250,7 +282,17 @@ class Reweighting(Displayed, Pytree):
         return [(FINER, name_bins(fine))]
 
     def doubts(self) -> dict[str, str]:
-        """What speaks against this result, besides its goodness of fit."""
+        """What speaks against this result, besides its goodness of fit.
+
+        Returns:
+            A sentence for each of "FAILED", "NOT SIMULATED" and "UNEVEN" that applies. `reweight` warns of the same.
+
+        Examples:
+            >>> x = np.linspace(0, 1, 1000)
+            >>> weights = ju.reweight(ju.Simulation({"x": x}, {"x": x}), {"x": x[::2]})
+            >>> weights.doubts()
+            {}
+        """
         found = {}
         if not self.converged:
             found["FAILED"] = "the weights did not settle; check that the data and the simulation have the same units"
@@ -286,13 +328,57 @@ class Reweighting(Displayed, Pytree):
         return self.weights[rows, None] * map_chunks(_changes, (self.basis, modes), columns)
 
     def publish(self, path: str | PathLike[str], columns: Events | None = None) -> None:
-        """Write the events, weights and modes as Parquet or HDF5; see `jaxunfold.io.write_weights`."""
+        r"""Write the events, their weights and their errors as a table, whose reader needs nothing of jaxunfold.
+
+        There is a row for each event, of about 2 kB. It holds the true variables, the `weight`, and several hundred
+        columns named `mode:SOURCE:NUMBER`. Each mode is a change of the weights by one standard deviation, so any
+        histogram has the covariance
+
+        $$
+        C = \sum_k h_k h_k^\top
+        $$
+
+        where h is that histogram filled with mode k in place of the weight. Weights that have not converged are
+        refused.
+
+        Args:
+            path: a file that ends in .parquet, or in .h5 or .hdf5 for HDF5.
+            columns: more named columns to publish, with a value for each event.
+
+        Examples:
+            >>> x = np.linspace(0, 1, 1000)
+            >>> weights = ju.reweight(ju.Simulation({"x": x}, {"x": x}), {"x": x[::2]})
+            >>> weights.publish("weights.parquet")
+
+            A reader gets the errors of a histogram from the file alone.
+
+            >>> import pyarrow.parquet
+            >>> table = pyarrow.parquet.read_table("weights.parquet")
+            >>> modes = [table[name] for name in table.column_names if name.startswith("mode:")]
+            >>> shifts = np.array([np.histogram(table["x"], [0, 0.5, 1], weights=mode)[0] for mode in modes])
+            >>> np.allclose(np.linalg.norm(shifts, axis=0), weights.histogram("x", [0, 0.5, 1]).errors, rtol=0.01)
+            True
+        """
         from jaxunfold.io.weights import write_weights
 
         write_weights(self, path, columns)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a file that `jaxunfold.load` reads back."""
+        """Write a file that `jaxunfold.load` reads back.
+
+        It is much smaller than that of `publish`. It lacks the reco values, so the loaded weights give histograms and
+        means, but no toys.
+
+        Args:
+            path: the file, such as "weights.npz".
+
+        Examples:
+            >>> x = np.linspace(0, 1, 1000)
+            >>> weights = ju.reweight(ju.Simulation({"x": x}, {"x": x}), {"x": x[::2]})
+            >>> weights.save("weights.npz")
+            >>> print(ju.load("weights.npz").histogram("x", [0, 0.5, 1]).values.round(-1))
+            [250. 250.]
+        """
         from jaxunfold.io.storage import save
 
         save(self, path)

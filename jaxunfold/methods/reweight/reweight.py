@@ -37,28 +37,66 @@ def reweight(
     *,
     features: Features = None,
 ) -> Reweighting:
-    """A weight for each simulated event, with errors, so that the simulation describes the data in all variables.
+    r"""A new weight for each simulated event, so that the simulation describes the data in all variables at once.
 
-    The weight is multiplied by exp(theta . phi(true)), and theta is fitted so that the weighted sums of psi(reco) equal
-    those over the data. phi and psi are B-splines of each variable, and products for each pair. It assumes that the
-    true variables fix the detector's response. Works under `jit` and `grad`.
+    You can then measure any function of the true events, in any bins, without unfolding again. There is nothing to
+    tune. The weight w of an event with the true variables t becomes
+
+    $$
+    w \, \exp\left(\theta^\top \phi(t)\right)
+    $$
+
+    where the functions φ are B-splines of each variable and products for each pair, and θ is fitted to the data.
+    **The method assumes that the true variables fix the detector's response**, so include all that the detector depends
+    on. See "The method of `reweight`" in the manual.
+
+    At least 100 simulated and 20 measured events must be detected. This is what happens to the simulated ones:
+
+    - Their weights are multiplied by the fitted factor, also where they are negative.
+    - Lost events get the factor of their true values, which corrects for the efficiency.
+    - Fakes keep their simulated share at each reco value, and get a weight of zero in the result.
+    - If there is `generated`, it must be events, and it is these that get the weights. Their noise counts as
+      independent of that of the selected events, so the source "simulation" is too large.
+
+    A variation counts only as far as it changes the reco events that a given true distribution gives. Nuisances are
+    propagated but never fitted, whatever `profiled` says, so the noise of a varied sample cannot shrink an error. That
+    noise does enlarge the shift, and `shift_noise` is NaN because its size is not known. If both sides of a variation
+    move a bin the same way, that part is added in quadrature.
+
+    Each of these signs gives a warning, and a line in the printed result:
+
+    | Sign | Meaning | What to do |
+    |---|---|---|
+    | `p_value` under 0.0001 | No weights describe the data | Look for a missing variable, background or systematic |
+    | `stray_share` above 0 | Some data lie in a gap of the simulation | Simulate that region, or cut it away |
+    | `effective_events` under 50 | A few events carry the result | Simulate more events |
+    | `effective_share` under 0.1 | The weights are very uneven | Simulate nearer to the data |
+    | `converged` is False | The weights did not settle in 40 passes | Check the units of the data |
+
+    Events pass through in chunks, on every core or over `sharded`. Events from files are held in memory, but their
+    variations are not. From 32,768 simulated events on, each chunk is multiplied in single precision, and results have
+    about six digits. It works under `jit` and `grad`, by any column or weight.
 
     Args:
-        simulation: all its true and reco columns are variables: up to 40 of each, continuous or whole.
+        simulation: the simulated signal. Each true and reco column is a variable, continuous or whole. There may be up
+            to 40 at each level, features included, and the two levels need not have the same ones.
         measured: the reco columns of the selected events. For weights, flags or files, give a `Simulation` whose truth
             is None. With None, the data are what the simulation expects, as for a blind analysis.
         background: a `Simulation` whose weights are scaled to the data, or a dict of these by name.
-        systematics: any number of `Variation`, and of `Systematic` that scale a sample by one number. They are
-            propagated, and never constrained by the data.
-        features: a function from a dict of the columns to further variables, such as a network's outputs. It serves
-            both levels; or give a pair of functions, one for true and one for reco.
+        systematics: any number of `Variation`, and of `Systematic` that scale a sample by one number.
+        features: a function that makes further variables, such as a network's outputs, from a dict of any sample's
+            columns. One function serves both levels. Or give a pair, with one for true and one for reco.
 
-    Example:
-        ```py
-        weights = ju.reweight(ju.Simulation(true, reco), measured)
-        weights.histogram("mass", edges).plot()
-        weights.mean(true["mass"] / true["pt"])
-        ```
+    Returns:
+        A `Reweighting`, whose `histogram` and `mean` give the measurements. `toys` and `validate` take it too.
+
+    Examples:
+        The detector is perfect, and the data have half as many events as the simulation.
+
+        >>> x = np.linspace(0, 1, 1000)
+        >>> weights = ju.reweight(ju.Simulation({"x": x}, {"x": x}), {"x": x[::2]})
+        >>> print(weights.weights[:3].round(1))
+        [0.5 0.5 0.5]
     """
     require_x64()
     reader = Reader(simulation, features)

@@ -75,10 +75,21 @@ class BinMap(NamedTuple):
 
 
 class LogDensity(Pytree):
-    """The log posterior, up to a constant, as a function of an unbounded vector y.
+    """What `log_density` returns: the log posterior as a function of a vector y without bounds.
 
-    The prior is exp(-penalty), flat in the bins' contents or the splines' parameters. `start` lies near
-    the mode, and `covariance` approximates the posterior's in y: use it as a sampler's metric.
+    `density(y)` is the log posterior up to a constant, with the Jacobian of y included. It is minus infinity where a
+    spline would be negative. The prior is exp(-penalty), and otherwise flat in the bins' contents or the splines'
+    parameters. y is not the spectrum, so turn each draw into one with `values`.
+
+    Attributes:
+        start: a point y near the mode, from which to start a chain.
+        covariance: roughly that of the posterior in y. Use it as a sampler's inverse mass matrix.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> density = ju.log_density(ju.Model(response), [150, 150])
+        >>> print(density(density.start) > density(2 * density.start))
+        True
     """
 
     problem: Problem
@@ -130,11 +141,32 @@ class LogDensity(Pytree):
         return self._mapped(y)[0]
 
     def values(self, y: Float[Array, " coordinate"]) -> Float[Array, " bin"]:
-        """True events per bin."""
+        """The true events in each bin at one point.
+
+        Args:
+            y: a point, such as a sampler's draw. For many, use `jax.vmap(density.values)`.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> density = ju.log_density(ju.Model(response), [150, 150])
+            >>> print(density.values(density.start).round())
+            [100. 200.]
+        """
         return self._mapped(y)[1]
 
     def nuisances(self, y: Float[Array, " coordinate"]) -> Float[Array, " nuisance"]:
-        """In the order of the model's `nuisance_names`."""
+        """The nuisance parameters at one point, in the order of the model's `nuisance_names`.
+
+        Args:
+            y: a point, such as a sampler's draw.
+
+        Examples:
+            >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+            >>> model = ju.Model(response, background=[10, 10], systematics=ju.Systematic.background("rate", 0.1))
+            >>> density = ju.log_density(model, [160, 160])
+            >>> model.nuisance_names, density.nuisances(density.start).shape
+            (('rate',), (1,))
+        """
         return self.problem.model.nuisances(self.params(y))
 
     @property
@@ -184,9 +216,27 @@ class _Ranges(NamedTuple):
 
 
 def log_density(model: Model, counts: CountsLike, *, upper: ArrayLike | None = None) -> LogDensity:
-    """The model's posterior for other samplers; see `LogDensity`. `upper` bounds every bin from above.
+    """The log posterior that `sample` draws from, as a function for other samplers.
 
-    Nuisances that are not profiled stay at their centres.
+    Its argument is a vector without bounds, which suits Hamiltonian samplers. Nuisances that are not profiled stay at
+    their centres. Unlike `sample`, it works under `jit`, `vmap` and `grad`.
+
+    Args:
+        model: as for `sample`.
+        counts: as for `fit`.
+        upper: a bound from above, for all bins or for each, as for `sample`.
+
+    Returns:
+        A `LogDensity`, which also holds a starting point and a metric, and turns a draw into a spectrum.
+
+    Examples:
+        >>> import blackjax, jax
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> density = ju.log_density(ju.Model(response), [150, 150])
+        >>> nuts = blackjax.nuts(density, step_size=0.5, inverse_mass_matrix=density.covariance)
+        >>> state, info = jax.jit(nuts.step)(jax.random.key(0), nuts.init(density.start))
+        >>> density.values(state.position).shape
+        (2,)
     """
     return density_and_mode(model, Experiment.single(model, counts), upper)[0]
 

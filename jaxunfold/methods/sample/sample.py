@@ -32,20 +32,43 @@ def sample(
     warmup: int = 0,
     progress: bool = True,
 ) -> Posterior:
-    """Draw from the posterior: the likelihood times exp(-penalty), flat in f >= 0.
+    r"""Draw from the posterior of a model, with Markov chains.
 
-    Warns, and sets `.converged` to False, if the chains have not mixed or have diverged.
+    The posterior of the spectrum f is
+
+    $$
+    p(f \mid n) \propto L(n \mid f) \, \exp\left(-\mathrm{penalty}(f)\right), \qquad f \ge 0
+    $$
+
+    where L is the likelihood of the counts n. The nuisances are drawn too, under their priors. See "The model of `fit`,
+    `scan` and `sample`" in the manual.
+
+    It warns, and `converged` is false, if R-hat passes 1.05, an effective sample size is below 100, or a divergence
+    remains. It also warns of a poor goodness of fit, and of bins that the data cannot tell apart. A bin that the
+    detector does not see needs a regularizer or `upper`. It cannot run under `jit`, `vmap` or `grad`, so use
+    `log_density` there.
 
     Args:
+        model: as for `fit`. It must be small enough to have a Hessian.
         counts: as for `fit`.
         seed: the same one gives the same draws.
-        chains: how many run side by side.
-        draws: of each chain, after its warm-up.
+        chains: how many chains run side by side.
+        draws: how many draws each chain keeps, after its warm-up.
         method: "nuts" or "hmc", both from blackjax.
-        upper: a bound N on each bin, for a prior that is flat on [0, N].
-        strength: (low, high), to sample tau or alpha too, with a prior flat in its logarithm.
+        upper: a bound N, for a prior that is flat from 0 to N. Give one number, or one for each bin.
+        strength: (low, high), to sample tau or alpha too, with a prior that is flat in its logarithm. The errors then
+            include the uncertainty of the strength.
         warmup: the least number of warm-up steps. Warm-up goes on until the metric fits.
-        progress: show a bar on long runs.
+        progress: whether a long run shows a bar.
+
+    Returns:
+        A `Posterior`. Its `values` are the means of the draws, and its intervals are their quantiles.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> posterior = ju.sample(ju.Model(response), [150, 150])
+        >>> print(posterior.values.round(-1), posterior.draws.shape)
+        [100. 200.] (4, 1000, 2)
     """
     experiment = Experiment.single(model, counts)
     if is_traced(model, experiment):

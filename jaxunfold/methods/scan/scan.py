@@ -26,16 +26,37 @@ def scan(
     checkpoint: str | os.PathLike | None = None,
     **fields: ArrayLike,
 ) -> Scan:
-    """Fit every combination of the given values of regularizer fields, such as `tau=...` and `d=...`.
+    """Fit every combination of the given values of the regularizer's fields, such as `tau` and `d`.
 
-    The results have an axis for each field, in the order given. A single number sets a field without
-    adding an axis. Works under `jit`, `vmap` and `grad`.
+    Each fit starts from its neighbours. Failed fits give one warning, and `best()` never chooses them.
+
+    The fits run in batches that are sized for the device, so memory grows only with the results. On a CPU, each core
+    runs as many at once as stay in its cache, up to 32. A GPU takes as many as fit in about half of its memory, and
+    halves the batch if that runs out. Batch sizes are powers of two, so a slightly longer scan compiles nothing new.
+    Under `jit`, `vmap` or `grad`, all batches are one loop in your program, without a bar or checkpoints.
 
     Args:
+        model: as for `fit`. It must have a regularizer.
         counts: as for `fit`.
-        progress: show a bar on long runs.
-        checkpoint: a folder for finished parts; the same call resumes from it after an interruption.
-        **fields: the values of each field to scan.
+        progress: whether a long run shows a bar. It does so in a terminal or a notebook, and never in a log.
+        checkpoint: a folder that keeps each finished batch, so that the same call resumes after an interruption. The
+            files are named after the program and its inputs, so another model or other counts never use them. Delete
+            the folder when you are done.
+        **fields: the values to scan, for any fields of the regularizer. A single number sets a field without adding
+            an axis.
+
+    Returns:
+        A `Scan`, whose arrays have an axis for each scanned field, in the order given.
+
+    Examples:
+        A smaller tau smooths more.
+
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> scan = ju.scan(ju.Model(response, ju.Tikhonov(1e4, order=1)), [150, 150], tau=[1e2, 1e4, 1e6])
+        >>> print(scan.values.round())
+        [[144. 155.]
+         [104. 196.]
+         [100. 200.]]
     """
     result = scan_experiment(model, Experiment.single(model, counts), fields, progress, checkpoint)
     if not is_traced(result) and not result.converged.all():
@@ -48,7 +69,25 @@ def scan(
 
 
 def scan_each(model: Model, counts: ArrayLike, *, off_counts: ArrayLike | None = None, **fields: ArrayLike) -> Scan:
-    """`scan` for each row of `counts[toy, reco]`. The results and `best()` get a leading axis; nothing warns."""
+    """`scan` for each row of counts, on all cores or devices.
+
+    Failed fits give no warning, so read `converged`.
+
+    Args:
+        model: as for `scan`. It is the same for all rows.
+        counts: an array [row, reco], or `Counts` of that shape.
+        off_counts: an array [row, reco], which replaces the counts of the model's `OffRegion` in each row.
+        **fields: the values to scan, as for `scan`.
+
+    Returns:
+        A `Scan` whose arrays have a leading axis for the rows. Its `best()` is a batch, with each row's best fit.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> model = ju.Model(response, ju.Tikhonov(1e4, order=1))
+        >>> ju.scan_each(model, [[150, 150], [120, 80]], tau=[1e2, 1e4, 1e6]).values.shape  # row, tau, bin
+        (2, 3, 2)
+    """
     return scan_experiment(model, Experiment.stacked(model, counts, off_counts), fields, True, None)
 
 

@@ -29,23 +29,34 @@ def unfold_each(
     background: BackgroundLike | Sequence[BackgroundLike] | None = None,
     **options: Any,
 ) -> Estimate:
-    """`unfold` for each row of `counts[row, reco]`, on all cores or devices.
+    """`unfold` for each row of counts, such as the time bins of a light curve, on all cores or devices.
 
-    `result[k]` is `unfold(response, counts[k], background[k]).scale(1 / exposure[k])`. Failed rows give a warning,
-    and are false in `converged`. A poor goodness of fit gives none: read `p_value`.
+    Each row is unfolded on its own, with its own nuisances. To correlate the rows through these, `join` them. Failed
+    rows give one warning, and are false in `converged`. A poor goodness of fit gives none, so read `p_value`.
+
+    The rows run as one program, except with strict bounds, or with backgrounds of their own that differ in kind or are
+    varied by other samples. Those run one by one, and each warns as `unfold` does.
 
     Args:
-        counts: an array, `Counts`, or a list with whatever `unfold` takes for each row.
+        response: the detector, which is the same for all rows.
+        counts: an array [row, reco], `Counts` of that shape, or a list with whatever `unfold` takes for each row.
         exposure: a plain number for each row or one for all, in units of the exposure that the response holds.
-        background: as for `unfold`, in counts, whatever the exposure. One serves all rows. For one in each, give a
-            list, or counts [row, reco]: as an array, as `Counts`, in an `OffRegion`, or in a dict by name.
-        **options: the other arguments of `unfold`, by name.
+            The values are divided by it.
+        background: as for `unfold`, and in counts, whatever the exposure. One serves all rows. For one in each row,
+            give a list of them, or counts [row, reco]. Those may be an array, `Counts`, in an `OffRegion` (with one
+            `alpha`, or as many as counts), or in a dict by name.
+        **options: `systematics`, `bins`, `assume`, `likelihood` and `prior_counts`, as for `unfold`. They serve all
+            rows.
 
-    Example:
-        ```py
-        curve = ju.unfold_each(response, on, live_times, ju.OffRegion(off, alpha=0.2))
-        low, high = curve.rebin([1, 10]).interval()
-        ```
+    Returns:
+        A batch, whose arrays have a leading axis. `result[k]` is what `unfold` gives for row k, over its exposure.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> curve = ju.unfold_each(response, [[150, 150], [300, 300]], exposure=[1, 2])
+        >>> print(curve.values.round())
+        [[100. 200.]
+         [100. 200.]]
     """
     if not isinstance(response, Response):
         raise InputError("response must be a Response: wrap a matrix as Response(matrix)")

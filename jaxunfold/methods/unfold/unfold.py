@@ -48,24 +48,65 @@ def unfold(
     likelihood: Likelihood = POISSON,
     prior_counts: CountsLike | None = None,
 ) -> Estimate:
-    """The true spectrum, with intervals that hold also where nature differs from the simulation.
+    r"""The true spectrum, with intervals that hold also where nature differs from the simulation.
 
-    A stiff pilot is fitted, and then a linear correction on finer cells, under a prior that leaves free all that the
-    detector resolves. The manual's page on the method gives the formulas and the measured coverage. Works under
-    `jit`, `vmap` and `grad`, except for the strict bounds.
+    There is nothing to tune. A stiff pilot is fitted first, and then a linear correction on finer cells, under a prior
+    that leaves free all that the detector resolves:
+
+    $$
+    x = p + \left(A^\top W A + K^{-1}\right)^{-1} A^\top W (n - \mu)
+    $$
+
+    Here p is the pilot and μ its counts, A is the response, n the counts, W their inverse covariance, and K the prior's
+    covariance. See "The method of `unfold`" in the manual. It works under `jit`, `vmap` and `grad`, except for strict
+    bounds.
+
+    Quote `interval()` where it is lopsided, and `upper_limits` for the bins with `is_limit`. Besides what every
+    `Estimate` has, the result gives these:
+
+    | Attribute | Meaning |
+    |---|---|
+    | `converged` | False if a fit failed, which also gives a warning |
+    | `breakdown()` | "statistical", "bin width", "simulation", each nuisance, and "regularisation" for the bias |
+    | `p_value`, `deviance`, `ndof` | The goodness of fit, which gives a warning below p = 0.0001 |
+    | `expected` | The refolded counts |
+    | `smearing`, `effective_dof`, `propagated()` | The linear response to the truth and the counts, at a fixed prior |
+    | `model` | The fitted prior, as a `Model` for `fit`, `fit_each` and `toys`. It reports on the same bins |
+
+    Some true bins need care:
+
+    - A bin that the detector does not see has an infinite error, and gives a warning.
+    - Bins whose columns of the response are proportional give a warning, since only their sum is measured.
+    - Bins without edges count as equal and in order. If the detector tells them all apart well, they are taken as
+      classes, and are not smoothed.
 
     Args:
-        counts: per reco bin: an array, a histogram, or what `response.count` returns.
-        background: expected counts per reco bin, an `OffRegion`, or a dict of these by name.
+        response: the detector.
+        counts: the data in each reco bin, as an array, a histogram, or what `response.count` returns.
+        background: the expected counts in each reco bin, an `OffRegion`, or a dict of these by name.
         systematics: any number of `Systematic` and `Variation`. Only the counts constrain them, never the prior.
-        bins: any edges inside the true range, to report on; by default the response's. For joined species,
-            the same for all, or a dict with those of some.
-        assume: when each bin's interval holds. "resolved": the spectrum has no hidden structure finer than the
-            resolution. "smooth": it is smooth over many bins. "falling": its density never rises. "nothing": always.
-            The last two give strict bounds.
+        bins: any edges inside the true range, to report on; by default the response's. The fit still runs on fine
+            cells, so wider bins cost no accuracy. Bins twice as wide as the resolution have far smaller errors than
+            finer ones. For joined species, give one set of edges for all, or a dict with those of some.
+        assume: what must be true of the spectrum for each bin's interval to hold. With "resolved" it has no hidden
+            structure finer than the resolution, and with "smooth" it is smooth over many bins. With "falling" its
+            density never rises along its one axis, and with "nothing" it is only not negative. The last two give
+            strict bounds, which have no covariance.
         likelihood: `Poisson()`, `Gaussian(covariance)`, or your own.
-        prior_counts: expected counts, background included, on which the pilot and the prior are fixed. The values are
-            then linear in `counts`, and may be negative. Features that only `counts` have are no longer covered.
+        prior_counts: expected counts, background included, on which the pilot and the prior are fixed, as for a blind
+            analysis. The values are then linear in `counts`, and may be negative. Strong features that only `counts`
+            have are no longer covered. Strict bounds have no prior, and refuse this.
+
+    Returns:
+        The true events in each bin, corrected for the efficiency.
+
+    Examples:
+        >>> response = ju.Response([[0.9, 0.3], [0.1, 0.7]], true_bins=[0, 1, 2])
+        >>> result = ju.unfold(response, [150, 150])
+        >>> print(result.values.round(), result.errors.round(1))
+        [100. 200.] [15.5 18.5]
+        >>> print(ju.unfold(response, [150, 150], bins=[0, 2]).values.round())
+        [300.]
     """
     unfolder = Unfolder(response, background, systematics, bins, assume, likelihood, prior_counts)
     return unfolder(counts)
