@@ -74,4 +74,4 @@ class Goodness(NamedTuple):
     def __str__(self) -> str:
         if math.isnan(self.deviance):
             return "not known"
-        return f"deviance {self.deviance:.4g} for {self.ndof:.1f} dof, p = {self.p_value:.2g}"
+        return f"deviance {round(float(self.deviance), 6) + 0.0:.4g} for {self.ndof:.1f} dof, p = {self.p_value:.2g}"

@@ -229,6 +229,8 @@ def non_closure(
         >>> print(abs(ju.non_closure(ju.fit(ju.Model(response), [150, 150]), [1, 2])).round())
         [0. 0.]
     """
+    if isinstance(method, Joined | Fitted) and (counts is not None or using or options):
+        raise InputError("a result holds its own counts, method and options: to give others, pass its response instead")
     if isinstance(method, Joined):
         return np.concatenate([non_closure(part, stress) for part in method.parts])
     if isinstance(method, Fitted):

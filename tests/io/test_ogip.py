@@ -472,3 +472,8 @@ def test_energy_bins_can_be_told_apart_and_hold_all_of_the_signal(tmp_path):
     assert sizes[0] == 30 and 4 <= sizes[1] <= 7 and sizes[2] <= 3
     assert suggested(0.03, 1e5 * np.eye(40)[-2], 1 / (1 + (centers / 10) ** 2))[-1] >= edges[-2]
     assert suggested(0.03, 1e5 * np.eye(40)[1], 1 / (1 + (3 / centers) ** 2))[0] <= edges[1]
+
+
+def test_off_counts_cannot_be_written_without_their_alpha(tmp_path):
+    with pytest.raises(ju.InputError, match="must be an OffRegion"):
+        write_ogip(tmp_path, ju.Response([[1.0]], [1, 2], [1, 2]), [5], [3], area=1, live_time=1)

@@ -43,3 +43,9 @@ def test_reweighting_to_the_data_finds_the_pull_towards_the_simulation():
         ju.non_closure(response, **options)
     with pytest.raises(ju.InputError, match="before any operation"):
         ju.non_closure(ju.iterative_bayes(response, MATRIX @ truth))
+
+
+@pytest.mark.parametrize("others", [{"counts": 2 * COUNTS}, {"assume": "smooth"}, {"using": ju.iterative_bayes}])
+def test_a_result_takes_no_other_counts_or_options(others):
+    with pytest.raises(ju.InputError, match="holds its own"):
+        ju.non_closure(ju.unfold(RESPONSE, COUNTS), FORWARD, **others)

@@ -64,6 +64,8 @@ def write_ogip(
 
     if not (isinstance(response.true_bins, Grid) and isinstance(response.reco_bins, Grid)):
         raise InputError("response must have true and reco edges")
+    if not isinstance(background, OffRegion | None):
+        raise InputError("background must be an OffRegion, such as ju.OffRegion(off_counts, alpha=0.2)")
     sides = (response.true_bins, response.reco_bins)
     true, reco = (bins.edges * units.Unit(bins.units[0] or unit).to("keV") for bins in sides)
     size, true_size = response.shape
