@@ -146,3 +146,17 @@ def test_a_new_spectrum_and_a_new_effect_fit_and_are_saved(tmp_path):
     np.testing.assert_allclose(result.params, best, atol=1e-4)
     result.save(tmp_path / "saved.npz")
     np.testing.assert_equal(ju.fit(ju.load(tmp_path / "saved.npz", own=OWN).model, COUNTS).values, result.values)
+
+
+def test_a_function_is_compiled_again_when_what_it_reads_has_changed():
+    def weight(xi):
+        return 1 + size * xi
+
+    def shape(x, params):
+        return params[0] * size
+
+    response = ju.Response([[1.0]], [0, 1])
+    for size in (0.1, 0.2):
+        varied = ju.fit(ju.Model(response, systematics=ju.Systematic.from_function("rate", weight)), [100])
+        shaped = ju.fit(ju.Model(response, spectrum=ju.ShapedSplines(shape, [500.0])), [100])
+        np.testing.assert_allclose([varied.errors[0], shaped.shape_params[0]], [np.hypot(10, 100 * size), 100 / size])

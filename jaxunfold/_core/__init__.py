@@ -21,7 +21,7 @@ from jaxunfold._core.arrays import (
     unlabelled,
     xp,
 )
-from jaxunfold._core.compiling import compiled, is_staging, jit_for_users, jitted, refuse_fork
+from jaxunfold._core.compiling import compiled, fingerprint, is_staging, jit_for_users, jitted, refuse_fork
 from jaxunfold._core.display import Displayed, Rows, bin_label, html_table, per_bin_table, rounded
 from jaxunfold._core.indexes import aligned, holds_intervals, in_bin_order, in_name_order, is_pandas, text_labels
 from jaxunfold._core.linalg import (

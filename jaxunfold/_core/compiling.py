@@ -6,10 +6,12 @@ import functools
 import inspect
 import os
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Generic, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import PyTreeDef
 
@@ -60,6 +62,13 @@ def jit_for_users(function: Callable[Arguments, Result]) -> Callable[Arguments, 
         return program(*map(unlabelled, bound.arguments, bound.args))
 
     return checked
+
+
+def fingerprint(function: Callable[..., object], *arguments: object) -> int:
+    """Of what a user's function computes now. JAX knows it by identity alone, and misses that a global has changed."""
+    traced = jax.make_jaxpr(lambda *given: function(*given))(*arguments)
+    enclosed = [np.asarray(each).tobytes() for each in traced.consts if not is_traced(each)]
+    return zlib.crc32(b"".join([str(traced).encode(), *enclosed]))
 
 
 def compiler_options() -> dict[str, int | bool | str]:

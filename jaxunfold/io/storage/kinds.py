@@ -246,7 +246,9 @@ _TABLE = [
     Kind("no prior", Free, "nominal"),
     Kind("free factor", FreeFactor, caches="nominal"),
     Kind("polynomial weights", effects.Polynomial, "coefficients nominal offset noise"),
-    Kind("weight function", effects.WeightFunction, "function arguments takes_number=scalar", caches="reco"),
+    Kind(
+        "weight function", effects.WeightFunction, "function arguments takes_number=scalar", caches="reco fingerprint"
+    ),
     Kind("background rate", effects.BackgroundRate, "uncertainty nominal of"),
     Kind("background factor", effects.BackgroundFactor, "uncertainty nominal of"),
     Kind("varied response", variations.VariedResponse, "up down scale centre noise"),

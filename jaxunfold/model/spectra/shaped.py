@@ -20,6 +20,7 @@ from jaxunfold._core import (
     Pytree,
     as_floats,
     compiled,
+    fingerprint,
     is_traced,
     name_bins,
     replace,
@@ -119,9 +120,9 @@ class ShapedSplines(SmoothSpectrum):
     def bind(self, bins: Binning, signed: bool) -> Self:
         edges = edges_of(bins)
         quadrature = Quadrature.over(edges)
-        self._check_shape(quadrature.nodes)
+        shape = self._checked_shape(quadrature.nodes)
         if self.basis is None:
-            return replace(self, quadrature=quadrature)
+            return replace(self, shape=shape, quadrature=quadrature)
         first, last = span = self.basis.cells(edges)
         slack = 1e-6 * np.diff(edges).min()
         degree = max(self.basis.degree, 1)
@@ -136,6 +137,7 @@ class ShapedSplines(SmoothSpectrum):
         means = np.einsum("nb,nbs->bs", quadrature.weights / quadrature.weights.sum(axis=0), at_nodes)
         return replace(
             self,
+            shape=shape,
             basis=basis,
             quadrature=quadrature,
             at_nodes=at_nodes.reshape(-1, basis.size),
@@ -147,10 +149,12 @@ class ShapedSplines(SmoothSpectrum):
             span=span,
         )
 
-    def _check_shape(self, nodes: Float[Array, "node bin"]) -> None:
-        initial = self.parameters.initial
+    def _checked_shape(self, nodes: Float[Array, "node bin"]) -> ShapeLike:
+        shape, initial = self.shape, self.parameters.initial
         try:
-            density = _evaluate(self.shape, nodes.ravel(), initial)
+            if isinstance(shape, PlainShape):
+                shape = PlainShape(shape.function, fingerprint(shape.function, nodes.ravel(), initial))
+            density = _evaluate(shape, nodes.ravel(), initial)
         except (TypeError, ValueError, IndexError) as error:
             raise InputError(f"shape(x, initial) fails, with {len(initial)} values in initial: {error}") from error
         if np.shape(density) not in ((), (nodes.size,)):
@@ -163,6 +167,7 @@ class ShapedSplines(SmoothSpectrum):
                     f"shape must be positive and finite at initial, but is {density[bad][0]:g} "
                     f"in true {name_bins(bad.any(axis=0))}"
                 )
+        return shape
 
     @property
     def _fitted(self) -> int:
@@ -264,6 +269,7 @@ class PlainShape(Pytree):
     """Holds a user's function where JAX expects arrays."""
 
     function: ShapeLike = eqx.field(static=True)
+    fingerprint: int = eqx.field(static=True, default=0)
 
     def __call__(self, x: Float[Array, " point"], params: Float[Array, " shape"]) -> Float[Array, " point"]:
         return self.function(x, params)

@@ -18,6 +18,7 @@ from jaxunfold._core import (
     Int,
     Pytree,
     Scalar,
+    fingerprint,
     is_traced,
     name_bins,
     ratio,
@@ -231,6 +232,7 @@ class WeightFunction(Weights):
     arguments: tuple[object, ...]
     scalar: bool = eqx.field(static=True)
     reco: int = eqx.field(static=True, default=1)
+    fingerprint: int = eqx.field(static=True, default=0)
 
     is_rigid = True
 
@@ -250,7 +252,7 @@ class WeightFunction(Weights):
             raise InputError(
                 f"{context.label} gives a negative or non-finite weight at its prior's centre, in {name_bins(bad)}"
             )
-        return replace(self, reco=len(weights))
+        return replace(self, reco=len(weights), fingerprint=fingerprint(type(self)._unclipped, self, context.centre))
 
 
 class BackgroundRate(Effect):
