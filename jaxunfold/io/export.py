@@ -163,6 +163,8 @@ def _values(result: Estimate) -> Float[np.ndarray, " bin"]:
 
 def _columns(result: Estimate) -> dict[str, np.ndarray]:
     if result.values.ndim == 2:
+        if not len(result):
+            raise InputError("the batch has no rows to export")
         tables = [_columns(row) for row in result]
         row = np.arange(len(result)).repeat(result.values.shape[1])
         own = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}

@@ -163,8 +163,10 @@ class Binning(Pytree):
 
     def matches(self, other: Binning) -> bool:
         """Whether `other` has the same bins, within rounding."""
-        own = jax.tree.leaves(self)
-        others = jax.tree.leaves(other.in_units_of(self))
+        try:
+            own, others = jax.tree.leaves(self), jax.tree.leaves(other.in_units_of(self))
+        except InputError:  # They are of another quantity.
+            return False
         if self.size != other.size or list(map(np.shape, own)) != list(map(np.shape, others)):
             return False
         # float32 keeps seven digits.
