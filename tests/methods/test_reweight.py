@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pyarrow.parquet
 import pytest
 import scipy.interpolate
@@ -291,3 +292,43 @@ def test_a_histogram_refuses_a_derivative_by_its_values(weights):
 def test_bad_input_is_refused_by_name(weights, call, message):
     with pytest.raises(ju.InputError, match=message):
         call(weights)
+
+
+def test_a_tail_that_is_harder_than_the_simulation_s_is_followed():
+    """The simulation has ample events everywhere, but its weights leave a tenth of the data's above 30."""
+    random = np.random.default_rng(1)
+    edges = np.array([1, 10, 30, 100, 1000])
+    energy, nature = 1000 ** random.random(SIZE), 1 / random.uniform(1e-3, 1, DATA)
+    true, measured = np.c_[energy, TRUE[:, 1]], np.c_[nature * random.lognormal(0, 0.1, DATA), TRUE[:DATA, 0]]
+    simulation = ju.Simulation(named(true), named(true * np.exp(NOISE * [0.1, 0])), energy**-1.7)
+    assert_agrees(ju.reweight(simulation, named(measured)).histogram("x", edges), np.histogram(nature, edges)[0])
+
+
+def test_a_value_that_is_rare_only_in_the_simulation_is_followed():
+    true, measured = np.c_[TRUE[:, 0], np.arange(SIZE) < 40], np.c_[NATURE[:, 0], np.arange(DATA) < 75]
+    found = ju.reweight(ju.Simulation(named(true), named(true)), named(measured))
+    assert_agrees(found.histogram("y", [-0.5, 0.5, 1.5]), [DATA - 75, 75], 1)
+
+
+def test_columns_go_to_the_axes_of_their_names(weights):
+    edges = {"x": [-9, 0, 9], "y": [-9, 1, 9]}
+    np.testing.assert_equal(*(weights.histogram(names, edges).values for names in (("y", "x"), ("x", "y"))))
+
+
+def test_values_with_an_index_go_to_their_events():
+    true = pd.DataFrame(named(TRUE))
+    found = ju.reweight(ju.Simulation(true, named(TRUE + 0.3 * NOISE)), named(MEASURED))
+    np.testing.assert_allclose(found.mean(true.x.sort_values()).values, found.mean("x").values)
+    np.testing.assert_allclose(found.histogram(true.x.sort_values(), EDGES).values, found.histogram("x", EDGES).values)
+
+
+def test_histograms_of_different_quantities_are_joined(weights):
+    parts = {unit: weights.histogram(TRUE[:, 0], ju.Grid(EDGES, units=[unit])) for unit in ("GeV", "rad")}
+    np.testing.assert_allclose(np.diagonal(ju.join(parts).correlation, 5), 1)
+
+
+def test_a_variation_that_lacks_the_generated_events_warns():
+    selected = ju.Simulation(named(TRUE[::2]), named((TRUE + 0.3 * NOISE)[::2]))
+    simulation = selected.replace(generated=ju.Simulation(named(TRUE), None))
+    with pytest.warns(ju.UnfoldingWarning, match="2.00 times the efficiency. Does it lack generated"):
+        ju.reweight(simulation, named(MEASURED), systematics=ju.Variation("scale", selected))

@@ -70,6 +70,9 @@ class Shifts:
             size = len(self.purity)
             totals = np.concatenate([np.zeros(size), self.weighting.true.one])
             change = sums * (totals @ nominal) / (totals @ sums) - nominal
+            if any(each.generated is None for each in variation.samples) and self.reader.generated:
+                usual, gain = (self.weighting.reco.one @ each[:size, 0] for each in (nominal, change))
+                variation.check_efficiency(usual + gain, usual)
             # What the variation does to the true distribution, the weights would undo.
             changes = (self.purity @ change[:size] - self.by_truth @ change[size:]).T
         else:

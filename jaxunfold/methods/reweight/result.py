@@ -19,6 +19,7 @@ from jaxunfold._core import (
     Int,
     Pytree,
     add_diagonal,
+    aligned,
     convert,
     is_traced,
     memoized,
@@ -150,6 +151,11 @@ class Reweighting(Displayed, Pytree):
         """The samples, from which toys are drawn."""
         raise InputError("toys need the simulated reco values, which a saved or traced result lacks: call reweight")
 
+    @memoized
+    def indexed(self) -> Events | None:
+        """The true columns as they were given, with any index of pandas."""
+        return None
+
     def histogram(self, values: Values, edges: NamedBins) -> Estimate:
         """The true events in each bin of any observable, with errors by source.
 
@@ -178,11 +184,12 @@ class Reweighting(Displayed, Pytree):
 
     def located(self, values: Values, edges: NamedBins) -> tuple[Int[Array, " event"], Binning]:
         """The bin of each event, or -1, and the bins."""
-        names = _names(values)
+        names, values = _names(values), aligned(simulation=self.indexed, values=values)[1]
         bins = named_bins("edges", edges, names or column_names(values) or ())  # type: ignore[arg-type]
         if names:
             if len(names) != bins.ndim:
                 raise InputError(f"the edges have {bins.ndim} axes, but the values are {list(names)}")
+            names = bins.axis_labels if set(names) == set(bins.axis_labels) else names
             units = dict(zip(self.names, self.units, strict=True))
             named = zip(self._named(names).items(), bins.axis_units, strict=True)
             values = tuple(convert(name, each, units[name], unit or units[name]) for (name, each), unit in named)  # type: ignore[misc]
@@ -198,7 +205,8 @@ class Reweighting(Displayed, Pytree):
         """The weighted mean of any observable over the true events, with errors by source.
 
         It works under `jit` and `grad`, also by `values`. Like `histogram`, it warns of an observable that is finer
-        than the basis.
+        than the basis. The weights are flat beyond the outermost ten or so measured events, so the error is too small
+        for a mean that those few events decide, such as that of a hard power law. Take that of the logarithm.
 
         Args:
             values: one for each simulated event, or a table of several observables; or the names of true columns.
@@ -212,7 +220,8 @@ class Reweighting(Displayed, Pytree):
             >>> print(weights.mean({"x": x, "x squared": x**2}).values.round(2))
             [0.5  0.33]
         """
-        table = self._named(names) if (names := _names(values)) else values
+        names, values = _names(values), aligned(simulation=self.indexed, values=values)[1]
+        table = self._named(names) if names else values
         units = column_units("values", table)
         needed = self.weights != 0
         columns = xp.stack(as_columns("values", table, units, detected=needed), axis=1)

@@ -9,19 +9,17 @@ import numpy as np
 
 from jaxunfold._core import Array, Float, InputError, is_traced, ratio, require_x64, xp
 from jaxunfold.detector import Events, Simulation
-from jaxunfold.methods.reweight.basis import Basis
 from jaxunfold.methods.reweight.events import Features, Reader, Rows, joined
 from jaxunfold.methods.reweight.fit import Problem, State, errors, fitted
 from jaxunfold.methods.reweight.nuisances import Shift, Shifts
 from jaxunfold.methods.reweight.result import Reweighting
 from jaxunfold.methods.reweight.sums import factors_of
+from jaxunfold.methods.reweight.tails import bases
 from jaxunfold.methods.reweight.trust import effective_events, stray_share
 from jaxunfold.model import UNNAMED, SystematicsLike
 from jaxunfold.results import FittedNuisances
 from jaxunfold.solver.threads import one_blas_thread
 
-# The quantiles of the variables are taken from so many events.
-QUANTILE_EVENTS = 2**17
 # With fewer detected events the simulation has no quantiles.
 LEAST_SIMULATED = 100
 # With fewer, the weights would be the prior's, and `unfold` has the right limits.
@@ -116,10 +114,9 @@ def reweight(
 
     # The shape of the basis cannot follow traced numbers.
     events = min(rows.size, data.size if measured or is_traced(data) else int(data.at_reco.sum()))
-    probe = rows.thinned(QUANTILE_EVENTS)
-    true, reco = Basis.of(probe.true, probe.at_true[:, 0], events), Basis.of(probe.reco, probe.at_reco[:, 0], events)
     weighted = measured is not None and not (measured.weights is None and measured.reco_weights is None)
     backgrounds = joined(others) if others else None
+    true, reco = bases(rows, data, backgrounds, events)
     problem = Problem.of(true, reco, rows, data, backgrounds, weighted)
     state = fitted(problem, rows)
     listed = list(systematics) if isinstance(systematics, Sequence) else [systematics]
@@ -140,6 +137,7 @@ def reweight(
     result = inputs.result(state, stray)
     if is_concrete:
         Reweighting.inputs.fset(result, inputs)
+        Reweighting.indexed.fset(result, (simulation.truth or simulation).true)
     return result.checked()
 
 

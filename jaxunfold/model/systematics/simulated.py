@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxunfold._core import InputError, is_traced, replace, warn
+from jaxunfold._core import Array, InputError, is_traced, replace, warn
 from jaxunfold.detector import (
     NO_TRUTH,
     Binning,
@@ -117,9 +117,7 @@ class Variation:
             for each in self.samples
         ]
         if is_signal and len(varied) <= len(sums) <= 2 and not (sums[0].partners or is_traced(nominal)):
-            own, usual = (each.efficiency @ varied[0].simulated for each in (varied[0], nominal))
-            if own > MOST_GAIN * usual:
-                warn(f"variation {self.name!r} has {own / usual:.2f} times the efficiency. Does it lack generated?")
+            self.check_efficiency(*(each.efficiency @ varied[0].simulated for each in (varied[0], nominal)))
         options: dict = {"group": self.group, "profiled": self.profiled}
         if len(varied) > len(self.samples) or isinstance(self.up, Sequence):
             if self.down or self.prior is not STANDARD:
@@ -138,6 +136,10 @@ class Variation:
         noise = [np.stack([each.variance(k, is_signal) for k in parts], 1) for each in sums[bool(self.down) :]]
         effects = zip(found.effects, np.concatenate(noise), strict=True)
         return replace(found, effect=tuple(replace(effect, noise=own) for (effect, _), own in effects))
+
+    def check_efficiency(self, own: Array, usual: Array) -> None:
+        if not is_traced(own, usual) and own > MOST_GAIN * usual:
+            warn(f"variation {self.name!r} has {own / usual:.2f} times the efficiency. Does it lack generated?")
 
     def tasks(self, sums: Sequence[CellSums]) -> list[Task]:
         return [task for each in sums for task in each.tasks(f"variation {self.name!r}")]
