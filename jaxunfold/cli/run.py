@@ -86,7 +86,7 @@ def run(options: Namespace) -> None:
                     _write_validation("weights", ju.validate(weights, n=settings.toys, observables=given), draft)
         names = (folder.with_name(folder.name + f"-{number}" * (number > 1)) for number in itertools.count(1))
         folder = draft.rename(next(name for name in names if not name.exists()))
-    print(f"Wrote {folder}")
+    print(f"Wrote {folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder}")
 
 
 def _check(settings: Namespace, analysis: Analysis) -> None:

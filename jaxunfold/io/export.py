@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxunfold._core import Array, ArrayLike, Float, InputError, bin_label, diagonal, is_traced, ratio, replace, warn
+from jaxunfold._core import Array, ArrayLike, Float, InputError, bin_label, diagonal, is_traced, ratio, warn
 from jaxunfold.detector import finite_edges
 from jaxunfold.io.files import FilePath, io_extra, replacing
 from jaxunfold.results import Estimate, Recipe, lacks_value, open_bins
@@ -73,14 +73,7 @@ def parts(results: Results) -> dict[str, Estimate]:
     check_single(results)
     if results.bins is None or "" in results.bins.slices:
         return {"": results}
-    found = {name: results.select(name) for name in results.bins.slices}
-    for name, part, bins in zip(found, found.values(), results.bins.species, strict=True):
-        if results.per_width and any(bins.axis_units) and not any(results.bins.axis_units):
-            # The whole could not name a width's unit, since those of its parts differ.
-            unit = results.unit.removesuffix("per unit of bin width")
-            unit += " ".join(f"{each}-1" for each in bins.axis_units if each)
-            found[name] = replace(part, labels=part.labels._replace(unit=unit))
-    return dict(found)
+    return {name: results.select(name) for name in results.bins.slices}
 
 
 def axes(result: Estimate) -> list[Axis]:

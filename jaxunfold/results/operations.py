@@ -68,6 +68,8 @@ MIXED = "values of several kinds"
 
 Result = TypeVar("Result", bound="Estimate")
 
+_PER_WIDTH = " per unit of bin width"
+
 
 class Derivation(NamedTuple):
     """A step, with the bins and labels of its outcome, and any variance, intervals or shifts of its own."""
@@ -288,7 +290,11 @@ def select(result: Estimate, species: str) -> Derivation:
         raise InputError(f"there is no species {species!r}: this result has {list(names) or 'only one'}")
     columns = np.arange(bins.size)[bins.slices[species]]
     matrix = Sparse(np.ones(len(columns)), columns - columns[0], columns, (len(columns), bins.size))
-    return Derivation(Step(matrix), bins.parts[species], result._part_labels(species))
+    own, labels = bins.parts[species], result._part_labels(species)
+    if result.per_width and any(own.axis_units) and not any(bins.axis_units):
+        # The whole could not name a width's unit, since those of its parts differ.
+        labels = labels._replace(unit=_per_width(labels.unit.removesuffix(_PER_WIDTH), own.axis_units))
+    return Derivation(Step(matrix), own, labels)
 
 
 def combine(result: Estimate) -> Derivation:
@@ -366,7 +372,7 @@ def flux(
         variance = xp.where(blind, np.inf, (result.values * factors * relative_errors) ** 2)
     differential = per_width or result.per_width
     unit = "m-2 s-1" + " sr-1" * (solid_angle is not None)
-    unit = _per_width(unit, result) if differential else unit
+    unit = _per_width(unit, _axis_units(result)) if differential else unit
     labels = result.labels._replace(
         quantity="differential flux" if differential else "flux",
         per_width=differential,
@@ -418,16 +424,16 @@ def _axis_units(result: Estimate) -> tuple[str | None, ...]:
     return () if result.bins is None else result.bins.axis_units
 
 
-def _per_width(unit: str, result: Estimate) -> str:
+def _per_width(unit: str, divisors: tuple[str | None, ...]) -> str:
     """A unit over those of the axes: in the form that astropy and FITS read, or in words if the edges have none."""
-    if not any(divisors := _axis_units(result)):
-        return f"{unit} per unit of bin width"
+    if not any(divisors):
+        return unit + _PER_WIDTH
     powers = [f"{name[:-1]}-{name[-1]}" if name[-1].isdigit() else f"{name}-1" for name in divisors if name]
     return " ".join(filter(None, [unit, *powers]))
 
 
 def _unit_per_width(result: Estimate, unit: str) -> str:
-    return _per_width(unit, result) if unit or all(_axis_units(result)) else ""
+    return _per_width(unit, _axis_units(result)) if unit or all(_axis_units(result)) else ""
 
 
 def _shared_efficiency(result: Estimate, area_varies: bool, same_losses: bool | None) -> Scalar:

@@ -285,7 +285,7 @@ class Reweighting(Displayed, Pytree):
         if not fine.any():
             return []
         warn(
-            f"the observable is finer than the basis in {name_bins(fine)}, so their errors may be too small: "
+            f"the observable is finer than the basis in {name_bins(fine)}, where the errors may be too small: "
             "use wider bins, or give the observable to reweight among its features"
         )
         return [(FINER, name_bins(fine))]
