@@ -11,6 +11,8 @@ from jaxunfold.methods.reweight.events import Rows, joined
 QUANTILE_EVENTS = 2**17
 # So many measured events may lie in any tail by chance.
 CHANCE_EVENTS = 3
+# A simulated event is raised to at most this share of a measured one, so that every tail keeps enough of them.
+HEAVIEST = 1 / 3
 
 
 def bases(simulated: Rows, measured: Rows, backgrounds: Rows | None, events: int) -> tuple[Basis, Basis]:
@@ -27,8 +29,8 @@ def bases(simulated: Rows, measured: Rows, backgrounds: Rows | None, events: int
         _tail_ratios(xp.nan_to_num(own), total * reco, xp.nan_to_num(other), counts, chance)
         for own, other in zip(probe.reco, signal.reco, strict=True)
     ]
-    # Up to a ratio of 1.5 nothing is added. No event counts for more than a measured one, so tails keep enough of them.
-    raised = xp.minimum(2 * (xp.stack(factors).max(axis=0) - 1) * reco, 1 / events)
+    # Up to a ratio of 1.5 nothing is added.
+    raised = xp.minimum(2 * (xp.stack(factors).max(axis=0) - 1) * reco, HEAVIEST / events)
     added = xp.maximum(raised - reco, 0.0)
     return Basis.of(probe.true, true + added * ~is_fake(probe.true), events), Basis.of(probe.reco, reco + added, events)
 
