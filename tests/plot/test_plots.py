@@ -281,3 +281,9 @@ def test_no_tick_runs_into_the_sign_of_an_open_bin():
 
     ax = ju.join({"open": result([0, 2, 4, 6.1, 8.1, np.inf]), "closed": result([0, 3, 6, 10])}).plot()
     assert [label.get_text() for label in ax.get_xticklabels()] == ["0", "2", "4", "6", "8", "∞"]
+
+
+def test_an_empty_reco_bin_under_a_background_has_a_modest_residual():
+    response = ju.Response([[0.8, 0.1], [0.2, 0.4], [0.0, 0.5]], [0, 1, 2])
+    result = ju.unfold(response, [80, 12, 0], [2, 2, 2])
+    assert result.values[-1] == 0 and -3 < plot.residuals(result).patches[-1].get_data().values[-1] < -1

@@ -98,6 +98,8 @@ def nonnegative(
     released = jnp.minimum(jnp.sum(forces > 0), goodness.fitted_dof)
     refolding = found.refolding._replace(
         expected=found.expected + folding @ (values - centre),
+        # Where the refolded counts rise, so does their variance.
+        variance=found.refolding.variance + jnp.maximum((values - centre) @ record.intervals.growth, 0.0),
         goodness=Goodness(goodness.numbers + jnp.array([forces @ moves, 0, 0, 0, -released])),
     )
     linear = linear._replace(offset=linear.offset + values - centre)
