@@ -105,5 +105,4 @@ plugins:
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
-            show_signature_annotations: true
             show_source: false

@@ -46,11 +46,11 @@ class Response(Displayed, ResponseParts):
     r"""How the detector turns true bins into reco bins: a matrix of probabilities, with its bins.
 
     `matrix[i, j]` is the probability that an event of true bin j is measured in reco bin i. A column sums to the
-    efficiency of its true bin, so unfolded values are corrected for efficiency. With the matrix R, the spectrum f
+    efficiency of its true bin, so unfolded values are corrected for efficiency. With the matrix A, the spectrum f
     gives the counts
 
     $$
-    \mu_i = \sum_j R_{ij} f_j.
+    \mu_i = \sum_j A_{ij} f_j.
     $$
 
     Call the class itself for a matrix that you already have. These mistakes are refused:
@@ -143,7 +143,7 @@ class Response(Displayed, ResponseParts):
         r"""Makes a response from simulated events.
 
         $$
-        R_{ij} = \frac{\sum_{\mathrm{true}\, j,\ \mathrm{reco}\, i} w'}{\sum_{\mathrm{true}\, j} w}
+        A_{ij} = \frac{\sum_{j \to i} w'}{\sum_j w}
         $$
 
         The upper sum is over the reco weights w' of the detected events that come from true bin j and land in reco
@@ -311,7 +311,7 @@ class Response(Displayed, ResponseParts):
         r"""Makes a response from an efficiency and a resolution, as functions of one true value x.
 
         $$
-        R_{ij} = \frac{\int_j s(x)\, \varepsilon(x)\, P(i \mid x)\, \mathrm{d}x}{\int_j s(x)\, \mathrm{d}x}
+        A_{ij} = \frac{\int_j s(x)\, \varepsilon(x)\, P(i \mid x)\, \mathrm{d}x}{\int_j s(x)\, \mathrm{d}x}
         $$
 
         The integrals are over true bin j, which cannot be open. Here s is the spectrum, ε the efficiency, and P the
