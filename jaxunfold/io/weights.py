@@ -22,16 +22,7 @@ NEGLIGIBLE = 1e-5
 
 
 def write_weights(weights: Reweighting, path: FilePath, columns: Events | None = None) -> None:
-    r"""Write the result of `reweight` as a table of events, which can be used without jaxunfold.
-
-    Each row holds an event's true variables, its "weight", and several hundred columns "mode:SOURCE:NUMBER". It takes
-    about 2 kB. Each mode is a change of the weights by one standard deviation, so any histogram has the covariance
-
-    $$
-    C_{ij} = \sum_m h_{mi} \, h_{mj}
-    $$
-
-    where h_mi is bin i of that histogram, filled with mode m in place of the weight.
+    """Write the result of `reweight` as a table of events. `Reweighting.publish` does the same, and describes it.
 
     Args:
         weights: what `reweight` returned. It is refused unless it converged.
@@ -39,8 +30,8 @@ def write_weights(weights: Reweighting, path: FilePath, columns: Events | None =
         columns: more named columns to publish, with a value for each event.
 
     Examples:
-        >>> true, noise, data = np.random.default_rng(0).normal(size=(3, 2000))
-        >>> weights = ju.reweight(ju.Simulation({"x": true}, {"x": true + 0.3 * noise}), {"x": data})
+        >>> x = np.linspace(0, 1, 1000)
+        >>> weights = ju.reweight(ju.Simulation({"x": x}, {"x": x}), {"x": x[::2]})
         >>> ju.io.write_weights(weights, "weights.parquet")
         >>> list(ju.io.read_table("weights.parquet"))[:3]
         ['x', 'weight', 'mode:simulation:1']

@@ -61,7 +61,7 @@ TOO_LARGE = "this result is too large to hold a covariance: use errors_of, covar
 
 
 class Estimate(Displayed, Pytree):
-    """A spectrum with its uncertainty, which is what every method returns.
+    """A spectrum with its uncertainty, as `unfold`, `fit` and the other methods return it.
 
     It prints as a table, in a terminal or a notebook. The operations, from `scale` to `flux`, each return a new
     estimate, and carry along the covariance, the intervals, the smearing matrix and the breakdown by source. They can

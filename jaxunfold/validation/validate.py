@@ -67,9 +67,7 @@ def validate(
     statistics fluctuate in the toys wherever the model has them. The bottom-line test asks that unfolding raise chi2 by
     no more than 20%, plus 1. Without counts, it takes the broad bump as its data.
 
-    Purity is the share of a reco bin's events that come from its own true bin. Stability is the share of a true bin's
-    detected events that stay in its own reco bins. A reco bin belongs to the true bin that contains it where the edges
-    nest, and otherwise to the one most likely to feed it.
+    `Validation` defines purity and stability.
 
     **The broad stresses** multiply the truth by these factors. u runs from 0 to 1 along the first true axis, in ln x on
     logarithmic edges.
