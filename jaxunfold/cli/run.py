@@ -77,6 +77,7 @@ def run(options: Namespace) -> None:
             for name, part in parts(result).items():
                 _write_observable(name, part, None if weights else unfolded.select(name), settings, draft)
             if weights:
+                print(weights)
                 weights.save(draft / "weights.npz")
                 weights.publish(draft / "weights.parquet")
                 if settings.toys:

@@ -149,7 +149,7 @@ class Response(Displayed, ResponseParts):
         The upper sum is over the reco weights w' of the detected events that come from true bin j and land in reco
         bin i. The lower one is over the true weights w of all events of that true bin. The sums of squared weights go
         to `response.variance`. Weights may be traced by JAX, but a response from traced events has no fine bins or
-        shells.
+        shells, so its results differ somewhat from those of a plain call.
 
         | Case | What happens |
         |---|---|
