@@ -51,7 +51,7 @@ def test_formulas(formula, values):
         "max()",
         "",
         "a # b\n+ 1",
-        "-" * 599 + "a",
+        "(" * 299 + "a" + ")" * 299,
     ],
     ids=lambda formula: formula[:20],
 )

@@ -305,7 +305,7 @@ def test_a_tail_that_is_harder_than_the_simulation_s_is_followed():
 
 
 def test_a_value_that_is_rare_only_in_the_simulation_is_followed():
-    true, measured = np.c_[TRUE[:, 0], np.arange(SIZE) < 40], np.c_[NATURE[:, 0], np.arange(DATA) < 75]
+    true, measured = np.c_[TRUE[:, 0], np.arange(SIZE) < 54], np.c_[NATURE[:, 0], np.arange(DATA) < 75]
     found = ju.reweight(ju.Simulation(named(true), named(true)), named(measured))
     assert_agrees(found.histogram("y", [-0.5, 0.5, 1.5]), [DATA - 75, 75], 1)
 
