@@ -59,7 +59,8 @@ def reweight(
     A variation counts only as far as it changes the reco events that a given true distribution gives. Nuisances are
     propagated but never fitted, whatever `profiled` says, so the noise of a varied sample cannot shrink an error. That
     noise does enlarge the shift, and `shift_noise` is NaN because its size is not known. If both sides of a variation
-    move a bin the same way, that part is added in quadrature.
+    move a bin the same way, that part is added in quadrature. They act to first order, so if a prior's centre changes
+    the signal by 10%, the errors are off by as much: put that change into the simulation.
 
     Each of these signs gives a warning, and a line in the printed result:
 
