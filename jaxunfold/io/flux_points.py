@@ -240,9 +240,10 @@ class FluxPoints(Derived):
             from astropy.table import Column, Table, vstack
 
         if self.values.ndim == 2:
-            table = vstack([row.to_table() for row in self])
+            tables = [row.to_table() for row in self]
+            table = vstack(tables)
             table.add_column(np.arange(len(self)).repeat(self.values.shape[1]), 0, "row")
-            table.meta = self[0].to_table().meta
+            table.meta = tables[0].meta
             return table
         check_single(self)
         edges = self._grid.edges

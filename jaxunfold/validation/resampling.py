@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxunfold._core import Array, ArrayLike, Float, InputError, Int, Progress, ratio
 from jaxunfold.detector import Binning, NamedBins, Stacked, as_column
+from jaxunfold.detector.sample import is_fake
 from jaxunfold.methods.reweight.events import Rows, joined
 from jaxunfold.methods.reweight.fit import Problem, fitted
 from jaxunfold.methods.reweight.result import Reweighting, Values
@@ -102,7 +103,7 @@ class Experiments:
     def _factors(self, truth: Nature) -> Float[Array, " row"]:
         """On the simulation's own weights."""
         rows = self.inputs.rows
-        is_true = ~np.isnan(rows.true[0])
+        is_true = ~is_fake(rows.true)
         if callable(truth):
             given = truth(dict(zip(self.weights.names, rows.true, strict=True)))
             return self.factors * np.where(
