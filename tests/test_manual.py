@@ -1,21 +1,21 @@
 """The README runs, links lead somewhere, and the site shows every public name. Building the site runs its examples."""
 
 import inspect
-import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 
 import jaxunfold as ju
-from docs.building.examples import read_page, with_outputs
+from docs.building.examples import EXAMPLE, read_page, with_outputs
+from tests.test_docstrings import NAMES, callable_or_none
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("notebooks/*.ipynb")])
 
 
 def code_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", read_page(ROOT / page), re.DOTALL | re.MULTILINE)
+    return [example["python"] for example in EXAMPLE.finditer(read_page(ROOT / page)) if example["python"]]
 
 
 def test_the_readme_runs_and_draws():
@@ -53,9 +53,8 @@ def test_an_example_that_fails_or_warns_stops_the_site(block, error):
         with_outputs("page", f"```{block}\n```")
 
 
-def test_the_site_shows_the_docstring_of_every_public_name():
-    pages = "\n".join(path.read_text("utf-8") for path in ROOT.glob("docs/reference/*.md"))
-    shown = {pkgutil.resolve_name(name) for name in re.findall(r"^::: (\S+)", pages, re.MULTILINE)}
-    for module in {ju, ju.model, ju.io, ju.plot} - shown:
-        public = [getattr(module, name) for name in module.__all__]
-        assert not [each for each in public if each not in shown and not inspect.ismodule(each)]
+@pytest.mark.parametrize("module", [ju, ju.model, ju.io, ju.plot])
+def test_the_site_shows_the_docstring_of_every_public_name(module):
+    shown = {callable_or_none(name) for name in NAMES}
+    for name in module.__all__:
+        assert getattr(module, name) in shown or inspect.ismodule(getattr(module, name)), name

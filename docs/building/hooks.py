@@ -12,10 +12,12 @@ from pathlib import Path
 
 import joblib
 from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[2]
+TUTORIALS = ("notebooks", "tutorials")
 MOST_WORKERS = 8  # each takes about a gigabyte
 
 
@@ -31,11 +33,13 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         files.append(File.generated(config, f"notebooks/{path.stem}.md", content=page))
 
     pages = [file for file in files.documentation_pages() if EXAMPLE.search(file.content_string)]
-    pages.sort(key=lambda file: not file.src_uri.startswith(("notebooks", "tutorials")))  # the slowest start first
+    pages.sort(key=lambda file: not file.src_uri.startswith(TUTORIALS))  # the slowest start first
     run = joblib.Memory(os.environ.get("JAXUNFOLD_SITE_CACHE"), verbose=0).cache(with_outputs)
     with ProcessPoolExecutor(min(joblib.cpu_count(), MOST_WORKERS), multiprocessing.get_context("spawn")) as pool:
         outputs = list(pool.map(run, [file.name for file in pages], [file.content_string for file in pages]))
     for file, (markdown, images) in zip(pages, outputs, strict=True):
+        if not images and file.src_uri.startswith(TUTORIALS):
+            raise PluginError(f"{file.src_uri} draws no figure")
         file.content_string = markdown
         for name, image in images.items():
             files.append(File.generated(config, posixpath.join(posixpath.dirname(file.src_uri), name), content=image))

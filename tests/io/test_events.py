@@ -1,3 +1,5 @@
+import sys
+
 import h5py
 import numpy as np
 import pandas
@@ -51,6 +53,9 @@ def test_formulas(formula, values):
         "max()",
         "",
         "a # b\n+ 1",
+        pytest.param(
+            "-" * 599 + "a", marks=pytest.mark.skipif(sys.version_info >= (3, 12), reason="not too deep there")
+        ),
         "(" * 299 + "a" + ")" * 299,
     ],
     ids=lambda formula: formula[:20],
