@@ -257,18 +257,21 @@ class Model(Displayed, Pytree):
         """With the systematics as they were given, noise and all, and taken to be exact."""
         return self if self.sources.noise is None else replace(self, sources=self.sources.as_given)
 
+    @property
+    def _fed(self) -> Array:
+        """The reco bins that the response or a background can fill."""
+        response = self.response
+        fed = response.matrix.sum(axis=1) > 0
+        if response.outside is not None:
+            fed = fed | response.outside.columns.any(axis=0)
+        if self.backgrounds is not None:
+            fed = fed | self.backgrounds.known.any(axis=0) | (False if self.off is None else self.off.alpha > 0)
+        return fed
+
     @memoized
     def _unfed(self) -> Array | None:
         """The reco bins that nothing can fill, if there are any and they are known."""
-        response = self.response
-        if self.likelihood.signed or is_traced(response.matrix, response.outside, self.backgrounds):
-            return None
-        fed = response.matrix.sum(axis=1) > 0
-        if response.outside is not None:
-            fed |= response.outside.columns.any(axis=0)
-        if self.backgrounds is not None:
-            fed |= self.backgrounds.known.any(axis=0) | (False if self.off is None else self.off.alpha > 0)
-        return None if fed.all() else ~fed
+        return None if self.likelihood.signed or is_traced(fed := self._fed) or fed.all() else ~fed
 
     def checked_counts(self, counts: CountsLike) -> Counts:
         """Counts in any accepted form as `Counts`, for a method of your own.

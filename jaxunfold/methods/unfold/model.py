@@ -18,10 +18,13 @@ from jaxunfold._core import (
     Extra,
     Float,
     Int,
+    add_at,
+    constant,
     is_traced,
     memoized,
     ratio,
     replace,
+    xp,
 )
 from jaxunfold.detector import Binning, Response
 from jaxunfold.methods.unfold.cells import cells_of
@@ -117,7 +120,7 @@ class LinearModel(Model):
             return cells.matrix * cells.reference
 
         self._set_folding(response, likelihood, background, systematics, columns)
-        self.groups = None if likelihood.signed else _groups(response, self.dataset_sizes, super()._unfed)
+        self.groups = None if likelihood.signed else _groups(response, self.dataset_sizes, self._fed)
         self.regularizer = None
         self.spectrum = BINS
         self.hessian_free = False
@@ -135,14 +138,14 @@ class LinearModel(Model):
 
     @memoized
     def _unfed(self) -> Array | None:
-        unfed = super()._unfed
+        unfed = None if is_traced(self.groups) else super()._unfed
         return unfed if unfed is None or self.groups is None else np.bincount(self.groups, ~unfed)[self.groups] == 0
 
     def padded(self, extra: Extra) -> Self:
         """Each new reco bin is a group of its own."""
         if self.groups is not None:
             first = sum(self.dataset_sizes)
-            self = replace(self, groups=np.append(self.groups[:first], np.arange(first, len(self.groups))))
+            self = replace(self, groups=xp.append(self.groups[:first], np.arange(first, len(self.groups))))
         return Model.padded(self, extra)
 
     def merged(self, rows: Float[Array, "reco ..."]) -> Float[Array, "reco ..."]:
@@ -164,25 +167,40 @@ class LinearModel(Model):
         return super().summary() | {"spectrum": f"linear, in {self.size} modes", "regularizer": "the prior of unfold"}
 
 
-def _groups(response: Response, sizes: tuple[int, ...], unfed: Array | None) -> Int[np.ndarray, " reco"] | None:
+class _Group(NamedTuple):
+    """A run of reco bins: how many, their simulated events and variance, and whether nothing fills any of them."""
+
+    length: int
+    total: float
+    squares: float
+    is_unfed: bool
+
+    def next(self, row: tuple) -> _Group:
+        """With the next bin, or that bin alone. It has no branches, so it takes plain and traced numbers alike."""
+        total, squares, is_unfed, longest, follows = row
+        is_thin = (self.total**2 < LEAST_SIMULATED * self.squares) | (self.squares == 0)
+        # Beside a bin of very many events, an empty one is taken to be empty in nature too.
+        adopts = is_unfed & (self.total != 0) & (self.total**2 < LEAST_SIMULATED**2 * self.squares)
+        joins = follows & (self.is_unfed | adopts | (is_thin & (self.length < longest)))
+        sums = joins * self.length + 1, joins * self.total + total, joins * self.squares + squares
+        return _Group(*sums, is_unfed & (self.is_unfed | (joins == 0)))
+
+
+def _groups(response: Response, sizes: tuple[int, ...], fed: Bool[Array, " reco"]) -> Int[Array, " reco"] | None:
     """No group is longer than a true bin's share of its data set, but for bins that nothing else would fill."""
-    if response.variance is None or response.simulated is None or is_traced(response):
+    if response.variance is None or response.simulated is None:
         return None
     signal, variance = response.signal(response.simulated), response.signal_variance(response.simulated)
     assert variance is not None
-    is_unfed = np.zeros(len(signal), bool) if unfed is None else unfed
-    rows = zip(signal.tolist(), variance.tolist(), is_unfed.tolist(), strict=True)
-    groups: list[int] = []
-    for size in sizes:
-        # Of the group that is being filled. A data set starts with none.
-        length, total, squares, all_unfed = 0, 0.0, 0.0, False
-        longest = size // response.shape[1] * variance[len(groups) : len(groups) + size].any()
-        for own, own_squares, own_unfed in itertools.islice(rows, size):
-            events = total**2 / squares if squares else 0.0
-            # Beside a bin of very many events, an empty one is taken to be empty in nature too.
-            adopts = all_unfed or (own_unfed and 0 < events < LEAST_SIMULATED**2)
-            if not (adopts or (0 < length < longest and events < LEAST_SIMULATED)):
-                length, total, squares, all_unfed = 0, 0.0, 0.0, True
-            groups.append(len(groups) - length)
-            length, total, squares, all_unfed = length + 1, total + own, squares + own_squares, all_unfed and own_unfed
-    return np.array(groups) if len(set(groups)) < len(groups) else None
+    dataset = np.repeat(np.arange(len(sizes)), sizes)
+    longest = np.array(sizes) // response.shape[1] * (add_at(dataset, variance, len(sizes)) > 0)
+    rows = constant(signal), constant(variance), ~fed, longest[dataset], np.diff(dataset, prepend=-1) == 0
+    empty = _Group(0, 0.0, 0.0, False)
+    if is_traced(rows):
+        lengths: Array = jnp.asarray(jax.lax.scan(lambda group, row: (group.next(row),) * 2, empty, rows)[1].length)
+    else:
+        runs = itertools.accumulate(zip(*(each.tolist() for each in rows), strict=True), _Group.next, initial=empty)
+        lengths = np.array([group.length for group in runs][1:])
+        if lengths.max() == 1:
+            return None
+    return np.arange(len(dataset)) + 1 - lengths
