@@ -125,8 +125,10 @@ class EventCollector:
         origins = self._origins
         size = self.true_bins.size
         events, unthinned = self._events(varied or self._tally())
+        # Traced weights cannot say which fine bins and shells have enough events, so there the events are counted.
+        census = self._events(self._tally(census=True))[0] if is_traced(events) else events
         feed_in = FeedIn.around(self.true_bins, outside_uncertainty, fakes_uncertainty)
-        feed_in = feed_in._replace(shells=origins.shells(_measured(events)))
+        feed_in = feed_in._replace(shells=origins.shells(_measured(events), _measured(census)))
         # Under a trace empty rows cannot be dropped, so they are there only if they may be filled.
         rows = len(self.true_bins.sides) * self._may_be_outside + self._may_have_fakes
         coarse = events.merged(
@@ -145,23 +147,24 @@ class EventCollector:
             feed_in,
             quiet=bool(varied),
         )
-        if origins.subdivision is None or is_traced(events, parts.matrix):
+        if origins.subdivision is None or is_traced(census):
             return parts
-        found = origins.subdivision.refined(events.columns(0, origins.fine.size), given)
+        events, census = (each.columns(0, origins.fine.size) for each in (events, census))
+        found = origins.subdivision.refined(events, census, given)
         if found is None:
             return parts
         fine_events, fine_totals, fine_bins = found
         fine_events = _measured(fine_events.beside(coarse.columns(size, coarse.width)))
         return replace(parts, fine=normalise(fine_events, fine_totals, fine_bins, self.reco_bins, feed_in, quiet=True))
 
-    def _tally(self) -> Tally:
+    def _tally(self, census: bool = False) -> Tally:
         """If all generated events are known, those that were not measured are the lost ones."""
-        events = self._cells.tally()
+        events = self._cells.tally(census)
         if self._all is None:
             return events
         measured = _measured(events)
         totals = measured.merged(np.arange(events.width) % self._origins.size, events.width).totals()
-        sums, squares = map(operator.sub, self._all.tally(), totals)
+        sums, squares = map(operator.sub, self._all.tally(census), totals)
         return Tally(sums, xp.maximum(squares, 0)).transposed().beside(measured.transposed()).transposed()
 
     def _events(self, events: Tally) -> tuple[Tally, Totals | None]:

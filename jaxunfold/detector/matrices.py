@@ -17,6 +17,7 @@ from jaxunfold._core import (
     Matrix,
     Scalar,
     Sparse,
+    add_at,
     as_floats,
     dense,
     is_traced,
@@ -31,8 +32,9 @@ MAX_DENSE_CELLS = 10_000_000
 
 def shares_of(groups: Int[np.ndarray, " entry"], amounts: Float[Array, " entry"]) -> Float[Array, " entry"]:
     """Each amount's share of its group's sum; equal shares where that is zero."""
-    sums = np.bincount(groups, amounts)[groups]
-    return np.where(sums > 0, ratio(amounts, sums), 1 / np.bincount(groups)[groups])
+    sizes = np.bincount(groups)
+    sums = add_at(groups, amounts, len(sizes))[groups]
+    return xp.where(sums > 0, ratio(amounts, sums), 1 / sizes[groups])
 
 
 def as_matrix(name: str, matrix: ArrayLike | Sparse, *, nonnegative: bool = True) -> Float[Matrix, "row column"]:

@@ -53,12 +53,12 @@ class Origins:
         """The column of each event, whose coordinates must not be NaN."""
         return self._search(columns) if self._table is None else look_up(*self._table, columns)
 
-    def shells(self, events: Tally) -> Shells | None:
-        """From the measured events in all columns."""
-        if self._surroundings is None or is_traced(events):
+    def shells(self, events: Tally, census: Tally) -> Shells | None:
+        """From the measured events in all columns, joined where their `census` is thin."""
+        if self._surroundings is None or is_traced(census):
             return None
-        beyond = events.columns(self.fine.size, self.size - 1)
-        return gather_shells(beyond, np.arange(beyond.width), self.rows[:-1], self._surroundings.centres)
+        events, census = (each.columns(self.fine.size, self.size - 1) for each in (events, census))
+        return gather_shells(events, census, np.arange(events.width), self.rows[:-1], self._surroundings.centres)
 
     def _search(self, columns: Columns) -> Int[Array, " event"]:
         index = self.fine.locate_or_side(columns)
@@ -145,16 +145,16 @@ class Subdivision:
             if level <= ways
         ]
 
-    def refined(self, events: Tally, generated: Generated | None) -> tuple[Tally, Totals, Boxes] | None:
-        """The events and their totals on bins that are split as far as the events allow; None if none is.
+    def refined(self, events: Tally, census: Tally, generated: Generated | None) -> tuple[Tally, Totals, Boxes] | None:
+        """The events and their totals on bins that are split as far as their `census` allows; None if none is.
 
-        `events` has a column for each of the finest parts, and the lost ones in row 0. Where an edge has to run
+        Both have a column for each of the finest parts, and the lost ones in row 0. Where an edge has to run
         through a bin with too few events, its parts pool them, and share them out as a smooth spectrum would.
         """
         pools = self.parents
         for groups in self._levels:
-            thin = ~_well_filled(events.merged(groups, int(groups.max()) + 1))[groups]
-            thin |= self._hardly_seen(events, groups)
+            thin = ~_well_filled(census.merged(groups, int(groups.max()) + 1))[groups]
+            thin |= self._hardly_seen(census, groups)
             pools = np.where(np.bincount(self.parents, thin)[self.parents] > 0, pools, groups + pools.max() + 1)
         _, firsts, pools = np.unique(pools, return_index=True, return_inverse=True)
         if len(firsts) == self.bins.size:
@@ -172,7 +172,7 @@ class Subdivision:
             # Inside an open bin nothing is smooth enough to guess: its parts follow their events, or one each.
             assert totals.squares is not None
             one = ratio(totals.squares, totals.sums)[pool_of]
-            like = np.maximum(np.bincount(homes, events.totals().sums), one)
+            like = xp.maximum(add_at(homes, events.totals().sums, fine.size), one)
             amounts = (generated or Generated.smooth(self.bins, coarse)).in_parts(fine, like)
             shares = shares_of(pool_of, amounts)
             if generated is not None:
@@ -207,8 +207,8 @@ def _with_lost_events(
         return add_at(parents, values, len(generated.sums))[parents]
 
     lost = generated.sums[parents] - of_parent(selected.sums)
-    room = np.maximum(smooth - selected.sums, 0.0)
-    room = np.where((lost > 0) & (of_parent(room) > 0), room, selected.sums)
+    room = xp.maximum(smooth - selected.sums, 0.0)
+    room = xp.where((lost > 0) & (of_parent(room) > 0), room, selected.sums)
     shares = shares_of(parents, room)
     squares = None
     if generated.squares is not None and selected.squares is not None:

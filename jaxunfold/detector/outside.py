@@ -238,15 +238,17 @@ class Surroundings:
 
 def gather_shells(
     events: Tally,
+    census: Tally,
     shell: Int[np.ndarray, " column"],
     row: Int[np.ndarray, " column"],
     positions: Float[Array, "column axis"],
 ) -> Shells | None:
     """The columns of `events`, joined by their `row` of `Outside` and their `shell` of some `Surroundings`.
 
-    Empty ones are dropped, and thin ones join their neighbours. Each lies where its heaviest column does.
+    Those that are empty in the `census` are dropped, and thin ones join their neighbours. Each lies where its heaviest
+    column does.
     """
-    totals = events.totals()
+    totals = census.totals()
     sums = np.asarray(totals.sums)
     squares = np.zeros(len(sums)) if totals.squares is None else np.asarray(totals.squares)
     order = np.lexsort((shell, row))
@@ -262,8 +264,8 @@ def gather_shells(
     by_weight = order[np.lexsort((-sums[order], groups[order]))]
     heaviest = by_weight[np.searchsorted(groups[by_weight], np.arange(count))]
     merged = events.merged(groups, count)
-    counts = np.maximum(dense(merged.sums).T, 0.0)
-    variance = np.zeros_like(counts) if merged.squares is None else dense(merged.squares).T
+    counts = xp.maximum(dense(merged.sums).T, 0.0)
+    variance = np.zeros(counts.shape) if merged.squares is None else dense(merged.squares).T
     return Shells(counts, variance, positions[heaviest], row[heaviest], np.zeros(count, int))
 
 

@@ -102,7 +102,8 @@ def _feed_in(sources: _Sources, surroundings: Surroundings, source: ResponsePart
     names = tuple(name + surroundings.bins.sides[side] if side >= 0 else name for name, side in distinct)
     shells = None
     if has_side.any() and not is_traced(events) and surroundings.fits(source.reco_bins.size):
-        shells = gather_shells(events.scaled(1.0 * has_side), shell, row, positions)
+        beyond = events.scaled(1.0 * has_side)
+        shells = gather_shells(beyond, beyond, shell, row, positions)
     feed_in = FeedIn(
         names, np.array([side for _, side in distinct], int), _uncertainties(names, source.outside), shells
     )

@@ -148,8 +148,8 @@ class Response(Displayed, ResponseParts):
 
         The upper sum is over the reco weights w' of the detected events that come from true bin j and land in reco
         bin i. The lower one is over the true weights w of all events of that true bin. The sums of squared weights go
-        to `response.variance`. Weights may be traced by JAX, but a response from traced events has no fine bins or
-        shells, so its results differ somewhat from those of a plain call.
+        to `response.variance`. Weights may be traced by JAX. If the events' values or `detected` are traced too, the
+        response has no fine bins or shells.
 
         | Case | What happens |
         |---|---|

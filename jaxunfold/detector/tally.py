@@ -14,7 +14,8 @@ from jaxunfold.detector.matrices import MAX_DENSE_CELLS, assemble, merge_columns
 MAX_FINE_BINS = 1024
 MAX_FINE_CELLS = 4_000_000
 # The effective number of measured events that a part or a shell needs: with fewer its error is over 30%.
-LEAST_EVENTS = 10
+# It is 10 when rounded, so that ten events of nearly equal weight are enough.
+LEAST_EVENTS = 9.5
 # Sparse cells are sorted once so many events wait, which take 100 MB.
 _MOST_WAITING = 4_000_000
 
@@ -84,20 +85,24 @@ class DenseSums:
         self.squares = np.zeros(len(self.sums))
         # Unweighted events add the same to both, so they are added once.
         self.unweighted = np.zeros(len(self.sums))
+        self.traced: list[tuple[Array, Array]] = []
 
     def add(self, cells: Int[Array, " event"], weights: Float[Array, " event"] | None) -> None:
         """Adds each event's weight, or 1, to its cell."""
-        if is_traced(cells, weights, self.sums):
-            self.sums = self.sums + add_at(cells, weights, len(self.sums))
-            self.squares = self.squares + add_at(cells, None if weights is None else weights**2, len(self.sums))
+        if is_traced(cells, weights):
+            self.traced.append((cells, np.ones(len(cells)) if weights is None else weights))
         elif weights is None:
             np.add.at(self.unweighted, cells, 1.0)
         else:
             np.add.at(self.sums, cells, weights)
             np.add.at(self.squares, cells, weights * weights)
 
-    def tally(self) -> Tally:
-        return Tally(*((part + self.unweighted).reshape(self.shape) for part in (self.sums, self.squares)))
+    def tally(self, census: bool = False) -> Tally:
+        """A `census` takes traced weights as 1, so that it can be read wherever the events' cells are not traced."""
+        parts = [self.sums + self.unweighted, self.squares + self.unweighted]
+        for cells, weights in self.traced:
+            parts = [part + add_at(cells, None if census else weights**k, len(part)) for k, part in enumerate(parts, 1)]
+        return Tally(*(part.reshape(self.shape) for part in parts))
 
 
 class SparseSums:
@@ -123,7 +128,7 @@ class SparseSums:
         self.parts = [(cells, add_at(index, sums, len(cells)), add_at(index, squares, len(cells)))]
         self.waiting = 0
 
-    def tally(self) -> Tally:
+    def tally(self, census: bool = False) -> Tally:
         self._compact()
         cells, sums, squares = self.parts[0]
         rows, columns = np.divmod(cells, self.shape[1])

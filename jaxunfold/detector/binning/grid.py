@@ -66,7 +66,7 @@ class Boxes(Binning):
         """With a `reach`, open bins are split too: see `subdivide`."""
 
     @abc.abstractmethod
-    def split(self, totals: Float[np.ndarray, " bin"], ways: int) -> Float[np.ndarray, " part"]:
+    def split(self, totals: Float[Array, " bin"], ways: int) -> Float[Array, " part"]:
         """The totals of the bins of `subdivided(ways)`, for a smooth spectrum with these `totals`."""
 
     @abc.abstractmethod
@@ -167,11 +167,11 @@ class Boxes(Binning):
         ways = 4 if self.size * 4**self.ndim <= _MOST_PARTS else 1
         parts = self.subdivided(ways)
         parents = self.parents(parts)
-        shares = shares_of(parents, self.split(np.asarray(totals), ways))
+        shares = shares_of(parents, self.split(xp.asarray(totals), ways))
         inside = other.overlap(parts, True) if isinstance(other, Boxes) else other.overlap(parts)
         # Only the pieces of an open bin add up to more than the whole.
         pieces = shares_of(np.asarray(inside.columns), inside.data * (1.0 if like is None else like[inside.rows]))
-        data = np.where(inside.sum(axis=0)[inside.columns] > 1 + ROUNDING, pieces, inside.data)
+        data = xp.where(inside.sum(axis=0)[inside.columns] > 1 + ROUNDING, pieces, inside.data)
         return Sparse(data * shares[inside.columns], inside.rows, parents[inside.columns], (other.size, self.size))
 
     def _finish(self, labels: Names, units: Sequence[str | None]) -> None:
@@ -253,10 +253,10 @@ class Grid(Boxes):
     def subdivided(self, ways: int, reach: int = 0) -> Grid:
         return Grid(*(subdivide(edges, ways, reach) for edges in self.axes), labels=self.labels, units=self.units)
 
-    def split(self, totals: Float[np.ndarray, " bin"], ways: int) -> Float[np.ndarray, " part"]:
+    def split(self, totals: Float[Array, " bin"], ways: int) -> Float[Array, " part"]:
         totals = totals.reshape(self.shape)
         for edges in self.axes:
-            totals = split_totals(edges, np.moveaxis(totals, 0, -1), ways)
+            totals = split_totals(edges, xp.moveaxis(totals, 0, -1), ways)
         return totals.ravel()
 
     def separating(self, groups: Int[np.ndarray, " bin"]) -> Grid:

@@ -94,19 +94,20 @@ class Slices(Boxes):
         inner = [[subdivide(edges, ways, reach)] * count for edges, count in zip(self.inner, copies, strict=True)]
         return Slices(subdivide(self.outer, ways, reach), list(itertools.chain(*inner)), self.labels, units=self.units)
 
-    def split(self, totals: Float[np.ndarray, " bin"], ways: int) -> Float[np.ndarray, " part"]:
+    def split(self, totals: Float[Array, " bin"], ways: int) -> Float[Array, " part"]:
         edges = [finite_edges(subdivide(inner, ways)) for inner in self.inner]
         amounts = [split_totals(inner, totals[numbers[0]], ways) for numbers, inner in self.lines()]
         firsts = np.append(0, np.cumsum(parts_per_bin(self.outer, ways)))
         parts = []
         for number, own in enumerate(edges):
             # What the slices nearby hold between this one's inner edges; unknown where they do not reach.
-            across = np.zeros((len(own) - 1, len(edges)))
+            across: list[Array] = [np.zeros(len(own) - 1)] * len(edges)
             for other in range(max(number - _REACH, 0), min(number + _REACH + 1, len(edges))):
-                below = np.interp(own, edges[other], np.append(0, np.cumsum(amounts[other])), np.nan, np.nan)
-                across[:, other] = amounts[other] if other == number else np.nan_to_num(np.diff(below))
-            parts.append(split_totals(self.outer, across, ways)[:, firsts[number] : firsts[number + 1]].T.ravel())
-        return np.concatenate(parts)
+                below = xp.interp(own, edges[other], xp.append(0, xp.cumsum(amounts[other])), np.nan, np.nan)
+                across[other] = amounts[other] if other == number else xp.nan_to_num(xp.diff(below))
+            split = split_totals(self.outer, xp.stack(across, axis=1), ways)
+            parts.append(split[:, firsts[number] : firsts[number + 1]].T.ravel())
+        return xp.concatenate(parts)
 
     def separating(self, groups: Int[np.ndarray, " bin"]) -> Slices:
         rows = np.split(groups, self.starts[1:-1])
