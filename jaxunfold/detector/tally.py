@@ -14,8 +14,8 @@ from jaxunfold.detector.matrices import MAX_DENSE_CELLS, assemble, merge_columns
 MAX_FINE_BINS = 1024
 MAX_FINE_CELLS = 4_000_000
 # The effective number of measured events that a part or a shell needs: with fewer its error is over 30%.
-# It is 10 when rounded, so that ten events of nearly equal weight are enough.
-LEAST_EVENTS = 9.5
+# It is just under 10, so that ten events of equal weight stay enough after rounding or a finite-difference step.
+LEAST_EVENTS = 9.99
 # Sparse cells are sorted once so many events wait, which take 100 MB.
 _MOST_WAITING = 4_000_000
 
